@@ -14,20 +14,20 @@ from compat.checkpoint.errors import (
 )
 
 if TYPE_CHECKING:
-    from compat.checkpoint.conversion import convert
-    from compat.checkpoint.description import inspect
-    from compat.checkpoint.live.loading import load
-    from compat.checkpoint.live.saving import save
-    from compat.checkpoint.live.storage_reader import FairscaleReader
-    from compat.checkpoint.verification import verify
+    from compat.checkpoint.commands.conversion import convert
+    from compat.checkpoint.commands.description import inspect
+    from compat.checkpoint.commands.verification import verify
+    from compat.checkpoint.live.load.loading import load
+    from compat.checkpoint.live.load.storage_reader import FairscaleReader
+    from compat.checkpoint.live.save.saving import save
 
 _HOMES = {
-    "convert": "conversion",
-    "inspect": "description",
-    "verify": "verification",
-    "load": "live.loading",
-    "save": "live.saving",
-    "FairscaleReader": "live.storage_reader",
+    "convert": "commands.conversion",
+    "inspect": "commands.description",
+    "verify": "commands.verification",
+    "load": "live.load.loading",
+    "save": "live.save.saving",
+    "FairscaleReader": "live.load.storage_reader",
 }
 
 __all__ = [

@@ -13,8 +13,8 @@ from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.tensors.storage import Storage
 
 if TYPE_CHECKING:
-    from compat.checkpoint.sources.part import Part
-    from compat.checkpoint.sources.plain_model import PlainModel
+    from compat.checkpoint.plain_model import PlainModel
+    from compat.checkpoint.sources.discovery.part import Part
 
 
 class Group(NamedTuple):

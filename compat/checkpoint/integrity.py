@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.outputs.writer import in_parallel
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.tensors.storage import Storage
+from compat.checkpoint.threads import in_parallel
 
 
 def source_storages(checkpoint: Checkpoint, *, unused_too: bool) -> list[Storage]:

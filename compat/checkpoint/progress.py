@@ -3,10 +3,15 @@
 import shutil
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from compat.checkpoint.tensors.compare import Advance, unobserved
+Advance = Callable[[int], Any]  # told of each block's bytes
+
+
+def unobserved(count: int) -> None:
+    """The `Advance` of work that shows no progress."""
 
 
 @contextmanager

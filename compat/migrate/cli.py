@@ -16,9 +16,9 @@ from typing import Any
 import compat
 from compat import checkpoint
 from compat.checkpoint.errors import CheckpointError
-from compat.checkpoint.live import torchrun
+from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.formats import FORMATS, Output
-from compat.checkpoint.sources.options import Reading
+from compat.checkpoint.ranks import torchrun
 from compat.checkpoint.tensors.dtypes import cast_target
 from compat.migrate import imports, text
 
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return imports.run(arguments)
     if arguments.command != "convert" or not torchrun.started_this_process("compat.migrate"):
         return _report(arguments, checkpoint.convert)
-    from compat.checkpoint.live.shared_conversion import convert_together, torchrun_team  # these import torch
+    from compat.checkpoint.commands.shared_conversion import convert_together, torchrun_team
 
     try:
         with torchrun_team(sys.argv[1:]) as team:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from compat.checkpoint.commands.reports import Description, Report, Summary, Verdict
 from compat.checkpoint.errors import listing, printable
-from compat.checkpoint.reports import Description, Report, Summary, Verdict
 from compat.checkpoint.units import counted, in_bytes
 
 _MOST_LINES = 20

@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from compat.checkpoint.commands.differences import comparable, differences
 from compat.checkpoint.containers.objects import tensors_in
 from compat.checkpoint.contents import Checkpoint, OptimizerState
-from compat.checkpoint.differences import comparable, differences
 from compat.checkpoint.errors import CheckpointError, UnsupportedError, blaming
 from compat.checkpoint.integrity import check_storages, source_storages
+from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.dcp_optimizer import completed_for_dcp
-from compat.checkpoint.sources.options import Reading
+from compat.checkpoint.sources.discovery.search import Source, source_paths
 from compat.checkpoint.sources.reader import read
-from compat.checkpoint.sources.search import Source, source_paths
 from compat.testing._verdict import failure, tolerance_of
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from compat.checkpoint.differences import differences
+from compat.checkpoint.commands.differences import differences
 from compat.checkpoint.tensors.compare import Tolerance
 from compat.checkpoint.tensors.lazy import InMemory
 from compat.internal.containers import apply_to_tensors

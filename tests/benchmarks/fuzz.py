@@ -18,7 +18,7 @@ import atheris
 
 with atheris.instrument_imports(include=["compat"]):
     from compat.checkpoint import CheckpointError, limits
-    from compat.checkpoint.conversion import convert
+    from compat.checkpoint.commands.conversion import convert
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 LEGACY, OUTPUTS = FIXTURES / "legacy", FIXTURES / "outputs/0.5.0"

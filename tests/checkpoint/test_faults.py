@@ -12,7 +12,8 @@ import time
 import pytest
 import torch
 
-from compat.checkpoint import DamagedError, DestinationError, conversion, convert, verify
+from compat.checkpoint import DamagedError, DestinationError, convert, verify
+from compat.checkpoint.commands import conversion
 from compat.checkpoint.outputs import staging, writer
 from compat.migrate.cli import main
 from tests.checkpoint.support import language_ranks, refusal, save_all, snapshot

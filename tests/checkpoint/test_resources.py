@@ -72,13 +72,13 @@ def test_inspect_reads_no_tensor_but_the_step(tmp_path, monkeypatch):
 
 FORKED = """
 import os, torch
-from compat.checkpoint.outputs import writer
+from compat.checkpoint import threads
 torch.set_num_threads(32)  # a large pool is slow to rebuild
-writer._THREADS, values = 8, torch.ones(50)
+threads._THREADS, values = 8, torch.ones(50)
 values.aminmax()
 for _ in range(10):
     if not os.fork():
-        writer.in_parallel(lambda _: values.aminmax(), [])
+        threads.in_parallel(lambda _: values.aminmax(), [])
         os._exit(0)
     assert os.wait()[1] == 0
 """

@@ -1,4 +1,4 @@
-"""Each framework's knowledge, in a module of its own. To add one, add a module that defines `FRAMEWORKS` or `PLANS`."""
+"""Each framework's knowledge, in a module of its own. To add one, add a module that defines `FRAMEWORKS`."""
 
 import functools
 import importlib
@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from compat.checkpoint.frameworks.framework import Framework, Tree
-from compat.checkpoint.frameworks.plan import Plan, Shapes
 
-__all__ = ["Framework", "main_file", "part_count", "plans", "recognise"]
+__all__ = ["Framework", "main_file", "recognise"]
 
 
 @functools.cache
@@ -24,12 +23,3 @@ def recognise(tree: Tree) -> Framework | None:
 
 def main_file(path: Path) -> Path | None:
     return next(filter(None, (framework.main_file(path) for framework in _collect("FRAMEWORKS"))), None)
-
-
-def part_count(shapes: Shapes) -> int:
-    """How many tensor-parallel parts there are, where a known model's shapes show it."""
-    return next((plan.part_count(shapes) for plan in plans().values() if plan.recognise(shapes)), None) or 1
-
-
-def plans() -> dict[str, Plan]:
-    return {plan.name: plan for plan in _collect("PLANS")}

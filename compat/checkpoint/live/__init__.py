@@ -1,1 +1,1 @@
-"""Checkpoints and running programs: load into a model, save from one, and share work among ranks."""
+"""Checkpoints and running programs: load into a model, and save from one."""

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.outputs.dcp import plan_dcp
-from compat.checkpoint.outputs.own_layout import tree_in_own_layout
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.outputs.pt import native_tree, plan_pt
 from compat.checkpoint.outputs.safetensors import parse_size, plan_safetensors
+from compat.checkpoint.sources.own_layout import tree_in_own_layout
 
 FORMATS = ("pt", "safetensors", "dcp")
 _BY_SUFFIX = {".pt": "pt", ".pth": "pt", ".ckpt": "pt", ".bin": "pt", ".safetensors": "safetensors"}

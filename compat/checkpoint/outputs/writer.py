@@ -1,24 +1,18 @@
 """Move the planned bytes. Reading, checksums, writing and reading back overlap, a few blocks at a time."""
 
-import itertools
 import os
-import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from compat.checkpoint.errors import DestinationError
 from compat.checkpoint.outputs.plan import OutputPlan
-from compat.checkpoint.tensors.compare import Advance
+from compat.checkpoint.progress import Advance
 from compat.checkpoint.tensors.storage import BLOCK_BYTES
-
-T = TypeVar("T")
-
-_THREADS = 3  # one more than two cores, because one of them usually waits for the disk
+from compat.checkpoint.threads import in_parallel
 
 
 class Block(NamedTuple):
@@ -97,37 +91,3 @@ def _write_checked(descriptor: int, offset: int, data: memoryview, readback: mem
         # This sends the pages to the disk now, and not all at once in the final sync.
         os.posix_fadvise(descriptor, offset, data.nbytes, os.POSIX_FADV_DONTNEED)
     return checksum
-
-
-def in_parallel(work: Callable[[Iterator[T]], None], items: Iterable[T]) -> None:
-    """Threads draw from one iterator. After a failure or Ctrl-C they stop, and only then is it raised."""
-    remaining = iter(list(items))  # a list's iterator can be shared between threads
-    failures: list[BaseException] = []
-    torch = sys.modules.get("torch")
-
-    def run(busy: threading.Lock) -> None:
-        try:
-            if torch is not None:
-                # After a fork, a thread's first operation rebuilds torch's thread pool, and two at once fail.
-                # This call does it while it holds the GIL.
-                torch.get_num_threads()
-            with busy:
-                work(itertools.takewhile(lambda _: not failures, remaining))
-        except BaseException as error:
-            failures.append(error)
-
-    own_lock, *helper_locks = (threading.Lock() for _ in range(_THREADS))
-    helpers = [threading.Thread(target=run, args=[lock], daemon=True) for lock in helper_locks]
-    try:
-        for thread in helpers:
-            thread.start()
-        run(own_lock)
-        for thread in helpers:
-            thread.join()
-    except BaseException as error:
-        failures.insert(0, error)
-        for lock in helper_locks:  # after an interrupted start or join, Python takes a running thread for dead
-            with lock:
-                pass
-    if failures:
-        raise failures[0]

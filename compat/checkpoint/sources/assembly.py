@@ -3,23 +3,25 @@
 from dataclasses import replace
 from typing import Any
 
+from compat.checkpoint.advice import ONE_SAVE
 from compat.checkpoint.contents import Checkpoint, Findings
 from compat.checkpoint.errors import MismatchError, blaming, listing
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout
-from compat.checkpoint.sources import same_save, shard_signs
-from compat.checkpoint.sources.envelope import Envelope, Weights, require_readable
+from compat.checkpoint.options import Reading
+from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.sources.discovery.part import Part
 from compat.checkpoint.sources.extra import read_extra
-from compat.checkpoint.sources.fsdp_weights import Held, Placed, join_shards, restore_order
-from compat.checkpoint.sources.optimizers import Surroundings, read_optimizer
-from compat.checkpoint.sources.options import Reading
-from compat.checkpoint.sources.part import Part
-from compat.checkpoint.sources.plain_data import KeyPath, PlainData, dotted
-from compat.checkpoint.sources.plain_model import PlainModel
-from compat.checkpoint.sources.ranked import ONE_SAVE, Ranked
-from compat.checkpoint.sources.replicas import one_shard_group
-from compat.checkpoint.sources.saved_optimizer import SavedOptimizer, require_sound
-from compat.checkpoint.sources.whole_weights import take_whole
+from compat.checkpoint.sources.optimizer.forms import Surroundings, read_optimizer
+from compat.checkpoint.sources.saved import shard_signs
+from compat.checkpoint.sources.saved.envelope import Envelope, Weights, require_readable
+from compat.checkpoint.sources.saved.plain_data import KeyPath, PlainData, dotted
+from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, require_sound
+from compat.checkpoint.sources.weights import same_save
+from compat.checkpoint.sources.weights.fsdp_weights import Held, Placed, join_shards, restore_order
+from compat.checkpoint.sources.weights.replicas import one_shard_group
+from compat.checkpoint.sources.weights.whole_weights import take_whole
 
 
 def structures(envelopes: Ranked[Envelope], kind: str, at: KeyPath | None) -> Ranked[Any]:

@@ -4,11 +4,11 @@ from typing import Any
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.layouts.fsdp import Layout
-from compat.checkpoint.sources.envelope import Envelope
-from compat.checkpoint.sources.part import Part
-from compat.checkpoint.sources.plain_data import KeyPath, PlainData, dotted
-from compat.checkpoint.sources.ranked import Ranked
-from compat.checkpoint.sources.shard_signs import is_local
+from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.sources.discovery.part import Part
+from compat.checkpoint.sources.saved.envelope import Envelope
+from compat.checkpoint.sources.saved.plain_data import KeyPath, PlainData, dotted
+from compat.checkpoint.sources.saved.shard_signs import is_local
 from compat.checkpoint.tensors.compare import same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
 

@@ -5,21 +5,25 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from compat.checkpoint import frameworks
+from compat.checkpoint import models
 from compat.checkpoint.contents import Checkpoint, Findings
 from compat.checkpoint.errors import DamagedError, MissingError, blaming, listing
-from compat.checkpoint.sources import same_save, shard_signs, tensor_parallel
+from compat.checkpoint.options import Reading
+from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.progress import Advance, unobserved
+from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.assembly import assemble, compare_with_model, part_layouts, part_weights
-from compat.checkpoint.sources.casting import cast_weights
-from compat.checkpoint.sources.catalog import Catalog
-from compat.checkpoint.sources.options import Reading
-from compat.checkpoint.sources.part import Part
-from compat.checkpoint.sources.plain_model import PlainModel, plain_model
-from compat.checkpoint.sources.ranked import Ranked
-from compat.checkpoint.sources.saved_optimizer import as_torch_wants
-from compat.checkpoint.sources.search import Source, find_files, source_paths
-from compat.checkpoint.sources.selection import select
-from compat.checkpoint.tensors.compare import Advance, same_value, unobserved
+from compat.checkpoint.sources.discovery.catalog import Catalog
+from compat.checkpoint.sources.discovery.part import Part
+from compat.checkpoint.sources.discovery.search import Source, find_files, source_paths
+from compat.checkpoint.sources.discovery.selection import select
+from compat.checkpoint.sources.model_factory import plain_model
+from compat.checkpoint.sources.saved import shard_signs
+from compat.checkpoint.sources.saved.saved_optimizer import as_torch_wants
+from compat.checkpoint.sources.weights import same_save
+from compat.checkpoint.tensors.compare import same_value
+from compat.checkpoint.transforms import tensor_parallel
+from compat.checkpoint.transforms.casting import cast_weights
 
 
 def read(
@@ -83,7 +87,7 @@ def _follow_indexes(catalog: Catalog) -> Catalog:
 def _merge(parts: Ranked[Part], model: PlainModel | None, reading: Reading, findings: Findings) -> Checkpoint:
     if len(parts) == 1 and not parts.is_numbered:
         checkpoint = assemble(parts.first, model, reading, findings)
-        count = frameworks.part_count({name: tensor.shape for name, tensor in checkpoint.weights.items()})
+        count = models.part_count({name: tensor.shape for name, tensor in checkpoint.weights.items()})
         if count > 1 and model is None:
             raise parts.incomplete(count, " If this is a whole model with such shapes, say so with --model.")
         return checkpoint

@@ -1,22 +1,17 @@
 """Compare lazy tensors, and data that holds them, a block at a time."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from compat.checkpoint.progress import Advance, unobserved
 from compat.checkpoint.tensors.lazy import LazyTensor, Stored, to_torch
 from compat.checkpoint.tensors.storage import BLOCK_BYTES
 
 if TYPE_CHECKING:
     import torch
-
-Advance = Callable[[int], Any]  # told of each block's bytes
-
-
-def unobserved(count: int) -> None:
-    """The `Advance` of work that shows no progress."""
 
 
 def blocks(tensor: LazyTensor) -> Iterator[np.ndarray]:

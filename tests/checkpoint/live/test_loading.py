@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from compat.checkpoint import CheckpointError, DamagedError, MismatchError, UnsupportedError, convert, load, save
-from compat.checkpoint.live import pieces
+from compat.checkpoint.live.view import pieces
 from compat.nn import FullyShardedDataParallel
 from compat.testing import run_ranks
 from tests.checkpoint.live.harness import (

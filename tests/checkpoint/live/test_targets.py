@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from compat.checkpoint import load, save
-from compat.checkpoint.live.pieces import local_values
+from compat.checkpoint.live.view.pieces import local_values
 from compat.testing import run_ranks
 from tests.checkpoint.live.harness import (
     TARGETS,

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from compat.checkpoint import DamagedError, DestinationError, convert
-from compat.checkpoint.live.shared_conversion import convert_together
-from compat.checkpoint.live.team import Team
+from compat.checkpoint.commands.shared_conversion import convert_together
 from compat.checkpoint.outputs import writer
+from compat.checkpoint.ranks.team import Team
 from compat.testing import run_ranks
 
 CONVERT = ["-m", "compat.migrate", "convert"]

@@ -1,0 +1,15 @@
+"""The next steps that several refusals share."""
+
+from compat.checkpoint.contents import Checkpoint
+
+WEIGHTS_ONLY = "Or pass --weights-only to convert the weights alone."
+
+
+def ask_for_model(checkpoint: Checkpoint) -> str:
+    """The next step where optimizer state cannot be paired with parameters."""
+    if checkpoint.model is not None and checkpoint.model.groups is not None:
+        return f"Check that the model and the optimizer are built as in the saving run. {WEIGHTS_ONLY}"
+    return f"Pass --model with a callable that returns (model, optimizer) as the saving run built them. {WEIGHTS_ONLY}"
+
+
+ONE_SAVE = "Use the files of one save: restore this one from the same run and step as the others."

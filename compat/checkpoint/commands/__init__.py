@@ -1,0 +1,1 @@
+"""`convert`, `inspect` and `verify`, and the reports that they return."""

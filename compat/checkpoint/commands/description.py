@@ -1,0 +1,43 @@
+"""`inspect`: what a checkpoint is, from its structure alone."""
+
+import os
+import shlex
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from compat.checkpoint.commands.reports import Description, summarise
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.options import Reading
+from compat.checkpoint.progress import progress_bar
+from compat.checkpoint.sources.discovery.search import Source, source_paths
+from compat.checkpoint.sources.reader import read
+
+
+def inspect(source: Source, *, progress: bool = True, **reading_options: Any) -> Description:
+    """Describe a checkpoint. Raises the `CheckpointError` that `convert` would, unless only the values can show it."""
+    sources, reading = source_paths(source), Reading(**reading_options)
+    with progress_bar("reading", None, progress, unit=" files") as advance:
+        checkpoint = read(sources, reading, advance=advance)
+    weights = {name: {"shape": list(t.shape), "dtype": t.dtype.name} for name, t in checkpoint.weights.items()}
+    return Description(
+        **summarise(checkpoint),
+        needs_conversion=not checkpoint.origin.is_native,
+        next_step=_next_step(checkpoint, sources, reading),
+        weights=weights,
+    )
+
+
+def _next_step(checkpoint: Checkpoint, sources: list[Path], reading: Reading) -> str:
+    words = ["python", "-m", "compat.migrate", "convert", *map(str, sources)]
+    for option in fields(reading):
+        value = getattr(reading, option.name)
+        if value is True or isinstance(value, str | os.PathLike):
+            words += [f"--{option.name.replace('_', '-')}", *([] if value is True else [os.fspath(value)])]
+    name = "converted.pt" if checkpoint.optimizer else "converted.safetensors"
+    command = shlex.join([*words, "-o", name])
+    if not checkpoint.origin.is_native:
+        return command
+    framework = checkpoint.origin.parts[0].main.first.framework
+    advice = framework.without_fairscale if framework else None
+    return f"{advice or 'Stock torch can load it as it is.'} For another format: {command}"

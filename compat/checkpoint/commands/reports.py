@@ -1,0 +1,100 @@
+"""What `convert`, `inspect` and `verify` return. `--json` prints these."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.outputs.dcp_optimizer import kind_of
+from compat.checkpoint.sources.saved.saved_optimizer import step_of
+
+
+@dataclass(kw_only=True)
+class Summary:
+    """A source, as all three commands describe it."""
+
+    kind: str
+    framework: str | None
+    ranks: int
+    parts: int
+    files: list[str]
+    ignored_files: list[str]
+    tensors: int
+    parameters: int  # elements; tied ones count once, and known buffers not at all
+    dtypes: dict[str, int]  # the number of tensors of each
+    ties: dict[str, str]
+    optimizer: dict[str, Any] | None
+    extra: list[str]
+    has_checksums: bool
+    notices: list[str]
+    not_kept: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(kw_only=True)
+class Report(Summary):
+    destination: str
+    format: str
+    bytes_written: int
+    verified: bool = True
+
+
+@dataclass(kw_only=True)
+class Description(Summary):
+    needs_conversion: bool
+    next_step: str
+    weights: dict[str, dict[str, Any]]
+
+
+@dataclass(kw_only=True)
+class Verdict(Summary):
+    destination: str
+    differences: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.differences
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The fields of a `Summary`."""
+    origin, weights = checkpoint.origin, checkpoint.weights
+    counted = [t for name, t in weights.items() if name not in checkpoint.ties and name not in checkpoint.buffers]
+    has_checksums = origin.format in ("pt", "dcp") and all(storage.crc is not None for storage in origin.storages)
+    return {
+        "kind": origin.kind,
+        "framework": origin.framework,
+        "ranks": origin.ranks,
+        "parts": len(origin.parts),
+        "files": list(map(str, origin.files)),
+        "ignored_files": list(map(str, origin.ignored)),
+        "tensors": len(weights),
+        "parameters": sum(tensor.numel for tensor in counted),
+        "dtypes": dict(Counter(tensor.dtype.name for tensor in weights.values()).most_common()),
+        "ties": dict(checkpoint.ties),
+        "optimizer": _optimizer(checkpoint),
+        "extra": list(map(str, checkpoint.extra)),
+        "has_checksums": has_checksums,
+        "notices": list(checkpoint.findings.notices),
+        "not_kept": list(checkpoint.findings.not_kept),
+    }
+
+
+def _optimizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    optimizer = checkpoint.optimizer
+    if optimizer is None:
+        return None
+    step = next(filter(None, map(step_of, optimizer.entries)), None)
+    return {
+        "kind": checkpoint.origin.optimizer_kind,
+        "algorithm": kind_of(optimizer.groups[0].settings if optimizer.groups else {}).name,
+        "groups": [group.size for group in optimizer.groups],
+        "state": list(dict.fromkeys(str(key) for entry in optimizer.entries for key in entry)),
+        "step": step if step is not None and 0 < step < float("inf") else None,
+        "named": optimizer.names is not None,
+    }

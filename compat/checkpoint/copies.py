@@ -1,0 +1,79 @@
+"""Tensors that every rank or part holds whole. They should be equal, and are compared."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from compat.checkpoint.contents import Findings
+from compat.checkpoint.errors import CheckpointError, MismatchError, listing
+from compat.checkpoint.layouts.names import join
+from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.tensors.compare import distance, known_to_differ, same_bits
+from compat.checkpoint.tensors.lazy import LazyTensor
+
+Copies = Ranked[dict[str, LazyTensor]]
+Refusal = Callable[[str, Path, Path], CheckpointError]  # from the name, the file that differs, and the first file
+
+
+def _is_known_unequal(copies: Copies, name: str) -> bool:
+    return any(known_to_differ(copies.first[name], other[name]) for other in copies.values[1:])
+
+
+def is_unequal(copies: Copies, name: str) -> bool:
+    first = copies.first[name]
+    return _is_known_unequal(copies, name) or not all(same_bits(first, other[name]) for other in copies.values[1:])
+
+
+def compare_buffers(copies: Copies, names: Iterable[str], findings: Findings) -> None:
+    """Nothing keeps buffers in step, so batch-norm statistics differ between ranks."""
+    names = list(names)
+
+    def check() -> None:
+        if unequal := [name for name in names if is_unequal(copies, name)]:
+            first = f"{copies.word} {copies.numbers[0]}"
+            findings.notice(f"Buffers differ between {copies.word}s; the output has {first}'s: {listing(unequal)}.")
+
+    if len(copies) > 1:
+        findings.check(check, now=all(_is_known_unequal(copies, name) for name in names))
+
+
+def compare_weights(copies: Copies, names: Iterable[str], findings: Findings, drift: float, refusal: Refusal) -> None:
+    """`drift` is the difference that passes with a notice, as a fraction of the tensor's largest magnitude."""
+    names = list(names) if len(copies) > 1 else []
+
+    def check(names: list[str]) -> None:
+        drifted: dict[str, float] = {}
+        for name in names:
+            first = copies.first[name]
+            for file, other in zip(copies.files[1:], copies.values[1:], strict=True):
+                if not known_to_differ(first, other[name]) and same_bits(first, other[name]):
+                    continue
+                if not drift or not first.dtype.is_floating_point:
+                    raise refusal(name, file, copies.files[0])
+                largest, scale = distance(first, other[name])
+                if largest > drift * scale:
+                    raise refusal(name, file, copies.files[0])
+                drifted[name] = max(largest, drifted.get(name, 0))
+        if drifted:
+            findings.notice(
+                f"Copies differ slightly between {copies.word}s, by up to {max(drifted.values()):.3g}; the output has "
+                f"{copies.word} {copies.numbers[0]}'s: {listing(drifted, 8)}."
+            )
+
+    # What the checksums already show is looked at now, so that `inspect` sees it too.
+    is_shown = {name: _is_known_unequal(copies, name) for name in names}
+    check([name for name in names if is_shown[name]])
+    findings.check(lambda: check([name for name in names if not is_shown[name]]))
+
+
+def expert_refusal(name: str, file: Path, first: Path) -> CheckpointError:
+    return MismatchError(
+        f"{name} differs from its copy in {first}: each rank has an expert of its own there",
+        file=file,
+        advice="Pass --keep-experts to keep every rank's under a name of its own. If the files are from different "
+        "saves, name one save. If it is a shard that the metadata leaves out, pass --model.",
+    )
+
+
+def expert_name(name: str, path: str, rank: int) -> str:
+    """`path` is the expert's module."""
+    return join(path, f"rank_{rank}", name[len(path) :].lstrip("."))

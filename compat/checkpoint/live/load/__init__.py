@@ -1,0 +1,1 @@
+"""Fill a running model from a `Checkpoint`."""

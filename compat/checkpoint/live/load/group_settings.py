@@ -1,0 +1,66 @@
+"""Which saved settings, such as the learning rate, each group of a live optimizer gets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from compat.checkpoint.contents import OptimizerState
+from compat.checkpoint.live.load.fit import OPTIMIZER, Fit
+from compat.checkpoint.live.view import values
+from compat.checkpoint.live.view.model import LiveTensor
+from compat.checkpoint.live.view.optimizer import LiveOptimizer
+from compat.checkpoint.outputs.dcp_optimizer import kind_of
+from compat.checkpoint.tensors.compare import same_value
+
+_OF_THIS_RUN = ("fused", "foreach", "capturable", "differentiable")  # they choose kernels, and suit the saving machine
+_DECOUPLED = "decoupled_weight_decay"
+
+
+def other_algorithm(saved: OptimizerState, live: LiveOptimizer) -> str | None:
+    """What the saved optimizer is, if its settings show that it is not of the live one's kind."""
+    if not saved.groups:
+        return None
+    theirs, ours = kind_of(saved.groups[0].settings), kind_of(live.inner.param_groups[0])
+    are_related = theirs.oldest_keys <= ours.oldest_keys or ours.oldest_keys <= theirs.oldest_keys
+    return None if are_related else theirs.name
+
+
+def restored_settings(
+    saved: OptimizerState, live: LiveOptimizer, positions: Mapping[LiveTensor, int], fit: Fit
+) -> list[dict[str, Any]]:
+    """`positions` tell where each tensor is among the saved parameters."""
+    group_at = [index for index, group in enumerate(saved.groups) for _ in range(group.size)]
+    restored = []
+    for index, (tensors, own) in enumerate(zip(live.groups, live.settings, strict=True)):
+        sources = {group_at[positions[tensor]]: tensor.name for tensor in reversed(tensors) if tensor in positions}
+        if not tensors and len(saved.groups) == len(live.groups):
+            sources = {index: ""}
+        candidates = [(saved.groups[source].settings, name) for source, name in sorted(sources.items())]
+        if odd := [name for other, name in candidates[1:] if not same_value(other, candidates[0][0])]:
+            fit.add(
+                OPTIMIZER,
+                f"group {index} holds {candidates[0][1]} and {odd[0]}, which were saved in groups with different "
+                "settings; build the groups as the saving run did",
+            )
+            candidates = []
+        restored.append(_merged(own, values.loaded(candidates[0][0])) if candidates else own)
+    return restored
+
+
+def _merged(live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    merged = live | {key: _like(live.get(key), value) for key, value in saved.items() if key not in _OF_THIS_RUN}
+    if live.get(_DECOUPLED):  # dcp holds False where old files did not say
+        merged[_DECOUPLED] = True
+    return merged
+
+
+def _like(live: Any, saved: Any) -> Any:
+    """Whether a setting is a tensor is the live optimizer's choice, as its kernels are."""
+    if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor | int | float):
+        return torch.as_tensor(saved, dtype=live.dtype, device=live.device)
+    if isinstance(live, float) and isinstance(saved, torch.Tensor) and saved.numel() == 1:
+        return saved.item()
+    if isinstance(live, tuple) and isinstance(saved, tuple | list) and len(live) == len(saved):
+        return tuple(map(_like, live, saved))
+    return saved

@@ -1,0 +1,124 @@
+"""Load through a model's own `load_state_dict`: once as a rehearsal, to see what fits, and then for good."""
+
+import inspect
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import torch
+
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import AmbiguousError, CheckpointError
+from compat.checkpoint.layouts.names import leaf
+from compat.checkpoint.live.load.fit import MISSHAPEN, MISSING, UNEXPECTED, Fit
+from compat.checkpoint.live.load.weight_loading import WeightLoading
+from compat.checkpoint.live.view import hooks, pieces, values
+from compat.checkpoint.live.view.deferred import Deferred
+from compat.checkpoint.live.view.model import LiveTensor
+from compat.checkpoint.tensors.lazy import InMemory, LazyTensor
+
+_TORCHS_REPORT = "Error(s) in loading state_dict"
+
+
+class _Outcome(NamedTuple):
+    held: dict[LiveTensor, Any]  # what was in place of each stand-in afterwards
+    missing: list[str]
+    unexpected: list[str]
+    errors: list[str]
+
+
+class HookLoading(WeightLoading):
+    def _pair(self, fit: Fit) -> None:
+        outcome = self._run(rehearsing=True)
+        self._expected_errors = len(outcome.errors)
+        fit.add(MISSHAPEN, *outcome.errors)
+        strays = self._strays()
+        fit.add(UNEXPECTED, *(name for name in outcome.unexpected if name not in strays))
+        missing = dict.fromkeys(outcome.missing)
+        for tensor, held in outcome.held.items():
+            copies = dict(held.copies) if isinstance(held, Deferred) else None
+            if copies or (copies is None and missing.keys().isdisjoint(tensor.names)):
+                self._require_one_reading(tensor, copies)
+                for name in tensor.names:
+                    missing.pop(name, None)
+            if copies:
+                self.saved_names[tensor] = list(dict.fromkeys([*copies, *self.saved_names[tensor]]))
+                self._take(tensor, copies, fit)
+            elif any(f"for {name}:" in error for error in outcome.errors for name in tensor.names):
+                self.misshapen.add(tensor)
+        fit.add(MISSING, *missing)
+        self._sources.clear()  # some were computed, and hold memory
+
+    def _require_one_reading(self, tensor: LiveTensor, copies: dict[str, LazyTensor] | None) -> None:
+        saved = self._checkpoint.weights.get(tensor.name)
+        is_changed = saved is not None and (copies is None or copies.get(tensor.name) is not saved)
+        if is_changed and tensor.is_parameter and _was_flat(self._checkpoint) and hooks.has_save_hooks(self._model):
+            raise AmbiguousError(
+                f"the model's load hooks change {tensor.name}, and the shards hold it as it was before its save hooks",
+                advice="Remove the load hooks for this call.",
+            )
+
+    def _fill(self) -> None:
+        outcome = self._run(rehearsing=False)
+        if len(outcome.errors) > self._expected_errors:  # torch turns what fails in a copy into text
+            raise CheckpointError("cannot be loaded", details=outcome.errors, advice="Remove that cause.")
+        for tensor, held in outcome.held.items():
+            source = held.saved if isinstance(held, Deferred) else InMemory.of_tensor(held)
+            if source is not None and tensor not in self.misshapen:
+                if source.shape != tensor.shape:
+                    cause = f"the model's load hooks change the shape of {tensor.name}, which is sharded"
+                    raise CheckpointError(cause, advice="Build the model with the new shape.")
+                pieces.fill(tensor.holder, tensor.pieces, source)
+
+    def _run(self, rehearsing: bool) -> _Outcome:
+        model, state, keys, errors = self._model, self._state_dict(), [], []
+        root = model.modules[""]
+        with (
+            hooks.as_plain(model, rehearsing=rehearsing) as stand_ins,
+            root.register_load_state_dict_post_hook(lambda _, incompatible: keys.append(incompatible)),
+        ):
+            try:
+                _load_leniently(root, state)
+            except RuntimeError as error:
+                if not str(error).startswith(_TORCHS_REPORT):
+                    raise
+                errors = [line for line in str(error).split("\n\t")[1:] if " key(s) in state_dict: " not in line]
+            # A hook can put another tensor in a stand-in's place.
+            held = {model.named[name]: hooks.table_of(model, name)[leaf(name)] for name in reversed(stand_ins)}
+        if not keys:  # the model's method passed the parts to its children
+            untouched = [tensor.name for tensor, own in held.items() if isinstance(own, Deferred) and own.saved is None]
+            return _Outcome(held, untouched, [], errors)
+        return _Outcome(held, keys[-1].missing_keys, keys[-1].unexpected_keys, errors)
+
+    def _state_dict(self) -> dict[str, Any]:
+        checkpoint = self._checkpoint
+        experts = (pair for t in self._model.tensors for pair in zip(self._names_of(t), t.names, strict=True))
+        renamed = dict(experts)
+        state: Any = OrderedDict(
+            (renamed.get(name, name), Deferred.of_saved(name, saved)) for name, saved in checkpoint.weights.items()
+        )
+        state.update(self._strays() | self._module_state())
+        versions = self._model.versions
+        # Only `pt` records versions. Without one, a module would upgrade what it has just saved.
+        state._metadata = values.loaded(checkpoint.module_versions) if checkpoint.origin.format == "pt" else versions
+        return state
+
+    def _strays(self) -> dict[str, Any]:
+        """What a saved state dict holds besides tensors is in `extra`. A hook may have put it there."""
+        found: Any = self._checkpoint.extra
+        for key in self._checkpoint.origin.parts[0].weights_at or ():
+            found = found.get(key) if isinstance(found, dict) else None
+        pairs = found.items() if isinstance(found, dict) else ()
+        strays = {key: value for key, value in pairs if isinstance(key, str) and not isinstance(value, LazyTensor)}
+        is_real = any(name.startswith("module.") for name in self._model.named)
+        return values.loaded({key if is_real else key.removeprefix("module."): value for key, value in strays.items()})
+
+
+def _load_leniently(root: torch.nn.Module, state: dict[str, Any]) -> None:
+    if "strict" in inspect.signature(root.load_state_dict).parameters:
+        root.load_state_dict(state, strict=False)
+    else:
+        root.load_state_dict(state)
+
+
+def _was_flat(checkpoint: Checkpoint) -> bool:
+    return any(kind in checkpoint.origin.kind for kind in ("FSDP shards", "flat parameters"))

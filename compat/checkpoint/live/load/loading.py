@@ -1,0 +1,106 @@
+"""`load`: read, compare and check on all ranks, and only then change the model."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from compat.checkpoint.errors import CheckpointError, MismatchError, blaming, printable
+from compat.checkpoint.live.load.fit import Fit, describe
+from compat.checkpoint.live.load.hook_loading import HookLoading
+from compat.checkpoint.live.load.opening import read_for
+from compat.checkpoint.live.load.optimizer_loading import OptimizerLoading, usable_state
+from compat.checkpoint.live.load.weight_loading import WeightLoading
+from compat.checkpoint.live.view import hooks, values
+from compat.checkpoint.live.view.model import LiveModel
+from compat.checkpoint.live.view.optimizer import LiveOptimizer
+from compat.checkpoint.live.view.wrappers import team_of
+from compat.checkpoint.options import Reading
+from compat.checkpoint.ranks import checks
+from compat.checkpoint.ranks.team import Team
+from compat.checkpoint.sources.discovery.search import Source, source_paths
+
+_logger = logging.getLogger("compat.checkpoint")
+
+
+def load(
+    source: Source,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    strict: bool = True,
+    process_group: dist.ProcessGroup | None = None,
+    saved_model: Any = None,
+    **reading_options: Any,
+) -> dict[Any, Any]:
+    """Load a fairscale or native checkpoint into a model and its optimizer, and return the checkpoint's `extra`.
+
+    The model can be plain, or wrapped and sharded in any way. Every rank of it must make this call, and reads only its
+    own part. `process_group` names those ranks where the model's own groups do not.
+
+    What does not fit raises a `CheckpointError` on every rank, before anything is changed. With `strict=False` the
+    rest is loaded, and a warning lists what was not. The reading options are those of `convert`, whose `model` is
+    `saved_model` here: it describes a saving run that was built in another way.
+    """
+    reading, team = Reading(model=saved_model, **reading_options), team_of(model, optimizer, process_group)
+    paths = team.run(lambda: source_paths(source))
+    with blaming(paths[0]):
+        job = team.run(lambda: _Job(paths, reading, model, None if reading.weights_only else optimizer, team.index))
+        share = (team.index, team.size) if checks.reads_same_files(job.checkpoint, team) else (0, 1)
+        _require_fit(team, lambda: job.fit, strict)  # at once, because the checks read everything
+        fits = _require_fit(team, lambda: job.check(*share), strict)
+        extra = team.run(lambda: values.loaded(job.checkpoint.extra))
+        try:
+            team.run(job.apply)
+        except CheckpointError as error:
+            error.advice = f"Loading had begun, so the model is now incomplete: load again before use. {error.advice}"
+            raise
+    if team.is_first:
+        not_kept = [f"Not in extra: {item}" for item in job.checkpoint.findings.not_kept]
+        for notice in dict.fromkeys([*(notice for fit in fits for notice in fit.notices), *not_kept]):
+            _logger.warning("%s: %s", printable(paths[0]), printable(notice))
+    if lines := describe(fits):
+        warnings.warn(str(MismatchError("was loaded in part", file=paths[0], details=lines)), stacklevel=2)
+    return extra
+
+
+def _require_fit(team: Team, own: Callable[[], Fit], strict: bool) -> list[Fit]:
+    fits, demands = zip(*team.gather(lambda: (own(), strict)), strict=True)
+    if any(demands) and (lines := describe(fits)):
+        advice = "Nothing was loaded. Build the model as the saving run did, or pass strict=False to load what fits."
+        raise MismatchError("does not fit the model", details=lines, advice=advice)
+    return list(fits)
+
+
+class _Job:
+    """One rank's part of a load."""
+
+    def __init__(self, source: Source, reading: Reading, model: nn.Module, optimizer: Any, rank: int) -> None:
+        live_model = LiveModel(model)
+        live = None if optimizer is None else LiveOptimizer(optimizer, live_model)
+        self.checkpoint, self.fit = read_for(source, reading, live_model, live), Fit()
+        self.fit.notices += hooks.notices(live_model)
+        loading = HookLoading if hooks.has_load_hooks(live_model) else WeightLoading
+        self._weights = loading(self.checkpoint, live_model, rank, self.fit)
+        self._optimizer = None
+        if live is not None and (saved := usable_state(self.checkpoint, live, self.fit)) is not None:
+            self._optimizer = OptimizerLoading(self.checkpoint, saved, live, live_model, self._weights, self.fit)
+        self._unused_storages = [] if live is None else self.checkpoint.origin.storages
+
+    def check(self, index: int, count: int) -> Fit:
+        """This rank's share of all that has to read values."""
+        checkpoint = self.checkpoint
+        checks.check_share_of_storages(checkpoint, checks.content_of(checkpoint), self._unused_storages, index, count)
+        self.fit.notices += checks.run_share_of_checks(checkpoint, index, count)
+        self._weights.compare_ties(index, count, self.fit)
+        return self.fit
+
+    def apply(self) -> None:
+        self._weights.apply()
+        if self._optimizer is not None:
+            with torch.inference_mode(False):  # or no step could change the new state
+                self._optimizer.apply()

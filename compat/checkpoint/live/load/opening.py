@@ -1,0 +1,92 @@
+"""Read a source with the help of the live model, which stands in for `saved_model=`."""
+
+import contextlib
+import glob
+import itertools
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from compat.checkpoint.containers.objects import tensors_in
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError
+from compat.checkpoint.layouts.names import parent
+from compat.checkpoint.live.view.model import LiveModel
+from compat.checkpoint.live.view.optimizer import LiveOptimizer
+from compat.checkpoint.options import Reading
+from compat.checkpoint.sources.discovery.search import Source
+from compat.checkpoint.sources.reader import read
+
+
+def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: LiveOptimizer | None) -> Checkpoint:
+    reading = replace(reading, weights_only=optimizer is None)
+    if reading.model is not None:
+        return read(source, reading, keep_steps=True)
+    groups = None if optimizer is None else [[tensor.name for tensor in group] for group in optimizer.groups]
+    plain = model.plain(groups, [] if optimizer is None else optimizer.settings)
+    helped = replace(reading, model=plain)
+    # The live model may differ from the saved one, so the later attempts rely on less of it.
+    later = [replace(helped, model=replace(plain, groups=None))] * (groups is not None)
+    if reading.tensor_parallel is None and any(tensor.split for tensor in model.tensors):
+        later.append(replace(helped, tensor_parallel=_plan_of(model)))
+    try:
+        checkpoint = read(source, helped, keep_steps=True)
+    except (AmbiguousError, MismatchError):
+        for attempt in (*later, reading):
+            with contextlib.suppress(CheckpointError):
+                return read(source, attempt, keep_steps=True)
+        raise
+    if checkpoint.optimizer is not None and checkpoint.optimizer.names is None:
+        with contextlib.suppress(CheckpointError):
+            return read(source, later[0], keep_steps=True)
+    if groups is not None and _has_flat_state(checkpoint):
+        position = {name: index for index, name in enumerate(model.named)}
+        if (usual := [sorted(group, key=position.__getitem__) for group in groups]) != groups:
+            try:
+                other = read(source, replace(helped, model=replace(plain, groups=usual)), keep_steps=True)
+            except (AmbiguousError, MismatchError):
+                return checkpoint
+            return _one_of(checkpoint, other, groups, usual)
+    return checkpoint
+
+
+def _has_flat_state(checkpoint: Checkpoint) -> bool:
+    saved = checkpoint.origin.parts[0].optimizer
+    if checkpoint.optimizer is None or saved is None:
+        return False
+    is_per_wrapper = len(saved.saved_optimizer.entries) < len(checkpoint.optimizer.entries)
+    return is_per_wrapper and checkpoint.origin.optimizer_kind in ("FSDP shards", "flat state")
+
+
+def _one_of(as_live: Checkpoint, as_usual: Checkpoint, groups: list[list[str]], usual: list[list[str]]) -> Checkpoint:
+    """Flat state is by position, and wrappers are often of one size. So the live order need not be the saved one."""
+    if _places(as_live) == _places(as_usual):
+        return as_live
+    cause = "the optimizer's parameters are not in the model's order, and the saved state fits both orders"
+    advice = "Pass saved_model= with a callable that returns the plain (model, optimizer) as the saving run built them."
+    if list(map(_modules, groups)) == list(map(_modules, usual)):  # whole modules were moved, as wrappers could be
+        raise AmbiguousError(cause, advice=advice)
+    as_usual.findings.notice(f"The state is read in the model's order, as convert does: {cause}. Otherwise: {advice}")
+    return as_usual
+
+
+def _modules(group: list[str]) -> set[tuple[str, ...]]:
+    return {tuple(names) for _, names in itertools.groupby(group, parent)}
+
+
+def _places(checkpoint: Checkpoint) -> dict[str, list[tuple[Path, int]]]:
+    """Where in the files each parameter's state lies."""
+    saved = checkpoint.optimizer
+    entries = zip(saved.names, saved.entries, strict=True) if saved and saved.names else ()
+    return {
+        name: [(storage.file.path, storage.offset) for tensor in tensors_in(entry) for storage in tensor.storages()]
+        for name, entry in entries
+    }
+
+
+def _plan_of(model: LiveModel) -> dict[str, Any]:
+    """The model's own layers tell how parts that it saved were split."""
+    return {
+        glob.escape(name): {"dim": tensor.split.dim, "blocks": tensor.split.stride} if tensor.split else "replicated"
+        for name, tensor in model.named.items()
+    }

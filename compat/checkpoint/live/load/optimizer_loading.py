@@ -1,0 +1,209 @@
+"""Pair saved optimizer state with a live optimizer's parameters, and read this rank's pieces. It takes no step."""
+
+from typing import Any
+
+import torch
+
+from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.errors import listing
+from compat.checkpoint.layouts.optimizer import Entry, settings, state_fits
+from compat.checkpoint.live.load.fit import MISSHAPEN, MISSING_STATE, OPTIMIZER, UNEXPECTED_STATE, Fit
+from compat.checkpoint.live.load.group_settings import other_algorithm, restored_settings
+from compat.checkpoint.live.load.weight_loading import WeightLoading
+from compat.checkpoint.live.view import pieces, values
+from compat.checkpoint.live.view.model import LiveModel, LiveTensor
+from compat.checkpoint.live.view.optimizer import SCALAR_STATE, LiveOptimizer
+from compat.checkpoint.outputs.dcp_optimizer import kind_of
+from compat.checkpoint.sources.saved.saved_optimizer import step_of
+from compat.checkpoint.tensors.compare import same_value
+from compat.checkpoint.tensors.lazy import LazyTensor
+
+# State that stays zero for as long as the gradient is.
+_ZERO_UNTIL_USED = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "grad_avg", "acc_delta"}
+_UNFLATTEN = "do not flatten them together (flatten_parameters=False, use_orig_params=True or fully_shard)"
+
+
+def usable_state(checkpoint: Checkpoint, live: LiveOptimizer, fit: Fit) -> OptimizerState | None:
+    saved = checkpoint.optimizer
+    if saved is None:
+        why = f" ({checkpoint.origin.optimizer_kind})" if checkpoint.origin.optimizer_kind else ""
+        fit.add(OPTIMIZER, f"the checkpoint has no optimizer state{why}; pass no optimizer to load the weights alone")
+    elif live.surplus:
+        fit.add(
+            OPTIMIZER,
+            f"its state dict has {listing(live.surplus)}, which belongs to no parameter and would not be restored; "
+            "pass no optimizer, and use its own load_state_dict()",
+        )
+    elif saved.names is None:
+        fit.add(
+            OPTIMIZER,
+            f"the saved state has no names, and its groups of {[group.size for group in saved.groups]} parameters do "
+            f"not fit the sizes and shapes of this optimizer's {list(map(len, live.groups))}; build it as the saving "
+            "run did, or describe that run with saved_model=",
+        )
+    elif (name := other_algorithm(saved, live)) is not None:
+        own = kind_of(live.inner.param_groups[0]).name
+        fit.add(OPTIMIZER, f"the state is of {name}, and this optimizer is {own}")
+    else:
+        _notice_surplus(checkpoint, fit)
+        return saved
+    return None
+
+
+def _notice_surplus(checkpoint: Checkpoint, fit: Fit) -> None:
+    found = checkpoint.origin.parts[0].optimizer
+    if found is not None and (keys := found.saved_optimizer.plain_surplus):
+        names = listing(sorted(map(str, keys)))
+        fit.notices.append(f"The optimizer did not get {names}, which belongs to no parameter. Take it from extra.")
+
+
+class OptimizerLoading:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        saved: OptimizerState,
+        live: LiveOptimizer,
+        model: LiveModel,
+        weights: WeightLoading,
+        fit: Fit,
+    ) -> None:
+        self._live, self._model, self._fit = live, model, fit
+        names = saved.names or []
+        position_of = {name: position for position, name in enumerate(names)}
+        tensors = [tensor for group in live.groups for tensor in group]
+        found = {t: [position_of[name] for name in weights.saved_names[t] if name in position_of] for t in tensors}
+        positions = {tensor: own[0] for tensor, own in found.items() if own}
+        lacking = [tensor.name for tensor in tensors if tensor not in positions and tensor.holder.requires_grad]
+        fit.add(MISSING_STATE, *(name + _untied_hint(name, checkpoint) for name in lacking))
+        self._report_unexpected(saved, {position for own in found.values() for position in own})
+        self._settings = restored_settings(saved, live, positions, fit)
+
+        self._entries: dict[LiveTensor, Entry] = {}
+        self._weight_dtypes = {}
+        for tensor, position in positions.items():
+            if tensor in weights.misshapen:
+                continue
+            entry = saved.entries[position]
+            if not state_fits(entry, tensor.shape):
+                fit.add(MISSHAPEN, f"the optimizer state of {tensor.name}")
+                continue
+            self._entries[tensor] = entry if any(value is not None for value in entry.values()) else {}
+            self._weight_dtypes[tensor] = getattr(checkpoint.weights.get(names[position]), "dtype", None)
+        self._scalar_keys = SCALAR_STATE | {
+            key
+            for tensor, entry in self._entries.items()
+            for key, value in entry.items()
+            if tensor.shape and isinstance(value, LazyTensor) and not value.shape
+        }
+        self._members = {id(holder): self._members_with_state(holder) for holder in live.holders}
+
+    def _report_unexpected(self, saved: OptimizerState, used: set[int]) -> None:
+        for position, (name, entry) in enumerate(zip(saved.names or [], saved.entries, strict=True)):
+            if position not in used and entry:
+                tensor = self._model.named.get(name)
+                if tensor is None or tensor.holder.requires_grad:
+                    self._fit.add(UNEXPECTED_STATE, name)
+                elif step_of(entry):
+                    self._fit.notices.append(f"{name} is frozen now, so its saved optimizer state is not loaded.")
+
+    def _is_elementwise(self, tensor: LiveTensor, key: str) -> bool:
+        value = self._entries[tensor][key]
+        return isinstance(value, LazyTensor) and value.shape == tensor.shape and key not in self._scalar_keys
+
+    def _scalars(self, tensor: LiveTensor) -> Entry:
+        entry = self._entries[tensor]
+        return {key: ... if self._is_elementwise(tensor, key) else value for key, value in entry.items()}
+
+    def _members_with_state(self, holder: torch.Tensor) -> list[LiveTensor] | None:
+        """The tensors whose saved state makes up the holder's. None to leave the holder's state as it is."""
+        held = self._model.held_by(holder)
+        if not any(tensor in self._entries for tensor in held) or held[0].is_idle:
+            return None
+        members = [tensor for tensor in held if self._entries.get(tensor)]
+        members = [tensor for tensor in members if step_of(self._entries[tensor]) != 0] or members
+        if not members or (len(held) == 1 and held[0].is_whole):
+            return members
+        problem = self._why_not_joined(members, [tensor for tensor in held if tensor not in members])
+        if problem is not None:
+            self._fit.add(OPTIMIZER, problem)
+            return None
+        return members
+
+    def _why_not_joined(self, members: list[LiveTensor], unused: list[LiveTensor]) -> str | None:
+        for tensor in members:
+            for key, value in self._scalars(tensor).items():
+                if isinstance(value, list | dict) or (isinstance(value, LazyTensor) and value.numel > 1):
+                    return f"{key} of {tensor.name} is not elementwise, so it cannot be cut as this model is"
+        first, scalars = members[0], self._scalars(members[0])
+        if odd := [tensor.name for tensor in members[1:] if not same_value(self._scalars(tensor), scalars)]:
+            return f"{first.name} and {odd[0]} were saved at different steps, and now have one state; {_UNFLATTEN}"
+        if unused:
+            names = listing(tensor.name for tensor in unused)
+            if not {key for key in scalars if self._is_elementwise(first, key)} <= _ZERO_UNTIL_USED:
+                return f"{first.name} has state and {names} none, and they now have one state; {_UNFLATTEN}"
+            self._fit.notices.append(f"{names}: saved without state, and now at the step of {first.name}.")
+        return None
+
+    def apply(self) -> None:
+        live = self._live
+        state = {}
+        for index, holder in enumerate(live.holders):
+            entry = live.inner.state.pop(holder, None)
+            if (members := self._members[id(holder)]) is not None:
+                entry = None  # frees the old state before the new one is read
+                entry = self._read(holder, members) if members else None
+            if entry:
+                state[index] = entry
+        if live.is_partitioned:
+            live.outer.load_state_dict({"state": {}, "param_groups": self._groups_for(live.outer)})
+        live.inner.load_state_dict({"state": state, "param_groups": self._groups_for(live.inner)})
+        for index, entry in state.items():
+            _undo_conversions(live.inner.state[live.holders[index]], entry)
+        for outer, inner in zip(live.outer.param_groups, live.inner.param_groups, strict=True):
+            outer.update(settings(inner))
+
+    def _groups_for(self, optimizer: Any) -> list[dict[str, Any]]:
+        groups, start = [], 0
+        for own, group in zip(self._settings, optimizer.param_groups, strict=True):
+            groups.append({**own, "params": list(range(start, start + len(group["params"])))})
+            start += len(group["params"])
+        return groups
+
+    def _read(self, holder: torch.Tensor, members: list[LiveTensor]) -> Entry:
+        first = members[0]
+        entry: Entry = {}
+        for key, value in self._entries[first].items():
+            if self._is_elementwise(first, key):
+                entry[key] = torch.zeros_like(holder, dtype=self._dtype(first, value), requires_grad=False)
+                for tensor in members:
+                    pieces.fill(entry[key], tensor.pieces, self._entries[tensor][key])
+            elif isinstance(value, LazyTensor) and value.shape:  # such as Adafactor's rows and columns
+                entry[key] = holder.detach().new_zeros(value.shape, dtype=self._dtype(first, value))
+                pieces.fill(entry[key], pieces.of_tensor(f"{key} of {first.name}", entry[key])[1], value)
+            else:
+                entry[key] = values.loaded(value)
+        if isinstance(self._live.inner, torch.optim.SparseAdam):
+            entry["step"] = int(entry["step"])  # the one optimizer of torch that counts without a tensor
+        return entry
+
+    def _dtype(self, tensor: LiveTensor, state: LazyTensor) -> torch.dtype:
+        """torch's optimizers need the parameter's dtype. Others may keep float32 moments of a float16 parameter."""
+        is_torchs = type(self._live.inner).__module__.startswith("torch.optim.")
+        follows = is_torchs or state.dtype == self._weight_dtypes[tensor]
+        both_float = state.dtype.is_floating_point and tensor.holder.is_floating_point()
+        return tensor.holder.dtype if follows and both_float else state.dtype.torch
+
+
+def _untied_hint(name: str, checkpoint: Checkpoint) -> str:
+    owner = checkpoint.ties.get(name)
+    return "" if owner is None else f" (the saving run tied it to {owner}; to_empty() undoes ties, so tie them again)"
+
+
+def _undo_conversions(loaded: Entry, given: Entry) -> None:
+    """`load_state_dict` chooses the devices. It also casts every tensor to its parameter's dtype, and garbles text."""
+    for key in (given.keys() & loaded.keys()) - {"step"}:
+        if isinstance(given[key], torch.Tensor) and isinstance(loaded[key], torch.Tensor):
+            if loaded[key].dtype != given[key].dtype:
+                loaded[key] = given[key].to(loaded[key].device)
+        elif isinstance(given[key], str):
+            loaded[key] = given[key]

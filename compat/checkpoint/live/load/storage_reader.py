@@ -1,0 +1,112 @@
+"""`FairscaleReader`: any source, as the folder that `convert` would make of it."""
+
+import logging
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import LoadPlan, LoadPlanner, StorageReader
+from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata
+from torch.distributed.checkpoint.planner import LoadItemType
+
+from compat.checkpoint.containers.objects import tensors_in
+from compat.checkpoint.errors import CheckpointError, blaming
+from compat.checkpoint.live.save.dcp_writing import pickled_bytes, tensor_metadata
+from compat.checkpoint.live.view import pieces
+from compat.checkpoint.options import Reading
+from compat.checkpoint.outputs.dcp import dcp_items, dcp_tree
+from compat.checkpoint.ranks import checks
+from compat.checkpoint.sources.discovery.search import Source
+from compat.checkpoint.sources.reader import read
+from compat.checkpoint.tensors.lazy import LazyTensor
+
+_logger = logging.getLogger("compat.checkpoint")
+
+
+class FairscaleReader(StorageReader):
+    """Lets `torch.distributed.checkpoint.load` read fairscale's files, and all others that `convert` reads.
+
+    The keys are `model`, `optimizer` and `extra`, as in a converted folder. The reading options are those of `convert`.
+    The files are opened here, so a source that cannot be read raises a `CheckpointError` at once.
+    """
+
+    def __init__(self, source: Source, **reading_options: Any) -> None:
+        self._source, self._reading = source, Reading(**reading_options)
+        self._open()
+
+    def _open(self) -> None:
+        checkpoint = self._checkpoint = read(self._source, self._reading)
+        self._is_used = False
+        self._optimizer_refusal: CheckpointError | None = None
+        try:
+            with blaming(checkpoint.origin.files[0]):
+                tree = dcp_tree(checkpoint)
+        except CheckpointError as refusal:
+            tree, self._optimizer_refusal = dcp_tree(replace(checkpoint, optimizer=None)), refusal
+        self._items = dcp_items(tree)
+
+    def reset(self, checkpoint_id: str | os.PathLike | None = None) -> None:
+        if checkpoint_id is not None:
+            self._source = checkpoint_id
+            self._open()
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike) -> bool:
+        return os.path.exists(checkpoint_id)
+
+    def read_metadata(self) -> Metadata:
+        if self._is_used:  # an earlier load took its share of the checks, and trusted other ranks with the rest
+            self._open()
+        entries = _Entries(self._optimizer_refusal)
+        for name, (_, value) in self._items.items():
+            if isinstance(value, LazyTensor):
+                entries[name] = tensor_metadata(value, [((0,) * len(value.shape), value.shape)])
+            else:
+                entries[name] = BytesStorageMetadata()
+        return Metadata(entries, planner_data={name: path for name, (path, _) in self._items.items()})
+
+    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """The constructor has done all that is needed."""
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        """Give each rank its share of the checksums of all that any rank reads."""
+        names = list(dict.fromkeys(item.storage_index.fqn for plan in plans for item in plan.items))
+        return [replace(plan, storage_data=(names, index, len(plans))) for index, plan in enumerate(plans)]
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
+        self._is_used = True
+        names, index, count = plan.storage_data
+        wanted = tensors_in([self._items[name][1] for name in names])
+        checks.check_share_of_storages(self._checkpoint, wanted, [], index, count)
+        known = [] if index == 0 else list(self._checkpoint.findings.notices)
+        for notice in checks.run_share_of_checks(self._checkpoint, index, count):
+            if notice not in known:
+                _logger.warning("%s", notice)
+        for item in plan.items:
+            value = self._items[item.storage_index.fqn][1]
+            if item.type == LoadItemType.BYTE_IO:
+                planner.load_bytes(item, pickled_bytes(value))
+            else:
+                target = planner.resolve_tensor(item).detach()
+                pieces.fill_box(target, item.storage_offsets, value)
+                planner.commit_tensor(item, target)
+        done: torch.futures.Future[None] = torch.futures.Future()
+        done.set_result(None)
+        return done
+
+
+class _Entries(dict):
+    """Optimizer state that dcp cannot express is refused, with the reason, only to those who ask for it."""
+
+    def __init__(self, refusal: CheckpointError | None = None) -> None:
+        super().__init__()
+        self._refusal = refusal
+
+    def __contains__(self, name: object) -> bool:
+        if self._refusal is not None and str(name).startswith("optimizer."):
+            raise self._refusal
+        return super().__contains__(name)

@@ -1,0 +1,88 @@
+"""Pair a checkpoint's weights with a model's, and read this rank's pieces."""
+
+from typing import Any
+
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import listing
+from compat.checkpoint.live.load.fit import MISSHAPEN, MISSING, UNEXPECTED, UNTIED, Fit
+from compat.checkpoint.live.view import pieces, values
+from compat.checkpoint.live.view.model import LiveModel, LiveTensor
+from compat.checkpoint.tensors.compare import same_value
+from compat.checkpoint.tensors.lazy import LazyTensor
+
+
+class WeightLoading:
+    def __init__(self, checkpoint: Checkpoint, model: LiveModel, rank: int, fit: Fit) -> None:
+        self._checkpoint, self._model, self._rank = checkpoint, model, rank
+        self.saved_names = {tensor: self._names_of(tensor) for tensor in model.tensors}
+        self.misshapen: set[LiveTensor] = set()
+        self._sources: dict[LiveTensor, LazyTensor] = {}
+        self._tied: list[dict[str, LazyTensor]] = []
+        self._pair(fit)
+        lost = checkpoint.findings.not_kept
+        fit.add(MISSHAPEN, *(item for name in checkpoint.module_state for item in lost if item.startswith(name)))
+        self._notice_undone_ties(fit)
+
+    def _names_of(self, tensor: LiveTensor) -> list[str]:
+        as_expert = tensor.expert_names(self._rank)
+        return as_expert if any(name in self._checkpoint.weights for name in as_expert) else tensor.names
+
+    def _pair(self, fit: Fit) -> None:
+        weights, module_state, model = self._checkpoint.weights, self._checkpoint.module_state, self._model
+        for tensor, names in self.saved_names.items():
+            if found := {name: weights[name] for name in names if name in weights}:
+                self._take(tensor, found, fit)
+            else:
+                fit.add(MISSING, *tensor.names)
+        used = {name for names in self.saved_names.values() for name in names} | model.stateful.keys()
+        fit.add(UNEXPECTED, *(name for name in (*weights, *module_state) if name not in used))
+        fit.add(MISSING, *(name for name in model.stateful if name not in module_state))
+
+    def _take(self, tensor: LiveTensor, found: dict[str, LazyTensor], fit: Fit) -> None:
+        if problems := [problem for name, saved in found.items() if (problem := _misfit(name, saved, tensor))]:
+            fit.add(MISSHAPEN, *problems)
+            self.misshapen.add(tensor)
+            return
+        self._sources[tensor] = next(iter(found.values()))
+        if len(found) > 1:
+            self._tied.append(found)
+
+    def _notice_undone_ties(self, fit: Fit) -> None:
+        named = self._model.named
+        pairs = [pair for pair in self._checkpoint.ties.items() if all(name in named for name in pair)]
+        if undone := [f"{b} and {a}" for a, b in pairs if named[a] is not named[b] and named[a].is_parameter]:
+            fit.notices.append(
+                f"The saving run tied {listing(undone)}, and this model trains them apart. to_empty() undoes ties."
+            )
+
+    def compare_ties(self, index: int, count: int, fit: Fit) -> None:
+        """This reads values, so each of `count` ranks takes some."""
+        for found in self._tied[index::count]:
+            first, *others = found
+            fit.add(UNTIED, *(f"{first} and {name}" for name in others if not same_value(found[first], found[name])))
+
+    def apply(self) -> None:
+        self._fill()
+        for padding in self._model.paddings:
+            padding.zero_()  # to_empty() leaves anything there
+
+    def _fill(self) -> None:
+        for tensor, source in self._sources.items():
+            pieces.fill(tensor.holder, tensor.pieces, source)
+        for name, state in self._module_state().items():
+            if name in self._model.stateful:
+                self._model.stateful[name].set_extra_state(state)
+
+    def _module_state(self) -> dict[str, Any]:
+        stateful = self._model.stateful
+        loaded = values.loaded(self._checkpoint.module_state)
+        return {n: values.like(stateful[n].get_extra_state(), v) if n in stateful else v for n, v in loaded.items()}
+
+
+def _misfit(name: str, saved: LazyTensor, tensor: LiveTensor) -> str | None:
+    if saved.shape != tensor.shape:
+        return f"{name} ({list(saved.shape)} saved, {list(tensor.shape)} in the model)"
+    kinds = [(dtype.is_floating_point, dtype.is_complex) for dtype in (saved.dtype.torch, tensor.holder.dtype)]
+    if tensor.is_parameter and kinds[0] != kinds[1]:
+        return f"{name} ({saved.dtype.torch} saved, {tensor.holder.dtype} in the model)"
+    return None

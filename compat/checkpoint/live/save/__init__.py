@@ -1,0 +1,1 @@
+"""Make a `Checkpoint` of a running model, and write it."""

@@ -1,0 +1,142 @@
+"""A model's own code for state dicts: whether it has any, and the plain model that such code expects to find."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from compat import _torch
+from compat.checkpoint.errors import CheckpointError, UnsupportedError
+from compat.checkpoint.layouts.names import leaf, parent
+from compat.checkpoint.live.view import pieces
+from compat.checkpoint.live.view.deferred import Deferred, realize
+from compat.checkpoint.live.view.model import LiveModel, LiveTensor
+
+_OF_WRAPPERS = ("torch.distributed.", "compat.")  # `load` and `save` do the work of these themselves
+_NOT_THE_MODELS = (*_OF_WRAPPERS, "torch.nn.modules.")
+_ABSENT = object()
+
+
+def has_save_hooks(model: LiveModel) -> bool:
+    return any(_is_own(code) for module in model.modules.values() for code in _torch.state_dict_code(module))
+
+
+def has_load_hooks(model: LiveModel) -> bool:
+    inner = (code for module in model.modules.values() for code in _torch.load_state_dict_code(module))
+    return any(map(_is_own, (model.modules[""].load_state_dict, *inner)))
+
+
+def notices(model: LiveModel) -> list[str]:
+    """A wrapper's hooks expect its names and its shards, which no checkpoint has."""
+    return [
+        f"The state dict hooks of the {type(wrapper).__name__} did not run. Register them on the module inside."
+        for wrapper in model.wrappers
+        if any(_is_own(hook) for table in _torch.state_dict_hook_tables(wrapper) for hook in table.values())
+    ]
+
+
+def _is_own(code: Any) -> bool:
+    return not _home(code).startswith(_NOT_THE_MODELS)
+
+
+def _home(code: Any) -> str:
+    code = getattr(code, "hook", code)  # torch wraps some hooks
+    return _home(code.func) if isinstance(code, functools.partial) else getattr(code, "__module__", None) or ""
+
+
+@contextlib.contextmanager
+def as_plain(model: LiveModel, *, rehearsing: bool = False) -> Iterator[dict[str, Deferred]]:
+    """Take the wrappers out for a while, and put a deferred tensor wherever this rank has only a part. Yields those.
+
+    In a rehearsal every tensor is deferred, and what is done to the modules' attributes is undone.
+    """
+    modules = list({id(module): module for module in model.modules.values()}.values())
+    with contextlib.ExitStack() as undo:
+        for module in modules:
+            if rehearsing:
+                _shield(module, undo)
+            for key, holder in list((parameters := _torch.own_parameters(module)).items()):
+                if any(tensor.is_flattened for tensor in model.held_by(holder)):
+                    _put(parameters, key, None, undo)
+            for table in _torch.state_dict_hook_tables(module):
+                for number in [number for number, hook in table.items() if _home(hook).startswith(_OF_WRAPPERS)]:
+                    _put(table, number, _do_nothing, undo)
+        for path, module in model.modules.items():
+            if path:
+                _put(_torch.own_modules(model.modules[parent(path)]), leaf(path), module, undo)
+        stand_ins: dict[str, Deferred] = {}
+        for tensor in model.tensors:
+            if rehearsing or not _is_all_here(tensor):
+                stand_ins |= dict.fromkeys(tensor.names, _stand_in(tensor))
+        for name, stand_in in stand_ins.items():
+            _put(vars(model.modules[parent(name)]), leaf(name), _ABSENT, undo)  # a view of a flat parameter
+            _put(table_of(model, name), leaf(name), stand_in, undo)
+        try:
+            yield stand_ins
+        except CheckpointError:
+            raise
+        except Exception as error:
+            cause = f"the model's own code for state dicts raised {type(error).__name__}: {error}"
+            raise UnsupportedError(cause, advice="Change that hook or method, or remove it for this call.") from error
+    if not rehearsing:
+        realize([vars(module) for module in modules])  # what the hooks kept
+
+
+def table_of(model: LiveModel, name: str) -> dict[str, Any]:
+    module = model.modules[parent(name)]
+    return _torch.own_parameters(module) if model.named[name].is_parameter else _torch.own_buffers(module)
+
+
+def _is_all_here(tensor: LiveTensor) -> bool:
+    is_wrapped = tensor.is_flattened or tensor.is_hidden or _torch.dtensor_layout(tensor.holder) is not None
+    return not is_wrapped and tensor.split is None
+
+
+def _stand_in(tensor: LiveTensor) -> Deferred:
+    local = pieces.local_values(tensor.holder)
+
+    def refuse() -> NoReturn:
+        raise UnsupportedError(
+            f"the model's own code for state dicts computes with {tensor.name}, of which a rank holds only a part",
+            advice="Change that hook or method, or remove it for this call.",
+        )
+
+    current: Any = local.clone if _is_all_here(tensor) else refuse
+    stand_in = Deferred.make(tensor.name, tensor.shape, local.dtype, local.device, current)
+    if tensor.is_parameter:
+        stand_in.pass_for_parameter(tensor.holder.requires_grad)
+    return stand_in
+
+
+def _shield(module: nn.Module, undo: contextlib.ExitStack) -> None:
+    attributes = vars(module)
+    before = dict(attributes)
+    undo.callback(attributes.update, before)
+    undo.callback(attributes.clear)
+    attributes.update({key: copy.copy(value) for key, value in before.items() if isinstance(value, dict | list | set)})
+    attributes["set_extra_state"] = _do_nothing
+    tables: Iterable[dict[str, Any]] = (attributes, _torch.own_buffers(module))
+    for table in tables:
+        for key, value in table.items():
+            if type(value) is torch.Tensor:
+                table[key] = Deferred.make(key, value.shape, value.dtype, value.device, value.detach().clone)
+
+
+def _put(table: dict[Any, Any], key: Any, value: Any, undo: contextlib.ExitStack) -> None:
+    def assign(value: Any) -> None:
+        if value is _ABSENT:
+            table.pop(key, None)
+        else:
+            table[key] = value
+
+    if (before := table[key] if key in table else _ABSENT) is not value:  # noqa: SIM401  TorchScript's has no `get`
+        undo.callback(assign, before)
+        assign(value)
+
+
+def _do_nothing(*args: Any) -> None:
+    return None

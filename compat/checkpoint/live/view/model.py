@@ -1,0 +1,197 @@
+"""A live model as the plain model's tensors, each with the pieces of it that this rank holds."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from compat import _torch
+from compat.checkpoint.copies import expert_name
+from compat.checkpoint.errors import UnsupportedError, listing
+from compat.checkpoint.layouts.names import EXTRA_STATE, is_within, join, leaf, parent
+from compat.checkpoint.live.view import pieces, wrappers
+from compat.checkpoint.live.view.pieces import Piece
+from compat.checkpoint.plain_model import ModelParameter, PlainModel
+from compat.checkpoint.protocol import LiveShard
+from compat.checkpoint.split_protocol import Split, splits_of
+from compat.checkpoint.tensors.boxes import Shape
+
+
+@dataclass(eq=False)
+class LiveTensor:
+    holder: torch.Tensor  # what the optimizer sees; a flat one holds several of these
+    shape: Shape  # of the whole
+    pieces: list[Piece]
+    names: list[str] = field(default_factory=list)  # more than one for a tie
+    is_parameter: bool = True
+    is_flattened: bool = False  # its holder is not at its place among the model's parameters
+    is_hidden: bool = False  # a wrapper manages its place in the module
+    is_idle: bool = False  # FSDP1 gives no gradient to a parameter on a rank that has none of it
+    split: Split | None = None
+    wrapper: str | None = None  # the path of the FSDP shim that owns it
+    is_expert: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the holder, a plain tensor or a DTensor, is this tensor and no other."""
+        return tuple(self.holder.shape) == self.shape
+
+    def expert_names(self, rank: int) -> list[str]:
+        """The names that `keep_experts` gives one rank's values."""
+        return [] if self.wrapper is None else [expert_name(name, self.wrapper, rank) for name in self.names]
+
+
+class LiveModel:
+    def __init__(self, model: nn.Module) -> None:
+        wrappers.reshard(model)
+        self.named: dict[str, LiveTensor] = {}  # in the plain model's order
+        self.stateful: dict[str, nn.Module] = {}  # the modules with `get_extra_state`, by its key
+        self.versions: dict[str, Any] = {}
+        self.paddings: list[torch.Tensor] = []
+        self._modules = list(wrappers.plain_modules(model))
+        self.modules = dict(self._modules)  # without the wrappers
+        self.wrappers = [module for path, module in self._modules if self.modules[path] is not module]
+        self.holder_order = {id(holder): index for index, holder in enumerate(model.parameters())}
+        self._expert_paths: list[str] = []
+        self._by_holder: dict[int, list[LiveTensor]] = {}
+        self._hidden: dict[str, dict[str, LiveTensor]] = {}  # what wrappers took out of modules, by path and attribute
+        for path, module in self._modules:
+            self._note_wrapper(path, module)
+        for path, module in self._modules:
+            self._add_module(path, module, self._hidden.get(path, {}) if self.modules[path] is module else {})
+        self.tensors = list(dict.fromkeys(self.named.values()))
+        self._require_values()
+
+    def held_by(self, holder: torch.Tensor) -> list[LiveTensor]:
+        return self._by_holder.get(id(holder), [])
+
+    def plain(self, groups: list[list[str]] | None, group_settings: list[dict[str, Any]]) -> PlainModel:
+        parameters = {
+            name: ModelParameter(tensor.shape, tensor.holder.requires_grad, tensor.name)
+            for name, tensor in self.named.items()
+            if tensor.is_parameter
+        }
+        buffers = {name: tensor.shape for name, tensor in self.named.items() if not tensor.is_parameter}
+        return PlainModel(parameters, buffers, [*self.named, *self.stateful], groups, group_settings, must_match=False)
+
+    def _note_wrapper(self, path: str, module: Any) -> None:
+        if hasattr(type(module), "_live_shards"):
+            for shard in module._live_shards(path):
+                self._note_shard(path, shard)
+        elif _torch.is_fsdp1(module):
+            self._note_fsdp1(path, module)
+        elif hasattr(type(module), "unflatten_params") and not vars(module).get("_is_inside_fsdp"):
+            self._note_flattened(path, module)
+
+    def _hide(self, holder: torch.Tensor, members: list[tuple[LiveTensor, list[str]]]) -> None:
+        """A wrapper that is registered twice comes twice, and its tensors then get further names."""
+        known = self._by_holder.setdefault(id(holder), [tensor for tensor, _ in members])
+        for tensor, (_, names) in zip(known, members, strict=True):
+            tensor.is_hidden = True
+            for name in names:
+                self._hidden.setdefault(parent(name), {})[leaf(name)] = tensor
+
+    def _note_shard(self, path: str, shard: LiveShard) -> None:
+        first, last = shard.span
+        self._expert_paths += [path] * shard.expert
+        members = []
+        for member, start, stop in shard.unit.spans():
+            begin, end = max(start, first), min(stop, last)
+            tensor = LiveTensor(
+                shard.parameter,
+                member.shape,
+                pieces.of_run(member.shape, begin - start, end - start, begin - first),
+                is_flattened=shard.unit.key != member.name,
+                wrapper=path,
+                is_expert=shard.expert,
+            )
+            names = [member.name, *(alias for owner, alias in shard.ties if owner == member.name)]
+            members.append((tensor, list(map(wrappers.plain_name, names))))
+        self._hide(shard.parameter, members)
+        self.paddings.append(shard.parameter.detach().view(-1)[last - first :])
+
+    def _note_fsdp1(self, path: str, module: nn.Module) -> None:
+        paths: dict[int, list[str]] = {}
+        for inner_path, inner in wrappers.plain_modules(module, path):
+            paths.setdefault(id(inner), []).append(inner_path)
+        for _, group in itertools.groupby(_torch.fsdp1_members(module), key=lambda member: id(member.holder)):
+            members = []
+            for member in group:
+                names = [join(own, attribute) for inner, attribute in member.places for own in paths[id(inner)]]
+                run = pieces.of_run(member.shape, member.start, member.stop, member.local_start)
+                shape, own = pieces.in_mesh(names[0], member.shape, run, member.layout)
+                is_idle = not member.is_flattened and not own
+                tensor = LiveTensor(member.holder, shape, own, is_flattened=member.is_flattened, is_idle=is_idle)
+                members.append((tensor, names))
+            self._hide(members[0][0].holder, members)
+
+    def _note_flattened(self, path: str, module: Any) -> None:
+        """FlattenParamsWrapper without FSDP."""
+        flats = module.flat_params
+        views: dict[torch.Tensor, list[str]] = {}
+        with module.unflatten_params():
+            for name, view in module.module.named_parameters(remove_duplicate=False):
+                views.setdefault(view, []).append(join(path, wrappers.plain_name(name)))
+        for flat in flats:
+            members = []
+            for view, names in views.items():
+                if view.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
+                    start = int(view.storage_offset() - flat.storage_offset())
+                    own = pieces.of_run(tuple(view.shape), 0, view.numel(), start)
+                    members.append((LiveTensor(flat, tuple(view.shape), own, is_flattened=True), names))
+            self._hide(flat, members)
+
+    def _add_module(self, path: str, module: nn.Module, hidden: dict[str, LiveTensor]) -> None:
+        self.versions[path] = {"version": _torch.module_version(module)}
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            self.stateful[join(path, EXTRA_STATE)] = module
+        splits = splits_of(module)
+        for attribute, tensor in self._own_tensors(path, module, hidden):
+            if attribute in splits and not tensor.names:
+                _widen(tensor, splits[attribute])
+            if self.named.setdefault(join(path, attribute), tensor) is tensor:
+                tensor.names.append(join(path, attribute))
+
+    def _own_tensors(
+        self, path: str, module: nn.Module, hidden: dict[str, LiveTensor]
+    ) -> Iterator[tuple[str, LiveTensor]]:
+        parameters = _torch.own_parameters(module)
+        yield from ((attribute, tensor) for attribute, tensor in hidden.items() if attribute not in parameters)
+        for attribute, holder in _torch.own_state(module).items():
+            if attribute in hidden:
+                yield attribute, hidden[attribute]
+                continue
+            if id(holder) not in self._by_holder:
+                name = join(path, attribute)
+                _require_dense(name, holder)
+                own = LiveTensor(holder, *pieces.of_tensor(name, holder), is_parameter=attribute in parameters)
+                own.wrapper = next((expert for expert in reversed(self._expert_paths) if is_within(path, expert)), None)
+                own.is_expert = own.wrapper is not None
+                self._by_holder[id(holder)] = [own]
+            yield from ((attribute, own) for own in self.held_by(holder) if not own.is_flattened)
+
+    def _require_values(self) -> None:
+        if empty := [tensor.name for tensor in self.tensors if pieces.local_values(tensor.holder).is_meta]:
+            advice = "Call model.to_empty(device=...) first, and build the optimizer after that."
+            raise UnsupportedError(f"the model is on the meta device: {listing(empty)}", advice=advice)
+
+
+def _require_dense(name: str, tensor: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise UnsupportedError(f"{name} has no shape yet", advice="Run a forward pass first.")
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        raise UnsupportedError(f"{name} is not a dense tensor", advice="Make it dense, or a non-persistent buffer.")
+
+
+def _widen(tensor: LiveTensor, split: Split) -> None:
+    """So far the tensor stands for one model-parallel rank's part."""
+    shape = tuple(size * split.size if dim == split.dim else size for dim, size in enumerate(tensor.shape))
+    held = [split.ranges(size) if dim == split.dim else [range(size)] for dim, size in enumerate(shape)]
+    tensor.shape, tensor.pieces, tensor.split = shape, pieces.widened(tensor.pieces, held), split

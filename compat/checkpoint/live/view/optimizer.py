@@ -1,0 +1,52 @@
+"""A live optimizer, in terms of the plain model's tensors."""
+
+from typing import Any
+
+import torch
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from compat.checkpoint.errors import MismatchError, UnsupportedError, listing
+from compat.checkpoint.layouts.optimizer import Entry, parameter_ids, settings
+from compat.checkpoint.live.view.model import LiveModel, LiveTensor
+
+SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})  # beside a 0-dim parameter, no shape tells them apart
+
+
+class LiveOptimizer:
+    def __init__(self, optimizer: Any, model: LiveModel) -> None:
+        self.outer, self.is_partitioned = optimizer, isinstance(optimizer, ZeroRedundancyOptimizer)
+        self.inner: Any = getattr(optimizer, "optim", None) if self.is_partitioned else optimizer  # has the state
+        if not isinstance(self.inner, torch.optim.Optimizer):
+            advice = "Pass the torch optimizer itself. ZeroRedundancyOptimizer needs overlap_with_ddp=False."
+            raise UnsupportedError(f"the state of this {type(optimizer).__name__} cannot be reached", advice=advice)
+        # A subclass, a wrapper or a hook can make the state dict more than `state` and `param_groups` show.
+        packed = self.inner.state_dict()
+        self.surplus = [str(key) for key in packed if key not in ("state", "param_groups")]
+        groups = optimizer.param_groups if self.is_partitioned or self.surplus else packed["param_groups"]
+        self.settings = [settings(group) for group in groups]
+        position = {tensor: index for index, tensor in enumerate(model.tensors)}
+        self.groups: list[list[LiveTensor]] = []  # each in the order that the plain optimizer has
+        for index, group in enumerate(optimizer.param_groups):
+            if not all(map(model.held_by, group["params"])):
+                raise MismatchError(
+                    f"group {index} of the optimizer has a parameter that is not the model's",
+                    advice="Build the optimizer after wrapping and to_empty(), and pass a module that holds all of "
+                    "its parameters.",
+                )
+            tensors = [tensor for holder in group["params"] for tensor in model.held_by(holder)]
+            order = [model.holder_order.get(id(holder), -1) for holder in group["params"]]
+            only_flattening_moved = any(tensor.is_flattened for tensor in tensors) and order == sorted(order)
+            self.groups.append(sorted(tensors, key=position.__getitem__) if only_flattening_moved else tensors)
+        # The parameters that this rank updates.
+        self.holders: list[torch.Tensor] = [holder for group in self.inner.param_groups for holder in group["params"]]
+
+    def state(self) -> dict[torch.Tensor, Entry]:
+        """What the optimizer would save for each parameter that this rank updates."""
+        packed = self.inner.state_dict()
+        ids = {} if self.surplus else dict(zip(parameter_ids(packed), self.holders, strict=True))
+        if others := self.surplus or [key for key in packed["state"] if key not in ids]:
+            raise UnsupportedError(
+                f"the optimizer has state under {listing(others)}, which belongs to no parameter",
+                advice="Pass no optimizer, and put its state_dict() into extra, or into a file for each rank.",
+            )
+        return {holder: packed["state"].get(key) or {} for key, holder in ids.items()}

@@ -1,0 +1,97 @@
+"""See through a model's wrappers: the plain names of its modules, and the groups that it communicates in."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from compat import _torch
+from compat.checkpoint import protocol
+from compat.checkpoint.errors import CheckpointError, UnsupportedError
+from compat.checkpoint.layouts.names import WRAPPER_CHILDREN, join
+from compat.checkpoint.ranks.team import Team
+from compat.checkpoint.split_protocol import splits_of
+
+_WRAPPER_CHILDREN = {*WRAPPER_CHILDREN, *_torch.WRAPPER_CHILDREN}
+_FAIRSCALE_SHARDS = {
+    "FullyShardedDataParallel",
+    "OSS",
+    "ColumnParallelLinear",
+    "RowParallelLinear",
+    "ParallelEmbedding",
+    "VocabParallelEmbedding",
+}
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_CHILDREN)
+
+
+def plain_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module under each of its paths in the plain model. A wrapper has the path of what it wraps."""
+    yield path, module
+    is_replicating = isinstance(module, nn.DataParallel) or _replicating_group(module) is not None
+    for name, child in _torch.own_modules(module).items():
+        if child is not None:
+            is_wrapped = name in _WRAPPER_CHILDREN or (is_replicating and name == "module")
+            yield from plain_modules(child, path if is_wrapped else join(path, name))
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop the whole parameters that a forward pass without a backward pass leaves behind."""
+    protocol.reshard(model)
+    _restore_dtensors(model)
+    for module in filter(_torch.is_fsdp1, model.modules()):
+        _torch.reshard_fsdp1(module)
+
+
+def _restore_dtensors(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def team_of(model: nn.Module, optimizer: Any, process_group: dist.ProcessGroup | None) -> Team:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"the optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
+    _refuse_fairscale([*model.modules(), optimizer])
+    device = next((p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")), None)
+    if process_group is None:
+        _restore_dtensors(model)  # whole parameters have no mesh
+        groups = [*_groups(model), getattr(optimizer, "process_group", None)]
+        return Team((group for group in groups if isinstance(group, dist.ProcessGroup)), device)
+    if dist.get_rank(process_group) < 0:
+        raise CheckpointError("this rank is not in process_group", advice="Make the call only on that group's ranks.")
+    return Team([process_group], device)
+
+
+def _refuse_fairscale(parts: list[Any]) -> None:
+    """Its own classes do not describe their shards, which would then pass for whole tensors."""
+    for cls in {cls for kind in set(map(type, parts)) for cls in kind.__mro__}:
+        if cls.__name__ in _FAIRSCALE_SHARDS and cls.__module__.startswith("fairscale."):
+            raise UnsupportedError(f"this {cls.__name__} is fairscale's own", advice="Import it from compat instead.")
+
+
+def _replicating_group(module: nn.Module) -> Any:
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return module.process_group
+    return vars(module).get("_process_group") if "_sharded_optimizers" in vars(module) else None  # ShardedDataParallel
+
+
+def _groups(model: nn.Module) -> Iterator[Any]:
+    for shard in protocol.live_shards(model):
+        yield from (shard.shard_group, shard.replicate_group)
+    meshes = {}
+    for module in model.modules():
+        yield _replicating_group(module)
+        yield from _torch.data_parallel_groups(module)
+        yield from (split.group for split in splits_of(module).values())
+        tensors = [*_torch.own_parameters(module).values(), *_torch.own_buffers(module).values()]
+        layouts = [*map(_torch.dtensor_layout, tensors), *(m.layout for m in _torch.fsdp1_members(module))]
+        meshes.update({id(layout.mesh): layout.mesh for layout in layouts if layout is not None})
+    for mesh in meshes.values():
+        yield from mesh.get_all_groups() if mesh.get_coordinate() is not None else ()

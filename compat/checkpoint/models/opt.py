@@ -1,0 +1,40 @@
+"""OPT, as metaseq splits it."""
+
+from compat.checkpoint.models.plan import REPLICATED, Plan, Shapes, Split, parts_of_square, shape_of
+
+
+def _recognise(shapes: Shapes) -> bool:
+    suffixes = ("embed_tokens.weight", "self_attn.out_proj.weight", "fc1.weight", "fc2.weight")
+    return all(shape_of(shapes, s) for s in suffixes) and any(name.startswith("decoder.layers.") for name in shapes)
+
+
+def _output_projection(shapes: Shapes) -> Split | None:
+    """It follows the embedding if it has that shape, as a tied one has. Otherwise every part has all of it."""
+    projection, embedding = shape_of(shapes, "output_projection.weight"), shape_of(shapes, "embed_tokens.weight")
+    return Split(0) if projection == embedding else REPLICATED
+
+
+PLANS = [
+    Plan(
+        name="opt",
+        recognise=_recognise,
+        part_count=lambda shapes: parts_of_square(shape_of(shapes, "self_attn.out_proj.weight")),
+        rules={
+            "*.qkv_proj.*": Split(0, blocks=3),
+            "*.embed_tokens.weight": Split(0),
+            "*.[qkv]_proj.*": Split(0),
+            "*.fc1.*": Split(0),
+            "*.ffn_layernorm.*": Split(0),
+            "*.fc2.weight": Split(1),
+            "*.out_proj.weight": Split(1),
+            "*.fc2.bias": REPLICATED,
+            "*.out_proj.bias": REPLICATED,
+            "*.output_projection.weight": _output_projection,
+            "*layer_norm*": REPLICATED,
+            "*.embed_positions.*": REPLICATED,
+            "*.version": REPLICATED,
+        },
+        next_step="The output keeps metaseq's names, so it is not a transformers model. To get one, convert with "
+        "--keep-layout and run transformers' convert_opt_original_pytorch_checkpoint_to_pytorch.py on the result.",
+    )
+]

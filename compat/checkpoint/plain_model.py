@@ -1,0 +1,24 @@
+"""What a model tells about a checkpoint: names, shapes, ties and groups. It holds no tensor."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class ModelParameter(NamedTuple):
+    shape: tuple[int, ...]
+    trainable: bool
+    owner: str  # the first of its names
+
+
+@dataclass(frozen=True)
+class PlainModel:
+    parameters: dict[str, ModelParameter]  # in the model's order, under every tied name
+    buffers: dict[str, tuple[int, ...]]  # the persistent ones
+    order: list[str]  # the keys of its state dict
+    groups: list[list[str]] | None = None
+    group_settings: list[dict[str, Any]] = field(default_factory=list)
+    must_match: bool = True  # False for a live model, which only helps to read and is compared afterwards
+
+    @property
+    def owners(self) -> list[str]:
+        return [name for name, parameter in self.parameters.items() if parameter.owner == name]

@@ -1,0 +1,208 @@
+"""Group the found files into sets, and tell what each set holds by opening one file of each family."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from compat.checkpoint.containers.any_file import read_file
+from compat.checkpoint.containers.repeats import Repeats
+from compat.checkpoint.containers.torch_file import NotACheckpointError
+from compat.checkpoint.errors import CheckpointError, MismatchError
+from compat.checkpoint.frameworks.other_systems import OtherSystemError
+from compat.checkpoint.layouts.optimizer import state_shape
+from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.progress import Advance, unobserved
+from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.sources.discovery import filenames
+from compat.checkpoint.sources.discovery.filenames import FileSet, Name, Role
+from compat.checkpoint.sources.discovery.search import Found
+from compat.checkpoint.sources.saved.envelope import Envelope, LayoutCache, open_envelope
+from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter, is_partial
+from compat.checkpoint.tensors.compare import recorded_checksum, sample, view_of
+from compat.checkpoint.tensors.lazy import LazyTensor
+
+_CHECKPOINT_SUFFIX = re.compile(
+    r"\.(pth?|ckpt|th|torch|optim|safetensors|pth\.tar|pt\.\d+|index\.json)$|^\.metadata$", re.I
+)
+_CHECKPOINT_WORD = re.compile(r"optim|meta|model|weight|state|checkpoint|ckpt|shard|rank|consolidated", re.I)
+_METADATA_FILE = re.compile(r"meta.*\.(json|pkl|pickle)$", re.I)
+_TRIES_PER_FAMILY = 3
+
+
+@dataclass
+class Family:
+    """Files whose names differ only in numbers, and what one of them holds."""
+
+    names: list[Name]
+    sample: Envelope | None = None
+    error: CheckpointError | None = None  # of the first file that could not be read
+
+    def sets(self, rank_at: int | None = None) -> list[FileSet]:
+        labelled = filenames.labelled(self.names, Role.RANK)
+        return filenames.split_family(self.names, rank_at if labelled is None else labelled)
+
+
+@dataclass
+class Catalog:
+    found: Found
+    model: PlainModel | None
+    advance: Advance = unobserved
+    _opened: dict[Path, Envelope] = field(default_factory=dict)
+    _shared: dict = field(default_factory=dict)
+    _repeats: Repeats = field(default_factory=Repeats)
+    _layouts: LayoutCache = field(default_factory=LayoutCache)
+
+    def __post_init__(self) -> None:
+        self.named = set(self.found.named)
+        self.wanted = {*self.found.named, *self.found.searched}
+        everything = filenames.families([*self.found.named, *self.found.searched, *self.found.nearby])
+        self.families = [self._probe(names) for names in everything if self._has_wanted(names)]
+        self._nearby = [names for names in everything if not self._has_wanted(names)]
+
+    def _has_wanted(self, names: list[Name]) -> bool:
+        return any(name.path in self.wanted for name in names)
+
+    def open(self, path: Path) -> Envelope:
+        if path not in self._opened or self._opened[path].tree is None:
+            self._opened[path] = open_envelope(read_file(path, self._repeats), self._layouts)
+            self.advance(1)
+        return self._opened[path]
+
+    def _probe(self, names: list[Name]) -> Family:
+        family = Family(names)
+        wanted_sets = [found for found in family.sets() if self._has_wanted(found.names)]
+        for name in [name for found in wanted_sets for name in found.names][:_TRIES_PER_FAMILY]:
+            try:
+                family.sample = self.open(name.path)
+                break
+            except CheckpointError as error:
+                family.error = family.error or error
+        return family
+
+    def nearby_families(self, of: FileSet) -> list[Family]:
+        """Families beside a named shard whose names differ from its own only in what they hold."""
+        related = []
+        for names in self._nearby:
+            family = Family(names)
+            rank_at = None if filenames.labelled(names, Role.RANK) is not None else len(names[0].numbers) - 1
+            for found in (*family.sets(), *(family.sets(rank_at) if names[0].numbers else ())):
+                if found.is_named_like(of):
+                    family.names = found.names if len(found.names) > 1 or len(names) == 1 else names
+                    try:
+                        family.sample = self.open(found.paths[0])
+                    except CheckpointError as error:
+                        family.error = error
+                    related.append(family)
+                    break
+        return related
+
+    def weight_sets(self, family: Family, is_numbered: bool) -> list[FileSet]:
+        """A bare number is a rank only in the names of files that are not complete by themselves."""
+        names, held = family.names, family.sample
+        if len(names) == 1 or filenames.labelled(names, Role.RANK) is not None:
+            return self.narrowed(family.sets())
+        part_at = filenames.labelled(names, Role.PART)
+        if part_at is not None and filenames.unlabelled_rank(names) is None:
+            # FSDP shards can be called consolidated.00.pth too. metaseq's model_part is always a part.
+            is_rank = held is not None and bool(held.layouts) and self.is_shard(held)
+            is_rank &= "model_part" not in names[0].template[part_at]
+            return self.narrowed(family.sets(part_at if is_rank else None))
+        if not (is_numbered and part_at is None) and not self.holds_shares(family):
+            return self.narrowed(family.sets())
+        wanted = [name for name in names if name.path in self.wanted]
+        beside = [name for name in names if name.path.parent == wanted[0].path.parent]
+        for evidence in (wanted, beside):  # a folder with a similar name may be another run's
+            if (rank_at := filenames.unlabelled_rank(evidence)) is not None and evidence[0].numbers[rank_at] == 0:
+                return self.narrowed(family.sets(rank_at))
+        return self.narrowed(family.sets(filenames.unlabelled_rank(names)))
+
+    def is_shard(self, envelope: Envelope) -> bool:
+        models = [weights for weights in envelope.weights.values() if weights.is_certain]
+        return any(is_partial(weights, envelope.layouts.values(), self.model) for weights in models)
+
+    def holds_shares(self, family: Family) -> bool:
+        """Shards of the weights, or else the same whole weights beside each rank's own optimizer state."""
+        if family.sample is None or self.is_shard(family.sample):
+            return family.sample is not None
+        if len(family.names) < 2 or not _has_partial_state(family.sample):
+            return False
+        pair = family.names[:2]
+        if pair[0].path.parent != pair[1].path.parent and not all(name.path in self.wanted for name in pair):
+            return False  # more likely another run's folder
+        try:
+            first, second = (self.open(name.path) for name in pair)
+        except CheckpointError:
+            return False
+        return _fingerprint(first) == _fingerprint(second)
+
+    def narrowed(self, sets: list[FileSet]) -> list[FileSet]:
+        """One file brings in its siblings. Several are taken as the user's own choice."""
+        kept = []
+        for found in sets:
+            chosen = [name for name in found.names if name.path in self.wanted]
+            if chosen:
+                kept.append(FileSet(chosen, found.rank_at, found.part_at) if len(chosen) > 1 else found)
+        return kept
+
+    def raise_for_unreadable(self, families: list[Family], *, needs_optimizer: bool) -> None:
+        """An unreadable file is passed over only when nothing suggests that it is part of the checkpoint."""
+        for family in families:
+            if family.sample is None and family.error is not None:
+                path = Path(family.error.file or family.names[0].path)
+                is_unneeded = not needs_optimizer and "optim" in path.name.lower()
+                is_alone = self.wanted == {path} and path in self.named
+                if is_alone or (not is_unneeded and self._may_matter(path, family.error)):
+                    raise family.error
+
+    def _may_matter(self, path: Path, error: CheckpointError) -> bool:
+        has_word = bool(_CHECKPOINT_WORD.search(path.name))
+        has_suffix = bool(_CHECKPOINT_SUFFIX.search(path.name)) or (has_word and path.suffix.lower() == ".bin")
+        if isinstance(error, NotACheckpointError):
+            return has_suffix and (has_word or path in self.named)
+        return has_suffix or isinstance(error, OtherSystemError) or bool(_METADATA_FILE.search(path.name))
+
+    def load(self, found: FileSet) -> Ranked[Ranked[Envelope]]:
+        """Every file of a set, by part and then by rank."""
+        parts = []
+        for part in sorted({found.part(name) for name in found.names}):
+            names = sorted((name for name in found.names if found.part(name) == part), key=found.rank)
+            ranks, paths = [found.rank(name) for name in names], [name.path for name in names]
+            for position in range(1, len(names)):
+                if ranks[position] == ranks[position - 1]:
+                    cause = f"has the same number, {ranks[position]}, as {paths[position - 1]}"
+                    raise MismatchError(cause, file=paths[position], advice="Move the copy out of the folder.")
+            envelopes = [self.open(paths[0]), *map(self._open_slim, paths[1:])]
+            is_numbered = found.rank_at is not None or found.in_given_order
+            parts.append((part, Ranked(envelopes, paths, ranks, found.total(found.rank_at), is_numbered)))
+        numbers, values = [part for part, _ in parts], [ranked for _, ranked in parts]
+        files = [ranked.files[0] for ranked in values]
+        return Ranked(values, files, numbers, found.total(found.part_at), found.part_at is not None, "part")
+
+    def _open_slim(self, path: Path) -> Envelope:
+        envelope = self.open(path)
+        envelope.slim(self._shared)
+        return envelope
+
+
+def _trained(envelope: Envelope) -> list[LazyTensor]:
+    tensors = [item for weights in envelope.weights.values() if weights.is_certain for item in weights.tensors.items()]
+    return [tensor for name, tensor in tensors if is_conventional_parameter(name)] or [t for _, t in tensors]
+
+
+def _fingerprint(envelope: Envelope) -> list[object]:
+    return [recorded_checksum(tensor) or sample(tensor) for tensor in _trained(envelope)]
+
+
+def _has_partial_state(envelope: Envelope) -> bool:
+    """Whether an optimizer has fewer ids than there are parameters, or state in shapes that none has."""
+    shapes = [tensor.shape for tensor in _trained(envelope)]
+    held = [list(map(state_shape, saved.entries)) for saved in envelope.optimizers.values() if saved.wrapper_of is None]
+    return any(
+        len(own) < len(set(map(view_of, _trained(envelope)))) or set(filter(None, own)) - set(shapes) for own in held
+    )
+
+
+def same_files(first: FileSet, second: FileSet) -> bool:
+    """As when `last.ckpt` is a link to the newest save."""
+    return list(map(os.path.realpath, first.paths)) == list(map(os.path.realpath, second.paths))

@@ -1,0 +1,147 @@
+"""Find the shard metadata, the optimizer state and the scheduler that go with the chosen weights."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from compat.checkpoint.contents import Findings
+from compat.checkpoint.errors import AmbiguousError, MismatchError, listing
+from compat.checkpoint.options import Reading
+from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.sources.discovery import filenames
+from compat.checkpoint.sources.discovery.catalog import Catalog, Family
+from compat.checkpoint.sources.discovery.filenames import FileSet
+from compat.checkpoint.sources.discovery.part import Part, Place, ranks_as_parts
+from compat.checkpoint.sources.saved import keys
+from compat.checkpoint.sources.saved.envelope import Envelope
+from compat.checkpoint.sources.saved.shard_signs import without_wrappers
+
+_SIDE_FILE = re.compile(r"(?:lr[-_]?)?scheduler|(?:grad[-_]?)?scaler", re.I)
+_OPTIMIZER_FILE = re.compile(r"optim|(^|[^a-z])opt|train(er|ing)[^/]*\.(pth?|th|ckpt)$", re.I)
+_MOST_LISTED = 12
+
+
+@dataclass
+class Companions:
+    catalog: Catalog
+    reading: Reading
+    findings: Findings
+    parts: Ranked[Part]
+    chosen: FileSet  # the weights' files
+
+    def attach(self) -> None:
+        families, main = self._other_families(), self.parts.first.main
+        has_layout = any(envelope.layouts for envelope in main.values)
+        holding = [] if has_layout else [family for family in families if family.sample and family.sample.layouts]
+        for part, envelopes in zip(self.parts.values, self._files_with("metadata", holding), strict=True):
+            part.layout = self._layout(part, envelopes)
+        if not self.reading.weights_only:
+            self._attach_optimizer(families)
+        self.parts.first.side_files = self._side_files(families)
+
+    def _other_families(self) -> list[Family]:
+        families = self.catalog.families
+        if len(self.chosen.names) > 1 and self.catalog.named & set(self.chosen.paths):
+            nearby = self.catalog.nearby_families(self.chosen)
+            self.catalog.raise_for_unreadable(nearby, needs_optimizer=not self.reading.weights_only)
+            families = families + nearby
+        families = [f for f in families if f.sample and not any(w.is_certain for w in f.sample.weights.values())]
+        return [family for family in families if set(self.chosen.paths).isdisjoint(n.path for n in family.names)]
+
+    def _attach_optimizer(self, families: list[Family]) -> None:
+        holding = [family for family in families if family.sample and self._has_optimizer(family.sample)]
+        if any(map(self._has_optimizer, self.parts.first.main.values)):
+            holding = [family for family in holding if any(name.path in self.catalog.named for name in family.names)]
+        for part, envelopes in zip(self.parts.values, self._files_with("optimizer state", holding), strict=True):
+            part.optimizer = self._optimizer(part, envelopes)
+        found = self.catalog.found
+        unused = [path for path in (*found.named, *found.searched, *found.nearby) if _OPTIMIZER_FILE.search(path.name)]
+        unused = [path for path in unused if path not in self.chosen.paths and path.suffix not in (".py", ".json")]
+        if self.parts.first.optimizer is None and unused:
+            self.findings.notice(
+                f"No optimizer state is converted. If it is in {listing(unused, 3)}, name that file as a second source."
+            )
+
+    def _has_optimizer(self, envelope: Envelope) -> bool:
+        key = self.reading.optimizer_key
+        return bool(envelope.optimizers if key is None else keys.matching(key, envelope.optimizers))
+
+    def _layout(self, part: Part, envelopes: Ranked[Envelope]) -> Place | None:
+        holder = _first(envelopes, lambda envelope: envelope.layouts)
+        owner = _first(part.main, lambda envelope: part.weights_at in envelope.weights)
+        if holder is None or owner is None or part.weights_at is None:
+            return None
+        weights = without_wrappers(owner.weights[part.weights_at], self.catalog.model)
+        try:
+            at = keys.choose_layout(holder, weights, part.weights_at)
+        except AmbiguousError:
+            if self.catalog.model is None:
+                raise
+            return None
+        return None if at is None else Place(envelopes, at)
+
+    def _optimizer(self, part: Part, envelopes: Ranked[Envelope]) -> Place | None:
+        holder = _first(envelopes, lambda envelope: envelope.optimizers) or envelopes.first
+        key, is_inside = self.reading.optimizer_key, envelopes is part.main
+        if key is None and not is_inside and len(keys.model_paths(part.main.first)) > 1:
+            raise AmbiguousError(
+                f"may belong to any of the models in {part.main.files[0]}",
+                file=holder.path,
+                advice=f"Confirm it with --optimizer-key {listing(map(keys.dotted, holder.optimizers))}, or pass "
+                "--weights-only.",
+            )
+        at = keys.choose_optimizer(holder, key, part.weights_at if is_inside else None)
+        return None if at is None else Place(envelopes, at)
+
+    def _sets(self, family: Family) -> list[FileSet]:
+        """A bare number is the rank if the weights' names do not need it to say which checkpoint they are."""
+        sets, chosen = family.sets(), self.chosen
+        if sets[0].rank_at is None and len(sets[0].identity(chosen).numbers) > len(chosen.identity(sets[0]).numbers):
+            sets = family.sets(filenames.unlabelled_rank(family.names))
+        return self.catalog.narrowed(sets) or [found for found in sets if found.is_named_like(chosen)]
+
+    def _files_with(self, what: str, families: list[Family]) -> list[Ranked[Envelope]]:
+        """For each part, the files to look in: those of one of the families, or else the weights' own."""
+        sets = [found for family in families for found in self._sets(family)]
+        if not sets:
+            return [part.main for part in self.parts.values]
+        loaded = self.catalog.load(self._only(what, sets))
+        if len(loaded) == 1 < len(self.parts) and not loaded.is_numbered and len(loaded.first) == len(self.parts):
+            return ranks_as_parts(loaded.first).values
+        if loaded.numbers != self.parts.numbers:
+            cause = f"has {what} for {len(loaded)} tensor-parallel parts, and the weights have {len(self.parts)}"
+            raise MismatchError(cause, file=loaded.files[0], advice="Add the missing files, or pass --weights-only.")
+        return loaded.values
+
+    def _only(self, what: str, sets: list[FileSet]) -> FileSet:
+        chosen = self.chosen
+        named = [found for found in sets if self.catalog.named & set(found.paths)]
+        sets = named or sets
+        alike = [found for found in sets if found.is_named_like(chosen)]
+        alike = [found for found in alike if found.identity(chosen) == chosen.identity(found)] or alike
+        if len(alike) == 1 or len(named) == 1:
+            return (alike or named)[0]
+        if len(sets) == 1 and not sets[0].identity(chosen).contradicts(chosen.identity(sets[0])):
+            self.findings.notice(f"The {what} is taken from {sets[0]}, the only one in the source.")
+            return sets[0]
+        raise AmbiguousError(
+            f"the names do not say which {what} belongs to it:",
+            file=chosen.paths[0],
+            details=map(str, sets[:_MOST_LISTED]),
+            advice="Name the file that does as a second source"
+            + (", or pass --weights-only." if what != "metadata" else "."),
+        )
+
+    def _side_files(self, families: list[Family]) -> dict[str, Envelope]:
+        """A scheduler or a scaler in a file of its own, as transformers saves them."""
+        side_files: dict[str, Envelope] = {}
+        for family in families:
+            match = _SIDE_FILE.match(family.names[0].path.name)
+            if match and family.sample and not family.sample.optimizers:
+                sets = [found for found in self._sets(family) if found.is_named_like(self.chosen)]
+                side_files |= {match[0].lower(): self.catalog.open(found.paths[0]) for found in sets[:1]}
+        return side_files
+
+
+def _first(envelopes: Ranked[Envelope], holds: Callable[[Envelope], object]) -> Envelope | None:
+    return next((envelope for envelope in envelopes.values if holds(envelope)), None)

@@ -1,0 +1,147 @@
+"""Decide which of the found files hold the checkpoint's weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from compat.checkpoint import frameworks, models
+from compat.checkpoint.contents import Findings
+from compat.checkpoint.errors import AmbiguousError, MissingError
+from compat.checkpoint.options import Reading
+from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.sources.discovery import filenames
+from compat.checkpoint.sources.discovery.catalog import Catalog, Family, same_files
+from compat.checkpoint.sources.discovery.companions import Companions
+from compat.checkpoint.sources.discovery.filenames import FileSet, Role
+from compat.checkpoint.sources.discovery.part import Part, ranks_as_parts
+from compat.checkpoint.sources.saved import keys
+from compat.checkpoint.sources.saved.bundles import ranks_in
+from compat.checkpoint.sources.saved.envelope import Envelope, explain_absence
+from compat.checkpoint.sources.saved.split_files import join_split_files
+
+_MOST_LISTED = 12
+
+
+def select(catalog: Catalog, reading: Reading, findings: Findings, source: Path) -> Ranked[Part]:
+    return _Selection(catalog, reading, findings, source).parts()
+
+
+@dataclass
+class _Selection:
+    catalog: Catalog
+    reading: Reading
+    findings: Findings
+    source: Path
+
+    def parts(self) -> Ranked[Part]:
+        self.catalog.raise_for_unreadable(self.catalog.families, needs_optimizer=not self.reading.weights_only)
+        chosen, *supplements = self._weight_sets()
+        loaded = self.catalog.load(chosen)
+        for supplement in supplements:
+            loaded = join_split_files(loaded, self.catalog.load(supplement))
+        if len(loaded) == 1 < len(loaded.first) and not loaded.is_numbered and self._are_parts(loaded.first.first):
+            loaded = ranks_as_parts(loaded.first.map(lambda envelope: self.catalog.open(envelope.path)))
+        parts = loaded.map(self._unbundled).map(self._part)
+        Companions(self.catalog, self.reading, self.findings, parts, chosen).attach()
+        return parts
+
+    def _are_parts(self, sample: Envelope | None) -> bool:
+        """With a plan, numbered files of whole tensors are parts, whatever their names call them."""
+        if sample is None or self.catalog.is_shard(sample):
+            return False
+        shapes = ({name: tensor.shape for name, tensor in own.tensors.items()} for own in sample.weights.values())
+        return self.reading.tensor_parallel is not None or any(models.part_count(own) > 1 for own in shapes)
+
+    def _weight_sets(self) -> list[FileSet]:
+        """The checkpoint's weights, followed by other files that hold more of the same weights."""
+        families = self._families_with_weights()
+        if not families:
+            return [self._lone_optimizer()]
+        sets: list[FileSet] = []
+        for found in (found for family in families for found in self._sets_of(family)):
+            if not any(same_files(found, other) for other in sets):
+                sets.append(found)
+        for found in list(sets):
+            sets += self._supplements(found, sets)
+        rivals = [found for found in sets if not any(_completes(found, other) for other in sets)]
+        if len(rivals) == 1:
+            return rivals + [found for found in sets if found is not rivals[0]]
+        if (listed := self._as_listed(sets, families)) is not None:
+            return [listed]
+        more = [f"and {len(rivals) - _MOST_LISTED} more"] if len(rivals) > _MOST_LISTED else []
+        raise AmbiguousError(
+            f"holds {len(rivals)} checkpoints:",
+            file=self.source,
+            details=[*map(str, rivals[:_MOST_LISTED]), *more],
+            advice="Name one of these files as the source: it brings in its siblings. If one is a stray copy, move it. "
+            "If they are ranks of one save, rename them so that only the rank differs.",
+        )
+
+    def _sets_of(self, family: Family) -> list[FileSet]:
+        return self.catalog.weight_sets(family, is_numbered=self._are_parts(family.sample))
+
+    def _families_with_weights(self) -> list[Family]:
+        samples = [(family, family.sample) for family in self.catalog.families if family.sample is not None]
+        holding = [(family, sample) for family, sample in samples if sample.weights]
+        if self.reading.key is not None:
+            holding = [(f, s) for f, s in holding if keys.matching(self.reading.key, s.weights)] or holding
+        certain = [family for family, sample in holding if any(w.is_certain for w in sample.weights.values())]
+        return certain or [family for family, sample in holding if not sample.optimizers or len(samples) == 1]
+
+    def _supplements(self, found: FileSet, known: list[FileSet]) -> list[FileSet]:
+        """Sets beside a named one that the framework says belong to it."""
+        paths = {path for other in known for path in other.paths}
+        nearby = filenames.families(path for path in self.catalog.found.nearby if path not in paths)
+        sets = [other for names in nearby for other in Family(names).sets()]
+        return [other for other in sets if _completes(other, found) or _completes(found, other)]
+
+    def _as_listed(self, sets: list[FileSet], families: list[Family]) -> FileSet | None:
+        """Shards whose names have no ranks are taken in the order in which the user names them."""
+        paths = [found.paths[0] for found in sets]
+        if any(len(found.names) > 1 or found.rank_at is not None for found in sets) or set(paths) - self.catalog.named:
+            return None
+        names = [filenames.parse_name(path) for path in self.catalog.found.named if path in paths]
+        family = Family(names, families[0].sample)
+        if not self._are_parts(family.sample) and not self.catalog.holds_shares(family):
+            return None
+        self.findings.notice("The file names have no ranks, so the files are taken in the order given.")
+        return FileSet(names, in_given_order=True)
+
+    def _lone_optimizer(self) -> FileSet:
+        """A named file of consolidated OSS state converts by itself."""
+        samples = [family.sample for family in self.catalog.families if family.sample is not None]
+        for sample in samples:
+            if error := explain_absence(sample):
+                raise error
+        errors = [family.error for family in self.catalog.families if family.error and family.sample is None]
+        holding = [sample for sample in samples if sample.optimizers]
+        if len(holding) == 1 and self.catalog.named == {holding[0].path} and not self.reading.weights_only:
+            name = filenames.parse_name(holding[0].path)
+            is_gathered = any(saved.wrapper_of is not None for saved in holding[0].optimizers.values())
+            if filenames.labelled([name], Role.RANK) is None and not is_gathered:
+                self.findings.notice("The source holds optimizer state and no weights.")
+                return FileSet([name])
+        if holding:
+            advice = "Name the files with the model's state dict as well, or the folder that has both."
+            raise MissingError("holds optimizer state but no weights", file=holding[0].path, advice=advice)
+        raise MissingError(
+            "holds no checkpoint: no file has a model's state dict",
+            file=self.source,
+            details=[f"{error.file} {error.cause}" for error in errors[:3]],
+            advice="Name the folder or the files that the training run saved.",
+        )
+
+    def _unbundled(self, envelopes: Ranked[Envelope]) -> Ranked[Envelope]:
+        first = envelopes.first
+        is_alone = len(envelopes) == 1 and not envelopes.is_numbered and self.reading.key is None
+        if not is_alone or (ranks := ranks_in(first)) is None or not self.catalog.is_shard(first):
+            return envelopes
+        self.findings.notice(f"The list of shards in {first.path} is taken as ranks 0 to {len(ranks) - 1}.")
+        return ranks
+
+    def _part(self, envelopes: Ranked[Envelope]) -> Part:
+        holder = next((envelope for envelope in envelopes.values if envelope.weights), None)
+        return Part(envelopes, None if holder is None else keys.choose_weights(holder, self.reading.key))
+
+
+def _completes(supplement: FileSet, main: FileSet) -> bool:
+    return frameworks.main_file(supplement.paths[0]) == main.paths[0]

@@ -1,0 +1,1 @@
+"""The forms in which ranks save optimizer state, and how each is joined."""

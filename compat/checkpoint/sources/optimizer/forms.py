@@ -1,0 +1,243 @@
+"""Tell which form saved optimizer state has. Keys do not: OSS, its ranks, FSDP's ranks and plain torch look alike."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from compat.checkpoint.advice import ONE_SAVE, ask_for_model
+from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.errors import AmbiguousError, MismatchError
+from compat.checkpoint.layouts import names
+from compat.checkpoint.layouts.fsdp import Layout
+from compat.checkpoint.layouts.optimizer import state_shape
+from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.sources.optimizer import fsdp_optimizer, oss_optimizer, unit_ids
+from compat.checkpoint.sources.optimizer.gathered_optimizer import name_gathered
+from compat.checkpoint.sources.optimizer.oss_share import is_one_ranks_share
+from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
+from compat.checkpoint.sources.weights import parameters, world_size, wrapping
+from compat.checkpoint.sources.weights.fsdp_weights import Held, Placed
+from compat.checkpoint.sources.weights.matching import Undecided, only_pairing
+from compat.checkpoint.tensors.compare import known_to_differ, same_value
+from compat.checkpoint.tensors.lazy import LazyTensor
+from compat.checkpoint.units import counted
+
+_NEARLY_ALL = 0.9  # of the parameters' elements
+_MOST = 0.75
+
+
+@dataclass
+class Surroundings:
+    """What the weights' files show."""
+
+    units: list[Placed] | None  # of weights that were shards or flat
+    layout: Layout | None
+    wrappers: list[str]
+    ranks: Ranked
+    is_alone: bool  # the state is in the weights' file, which has no other model
+    same_step: bool  # the files have counters, and those agree
+
+
+def read_optimizer(
+    checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], around: Surroundings
+) -> OptimizerState | None:
+    """Sets the origin's `optimizer_kind`. None if the files never held all of the state."""
+    first, file, origin = saved.first, saved.files[0], checkpoint.origin
+    if first.wrapper_of is not None:
+        origin.optimizer_kind = "gathered FSDP state"
+        _require_replicas(checkpoint, saved)
+        return name_gathered(checkpoint, first, file, around.layout, around.wrappers)
+    if first.generation < 4:
+        origin.optimizer_kind = f"consolidated OSS state of {len(first.ranks)} ranks, generation {first.generation}"
+        _require_replicas(checkpoint, saved)
+        merged = oss_optimizer.merge_ranks(checkpoint, first.ranks, first.generation, file)
+        if first.generation == 1:
+            checkpoint.findings.notice("fairscale 0.0.1 did not save a scheduler's changes to the learning rate.")
+        return oss_optimizer.by_position(checkpoint, merged, file, around.is_alone)
+    if (listed := _plain_names(checkpoint, saved)) is not None:
+        origin.optimizer_kind = "state by name"
+        _require_replicas(checkpoint, saved)
+        positional = not isinstance(next(key for group in first.plain["param_groups"] for key in group["params"]), str)
+        return OptimizerState(groups_of(first.plain), first.entries, listed, positional)
+    if around.units is not None and (len(saved) == 1 or not _is_cut_by_parameters(saved) or len(around.ranks) > 1):
+        return _beside_shards(checkpoint, saved, around, around.units)
+    if _is_flat(checkpoint, saved, around):
+        return _beside_whole_weights(checkpoint, saved, around)
+    return _of_whole_parameters(checkpoint, saved, around)
+
+
+def _never_held(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], hint: str = "") -> None:
+    if saved.numbers[0] != 0:
+        raise saved.incomplete(saved.numbers[0] + 1)
+    checkpoint.origin.optimizer_kind = "one rank's shard only"
+    checkpoint.findings.notice(
+        f"The optimizer state in {saved.files[0]} is only one rank's shard, and the other ranks' are not among the "
+        f"files. The weights are whole; the output has no optimizer state.{hint}"
+    )
+
+
+def _plain_names(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer]) -> list[str] | None:
+    """Names that the state carries itself, if it is whole."""
+    listed = saved.first.listed_names
+    if listed is None or any(other.listed_names != listed for other in saved.values[1:]):
+        return None
+    listed = [names.unwrapped(name) for name in listed]
+    for prefix in ("", "module.", "_module.", "_orig_mod."):
+        own = [name.removeprefix(prefix) for name in listed]
+        shapes = [checkpoint.weights[name].shape if name in checkpoint.weights else None for name in own]
+        pairs = zip(shapes, map(state_shape, saved.first.entries), strict=True)
+        if not checkpoint.weights or all(shape is not None and held in (None, (), shape) for shape, held in pairs):
+            return own
+    return None
+
+
+def _is_cut_by_parameters(saved: Ranked[SavedOptimizer]) -> bool:
+    return len({len(rank.entries) for rank in saved.values}) > 1
+
+
+def _beside_shards(
+    checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], around: Surroundings, units: list[Placed]
+) -> OptimizerState | None:
+    ranks = around.ranks
+    checkpoint.origin.optimizer_kind = "FSDP shards" if len(ranks) > 1 else "flat state"
+    if len(saved) == 1 < len(ranks) and any(placed.held is not Held.COPIED for placed in units):
+        _never_held(checkpoint, saved)
+        return None
+    if len(saved) > 1 and saved.numbers != ranks.numbers:
+        raise saved.incomplete(len(ranks), " Or pass --weights-only.")
+    return fsdp_optimizer.join_optimizer(checkpoint, saved, unit_ids.units_by_id(checkpoint, saved, units))
+
+
+def _is_flat(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], around: Surroundings) -> bool:
+    """Shards are vectors of lengths that the weights lack. Unwrapped parameters keep their shapes beside them."""
+    if not checkpoint.weights or _is_cut_by_parameters(saved):
+        return False
+    shapes = Counter(shape for shape in map(state_shape, saved.first.entries) if shape)
+    is_all_1d = all(len(shape) == 1 for shape in shapes)
+    odd = any(len(shape) == 1 for shape in shapes - Counter(tensor.shape for tensor in checkpoint.weights.values()))
+    if around.wrappers or (around.layout and around.layout.units):
+        return is_all_1d or odd
+    return odd and (is_all_1d or oss_optimizer.uncovered(checkpoint, saved.first.entries) > 0)
+
+
+def _beside_whole_weights(
+    checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], around: Surroundings
+) -> OptimizerState | None:
+    """Lightning, transformers and ParlAI save only rank 0's shard. Other scripts save each rank's."""
+    checkpoint.origin.optimizer_kind = "FSDP shards" if len(saved) > 1 else "flat state"
+    if len(saved) > 1:
+        saved.require_complete()
+    if around.layout is not None and around.layout.units:
+        found = _units_from_layout(checkpoint, saved, around.layout)
+    else:
+        try:
+            found = unit_ids.units_of_whole_weights(checkpoint, saved, around.wrappers)
+        except Undecided:
+            found = None
+    if found is not None:
+        return fsdp_optimizer.join_optimizer(checkpoint, saved, found)
+    if len(saved) == 1 and _is_too_small(checkpoint, saved.first):
+        is_certain = around.wrappers or checkpoint.model is not None
+        _never_held(checkpoint, saved, "" if is_certain else " If it is flat state of part of the model, pass --model.")
+        return None
+    raise AmbiguousError(
+        f"has flat optimizer state of {counted(len(saved), 'rank')}, which does not fit the weights in exactly one way",
+        file=saved.files[0],
+        advice="Check that no rank's file is missing, and add the files with local_metadata_dict(). "
+        + ask_for_model(checkpoint),
+    )
+
+
+def _units_from_layout(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], layout: Layout) -> list[Placed] | None:
+    units = [Placed(unit, Held.SHARDED, wrapper.path) for wrapper in layout.wrappers for unit in wrapper.units]
+    units, sizes = unit_ids.in_parameters_order(checkpoint, units), unit_ids.state_sizes(saved.first)
+    if len(saved) == 1 and not set(filter(None, sizes)) <= {placed.unit.numel for placed in units}:
+        return None
+    if len(sizes) == len(units) and len(saved.first.plain["param_groups"]) == 1:
+        known = [(placed.unit, size) for placed, size in zip(units, sizes, strict=True) if size]
+        world_size.require_all_ranks(saved, known, checkpoint.findings, "")
+    return unit_ids.units_by_id(checkpoint, saved, units)
+
+
+def _is_too_small(checkpoint: Checkpoint, saved: SavedOptimizer) -> bool:
+    """To be the whole state of a run on one rank."""
+    held = sum(math.prod(shape) for shape in map(state_shape, saved.entries) if shape)
+    found = parameters.once_each(parameters.candidates(checkpoint))
+    trained = [found[position] for position in parameters.certain(found)] or found
+    return held < _NEARLY_ALL * sum(candidate.member.numel for candidate in trained)
+
+
+def _of_whole_parameters(
+    checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], around: Surroundings
+) -> OptimizerState | None:
+    first, file = saved.first, saved.files[0]
+    is_share = is_one_ranks_share(checkpoint, first, saved.is_numbered and len(saved) == 1)
+    if len(saved) > 1 and (is_share or not _look_equal(saved)):
+        checkpoint.origin.optimizer_kind = f"OSS state of {len(saved)} ranks"
+        if _covers_twice(checkpoint, saved):
+            _require_replicas(checkpoint, saved)
+        else:
+            merged = oss_optimizer.merge_files(checkpoint, saved, around.same_step)
+            return oss_optimizer.by_position(checkpoint, merged, file, around.is_alone)
+    if is_share:
+        hint = " If the optimizer had only these parameters, say so with --model." * (not first.is_one_rank)
+        _never_held(checkpoint, saved, hint)
+        return None
+    _require_replicas(checkpoint, saved)
+    checkpoint.origin.optimizer_kind = "state by position, from consolidated OSS or a plain optimizer"
+    if len(around.wrappers) > 1 and len(first.plain["param_groups"]) == 1:
+        _refuse_wrapper_order(checkpoint, saved, around.wrappers)
+    return oss_optimizer.by_position(checkpoint, first.plain, file, around.is_alone)
+
+
+def _covers_twice(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer]) -> bool:
+    """Whether each file by itself has state for most of the model, and so is no rank's share."""
+    total = sum(tensor.numel for name, tensor in checkpoint.weights.items() if name not in checkpoint.ties)
+    held = saved.map(lambda rank: sum(math.prod(shape) for shape in map(state_shape, rank.entries) if shape))
+    return len(set(held.values)) == 1 and held.first > _MOST * total
+
+
+def _look_equal(saved: Ranked[SavedOptimizer]) -> bool:
+    first = saved.first.entries
+    for other in (rank.entries for rank in saved.values[1:]):
+        if list(map(state_shape, other)) != list(map(state_shape, first)):
+            return False
+        pairs = [(value, b.get(key)) for a, b in zip(first, other, strict=True) for key, value in a.items()]
+        arrays = [(a, b) for a, b in pairs if isinstance(a, LazyTensor) and isinstance(b, LazyTensor) and a.shape]
+        if any(known_to_differ(a, b) for a, b in arrays):
+            return False
+        if arrays and not same_value(*min(arrays, key=lambda pair: (pair[0].numel < 2, pair[0].numel))):
+            return False
+    return True
+
+
+def _require_replicas(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer]) -> None:
+    """Every rank saved the whole state."""
+
+    def check() -> None:
+        if found := saved.odd_one(lambda rank: rank.ranks):
+            cause = f"has whole optimizer state that differs from that in {saved.files[found[1]]}"
+            raise MismatchError(cause, file=saved.files[found[0]], advice=f"{ONE_SAVE} Or pass --weights-only.")
+
+    if len(saved) > 1:
+        checkpoint.findings.check(check)
+
+
+def _refuse_wrapper_order(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], wrappers: list[str]) -> None:
+    """Gathered state that a script stripped of `param_id_map` looks like a plain optimizer's, in another order."""
+    found = parameters.once_each(parameters.candidates(checkpoint))
+    wrapped = [candidate for own in wrapping.by_wrapper(found, wrappers).values() for candidate in own]
+    shapes = list(map(state_shape, saved.first.entries))
+    try:
+        fits = only_pairing(
+            [shapes], wrapped, lambda shape, c: shape in (None, c.member.shape), parameters.certain(wrapped)
+        )
+        is_suspect = fits is not None and fits != [candidate for candidate in found if candidate in fits]
+    except Undecided:
+        is_suspect = wrapped != found
+    if is_suspect:
+        raise AmbiguousError(
+            "seems to have optimizer state in the order of FSDP's wrappers, but no param_id_map that says so",
+            file=saved.files[0],
+            advice="Use the whole dict that gather_full_optim_state_dict() returned, or pass --weights-only.",
+        )

@@ -1,0 +1,120 @@
+"""`--keep-layout`: the source's own envelope with whole tensors in it, for the framework that wrote it."""
+
+from dataclasses import replace
+from typing import Any
+
+from compat.checkpoint.containers.objects import Foreign, Size, StateDict, as_dict, descendants
+from compat.checkpoint.containers.trees import REMOVE, member_at, with_value
+from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.errors import UnsupportedError, listing
+from compat.checkpoint.layouts import names
+from compat.checkpoint.layouts.fsdp import Layout, exchange_leaves
+from compat.checkpoint.sources.assembly import part_layouts, part_weights
+from compat.checkpoint.sources.discovery.part import Part
+from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted
+from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, step_of
+
+
+def tree_in_own_layout(checkpoint: Checkpoint) -> Any:
+    part, findings = checkpoint.origin.parts[0], checkpoint.findings
+    envelope = part.main.first
+    tree = envelope.tree
+    layouts = part_layouts(part)
+    layout = None if layouts is None else layouts.first
+    # Whatever could not become plain data is kept here, so only shards are left out.
+    findings.not_kept.clear()
+    changes: dict[KeyPath, Any] = dict.fromkeys([*checkpoint.origin.shard_paths, *envelope.optimizers], REMOVE)
+    if part.layout is not None and part.layout.envelopes is part.main and layout is not None:
+        changes[part.layout.at] = _metadata_of_one_rank(checkpoint, layout) or REMOVE
+    if part.optimizer is not None and checkpoint.optimizer is not None:
+        is_inside = part.optimizer.envelopes is part.main
+        if is_inside or part.weights_at:
+            changes[part.optimizer.at if is_inside else ("optimizer",)] = _optimizer(
+                checkpoint.optimizer, part.optimizer.saved_optimizer, part, layout
+            )
+        else:
+            findings.drop("the optimizer state", "a bare state dict has no place for it; convert without --keep-layout")
+    if part.weights_at is not None:
+        tree = with_value(tree, part.weights_at, _weights(checkpoint, part))
+    for path in sorted(changes, key=lambda path: changes[path] is REMOVE):
+        if changes[path] is REMOVE:
+            findings.drop(dotted(path), "it is one rank's shard, or optimizer state that was not converted")
+        tree = with_value(tree, path, changes[path])
+    tree = envelope.framework.restore(tree) if envelope.framework else tree
+    if kinds := sorted({value.kind for value in descendants(tree) if isinstance(value, Foreign)}):
+        findings.notice(
+            f"Objects are written back as they came, so loading needs weights_only=False: {listing(kinds, 12)}."
+        )
+    if len(checkpoint.origin.parts) > 1 and part.weights_at:
+        findings.notice("The configuration in the file is unchanged: load it with a model-parallel size of 1.")
+    return tree
+
+
+def _weights(checkpoint: Checkpoint, part: Part) -> Any:
+    envelope, at = part.main.first, part.weights_at or ()
+    saved, plain = envelope.weights[at], part_weights(part, checkpoint.model).first
+    # The loader of a script that saved its DistributedDataParallel wrapper wants that prefix again.
+    theirs, ours = next(iter(saved.tensors)), next(iter(plain.tensors))
+    prefix = names.unwrapped(theirs).removesuffix(ours)
+    weights = StateDict({prefix + name: value for name, value in checkpoint.state_dict().items()})
+    weights.attributes = None if prefix else checkpoint.state_dict().attributes
+    held = member_at(envelope.tree, at)
+    weights |= {k: v for k, v in (as_dict(held) or {}).items() if k not in saved.tensors and k not in saved.others}
+    return weights if isinstance(held, StateDict) else dict(weights)
+
+
+def _optimizer(optimizer: OptimizerState, saved: SavedOptimizer, part: Part, layout: Layout | None) -> dict[str, Any]:
+    framework = part.main.first.framework
+    if isinstance(next(filter(None, (entry.get("step") for entry in saved.entries)), None), int | float):
+        # Optimizers of that time count in numbers, and today's accept one.
+        steps = [{"step": int(step)} if (step := step_of(entry)) is not None else {} for entry in optimizer.entries]
+        optimizer = replace(
+            optimizer, entries=[entry | step for entry, step in zip(optimizer.entries, steps, strict=True)]
+        )
+    if framework is not None and framework.gathers_optimizer and layout is not None and layout.units:
+        return saved.surplus | _gathered(optimizer, layout)
+    return saved.plain_surplus | optimizer.state_dict(positional=True, with_param_names=False)
+
+
+def _gathered(optimizer: OptimizerState, layout: Layout) -> dict[str, Any]:
+    """The form of `gather_full_optim_state_dict()`."""
+    wrappers = [
+        [m.name for unit in wrapper.units for m in unit.members] for wrapper in layout.wrappers if wrapper.units
+    ]
+    members = [(name, index) for index, own in enumerate(wrappers) for name in own]
+    state = dict(zip(optimizer.names or (), optimizer.entries, strict=False))
+    if len(optimizer.groups) != 1 or not state.keys() <= {name for name, _ in members} or optimizer.names is None:
+        cause = "gathered optimizer state has one group and no experts, and this optimizer does not fit that"
+        raise UnsupportedError(cause, advice="Convert without --keep-layout, or pass --weights-only.")
+    entries = [state.get(name, {}) for name, _ in members]
+    entries = [entry | {"step": int(step)} if (step := step_of(entry)) is not None else entry for entry in entries]
+    return {
+        "state": {index: entry for index, entry in enumerate(entries) if entry},
+        "param_groups": [{**optimizer.groups[0].settings, "params": list(range(len(members)))}],
+        "param_id_map": {index: wrapper if entries[index] else None for index, (_, wrapper) in enumerate(members)},
+        "uncollected_local_ids": [],
+    }
+
+
+def _metadata_of_one_rank(checkpoint: Checkpoint, layout: Layout) -> dict[str, Any] | None:
+    """What a run on one rank would have written. It says in which order gathered state lists the parameters."""
+    weights = checkpoint.weights
+    if not all(member.name in weights for unit in layout.units for member in unit.members):
+        return None
+    entries = []
+    for wrapper in layout.wrappers:
+        skip = len(wrapper.path) + bool(wrapper.path)
+        units = {
+            unit.key[skip:]: {
+                "names": [member.name[skip:] for member in unit.members],
+                "shapes": [Size(weights[member.name].shape) for member in unit.members],
+                "numels": [weights[member.name].numel for member in unit.members],
+                "padding": 0,
+            }
+            for unit in wrapper.units
+        }
+        ties = [exchange_leaves(owner[skip:], alias[skip:]) for owner, alias in wrapper.ties]
+        entries.append(
+            {"fsdp_path": wrapper.path, "params": units, "no_broadcast_optim_state": False, "shared_param_info": ties}
+        )
+    return {"param_metadata": entries, "buffer_names": list(layout.buffer_names)}

@@ -1,0 +1,1 @@
+"""What one file holds: its weights, optimizer state and shard metadata, and the envelope around them."""

@@ -1,0 +1,201 @@
+"""Find weights, optimizer state and shard metadata in whatever a script saved around them."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from compat.checkpoint import frameworks
+from compat.checkpoint.containers.any_file import Container
+from compat.checkpoint.containers.objects import Foreign, as_dict
+from compat.checkpoint.errors import CheckpointError, UnsupportedError, blaming
+from compat.checkpoint.frameworks.other_systems import refuse_other_systems
+from compat.checkpoint.layouts import names
+from compat.checkpoint.layouts.fsdp import Layout, parse_metadata
+from compat.checkpoint.sources.saved.plain_data import KeyPath
+from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, is_optimizer, saved_optimizer
+from compat.checkpoint.tensors.lazy import LazyTensor
+from compat.checkpoint.tensors.storage import Storage
+
+_NOT_A_MODEL = re.compile(r"criteri|^loss|scaler|schedul|(^|_)rng|random|callback|metric|^loops$|hyper_param", re.I)
+_PROGRESS = re.compile(r"(^|_)(steps?|iters?|iterations?|updates?|epochs?|phase_idx)(_|$)|^it$", re.I)
+_PER_RANK = re.compile(r"(^|_)(in|per|local|rank|time)(_|$)|loader|sampler|iterator|data", re.I)
+_NO_WEIGHT = re.compile(r"(^|_)(loss|best|acc|accuracy|rng)(_|$)", re.I)
+_RUN = {"run", "run_id", "run_name", "experiment", "experiment_id", "job_id", "uuid"}
+_LONGEST_SEARCHED_LIST = 10_000
+
+
+@dataclass
+class Weights:
+    """A state dict: whole, flat or one rank's."""
+
+    tensors: dict[str, LazyTensor]
+    others: dict[str, Any] = field(default_factory=dict)  # modules' extra state, and tensors of unknown kinds
+    modules: tuple[str, ...] | None = None  # the keys of `_metadata`: every module in order, wrappers too
+    versions: dict[str, Any] = field(default_factory=dict)
+    is_certain: bool = True  # False for a dict of tensors that may be anything
+    is_native: bool = False  # in one of the output formats, and so not guessed to be a shard
+    per_rank: frozenset[str] = frozenset()  # the keys that came from a file of one rank's experts
+
+
+@dataclass
+class Envelope:
+    """One file's content, by the path of keys that leads to each structure."""
+
+    path: Path
+    format: str
+    tree: Any
+    framework: frameworks.Framework | None = None
+    weights: dict[KeyPath, Weights] = field(default_factory=dict)
+    optimizers: dict[KeyPath, SavedOptimizer] = field(default_factory=dict)
+    layouts: dict[KeyPath, Layout] = field(default_factory=dict)
+    counters: dict[KeyPath, Any] = field(default_factory=dict)  # of training progress
+    run_marks: dict[KeyPath, Any] = field(default_factory=dict)
+    recorded_rank: int | None = None
+    loose: dict[KeyPath, LazyTensor] = field(default_factory=dict)  # tensors outside the structures
+    storages: list[Storage] = field(default_factory=list)
+    joined: list[Path] = field(default_factory=list)  # other files whose content is part of this one
+
+    @property
+    def has_native_keys(self) -> bool:
+        top = self.tree if isinstance(self.tree, dict) else {}
+        return isinstance(top.get("extra"), dict) and top.keys() <= {"model", "optimizer", "extra"}
+
+    def is_in_native_extra(self, path: KeyPath) -> bool:
+        """What a user put into `extra` beside whole weights is only carried along."""
+        weights = self.weights.get(("model",))
+        is_whole = weights is not None and not self.layouts and not any(map(names.is_flat_key, weights.tensors))
+        return path[:1] == ("extra",) and self.has_native_keys and is_whole
+
+    def slim(self, shared: dict[Any, Any]) -> None:
+        """Keep what ranks after the first are needed for, and share what is equal: there can be a thousand."""
+        self.tree = None
+        for weights in self.weights.values():
+            weights.modules, weights.versions = shared.setdefault(weights.modules, weights.modules), {}
+
+
+class LayoutCache:
+    """Most ranks have the same metadata, and then share one `Layout`."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, Layout] | None = None
+        self._known: dict[Layout, Layout] = {}
+
+    def parse(self, metadata: dict) -> Layout:
+        if self._last is None or self._last[0] != metadata:
+            layout = parse_metadata(metadata, ())
+            self._last = metadata, self._known.setdefault(layout, layout)
+        return self._last[1]
+
+
+def open_envelope(container: Container, layouts: LayoutCache) -> Envelope:
+    path = container.file.path
+    with blaming(path):
+        refuse_other_systems(container.tree)
+        top = as_dict(container.tree)
+        framework = frameworks.recognise(top) if top else None
+        tree = framework.prepare(top, path) if framework and top else container.tree
+    return search_tree(Envelope(path, container.format, tree, framework, storages=container.file.storages), layouts)
+
+
+def search_tree(envelope: Envelope, layouts: LayoutCache) -> Envelope:
+    with blaming(envelope.path):
+        _search(envelope.tree, (), envelope, set(), layouts)
+    for weights in envelope.weights.values():
+        weights.is_native = envelope.format in ("dcp", "safetensors") or envelope.has_native_keys
+    return envelope
+
+
+def _search(value: Any, path: KeyPath, envelope: Envelope, seen: set[int], layouts: LayoutCache) -> None:
+    if isinstance(value, LazyTensor):
+        envelope.loose[path] = value
+    if isinstance(value, int | str | LazyTensor):
+        _note_mark(value, path, envelope)
+    elif isinstance(value, dict | list | tuple | Foreign) and id(value) not in seen:
+        seen.add(id(value))
+        items = as_dict(value)
+        if items is not None:
+            members = _take_structure(items, path, envelope, layouts)
+        elif isinstance(value, list | tuple) and len(value) <= _LONGEST_SEARCHED_LIST:
+            members = dict(enumerate(value))
+        else:
+            members = {}
+        for key, member in members.items():
+            _search(member, (*path, key), envelope, seen, layouts)
+
+
+def _note_mark(value: int | str | LazyTensor, path: KeyPath, envelope: Envelope) -> None:
+    key = path[-1] if path and len(path) <= 3 and isinstance(path[-1], str) else ""
+    is_count = type(value) is int or (isinstance(value, LazyTensor) and value.numel == 1)
+    is_shared = not _NO_WEIGHT.search(key) and not any(_PER_RANK.search(str(part)) for part in path)
+    if is_count and _PROGRESS.search(key) and is_shared:
+        envelope.counters[path] = value
+    elif key in _RUN and len(path) <= 2:
+        envelope.run_marks[path] = value
+    elif path in (("rank",), ("global_rank",)) and isinstance(value, int):
+        envelope.recorded_rank = value
+
+
+def _take_structure(items: dict, path: KeyPath, envelope: Envelope, layouts: LayoutCache) -> dict:
+    """Record the dict if it is a structure, and return the members that are still to be searched."""
+    if "param_metadata" in items:
+        envelope.layouts[path] = layouts.parse(items)
+        return {key: item for key, item in items.items() if key not in ("param_metadata", "buffer_names")}
+    if is_optimizer(items):
+        envelope.optimizers[path] = saved_optimizer(items)
+        return {}
+    weights = _weights(items, path)
+    if weights is None:
+        return items
+    envelope.weights[path] = weights
+    if not weights.is_certain:
+        for key, tensor in weights.tensors.items():
+            _note_mark(tensor, (*path, key), envelope)
+    return {key: item for key, item in items.items() if key not in weights.tensors and key not in weights.others}
+
+
+def _weights(items: dict, path: KeyPath) -> Weights | None:
+    tensors = {key: item for key, item in items.items() if isinstance(key, str) and isinstance(item, LazyTensor)}
+    others = {key: item for key, item in items.items() if isinstance(key, str) and _belongs_to_a_module(key, item)}
+    tensors = {key: tensor for key, tensor in tensors.items() if key not in others}
+    versions = as_dict((getattr(items, "attributes", None) or {}).get("_metadata"))
+    named_so = any(names.is_flat_key(key) or names.leaf(key) in ("weight", "bias") for key in [*tensors, *others])
+    is_pure = len(tensors) + len(others) == len(items)
+    if not is_pure:  # a script added its own items to the state dict
+        tensors = {key: tensor for key, tensor in tensors.items() if not _is_a_scripts_own(key)}
+    if not (named_so or (tensors and (versions is not None or is_pure))):
+        return None
+    if versions is not None and not all(isinstance(module, str) for module in versions):
+        versions = None
+    is_certain = named_so or versions is not None or (bool(path) and path[-1] in ("model", "state_dict", "weights"))
+    is_certain &= path[:1] != ("extra",)  # in our own outputs, that is never the model
+    is_certain &= not any(isinstance(key, str) and _NOT_A_MODEL.search(key) for key in path)
+    return Weights(tensors, others, None if versions is None else tuple(versions), versions or {}, is_certain)
+
+
+def _is_a_scripts_own(key: str) -> bool:
+    return "." not in key and bool(_NO_WEIGHT.search(key) or _PROGRESS.search(key))
+
+
+def _belongs_to_a_module(key: str, value: object) -> bool:
+    is_unknown_tensor = isinstance(value, Foreign) and "_rebuild_" in str(value.maker)
+    return is_unknown_tensor or names.leaf(key) == names.EXTRA_STATE
+
+
+def require_readable(weights: Weights) -> None:
+    for key, value in weights.others.items():
+        if names.leaf(key) != names.EXTRA_STATE:
+            advice = "Load the file in torch, make this a dense tensor, and save it again."
+            raise UnsupportedError(f"{key} is not a dense tensor with values ({value.kind})", advice=advice)
+
+
+def explain_absence(envelope: Envelope) -> CheckpointError | None:
+    """Why a readable file yields no weights, where there is more to say than that."""
+    top = as_dict(envelope.tree) or {"": envelope.tree}
+    for value in top.values():
+        if isinstance(value, Foreign) and "_parameters" in value.attributes:
+            advice = "Load it where that class is installed, and save its state_dict()."
+            return UnsupportedError(
+                f"holds a pickled {value.kind}, not a state dict", file=envelope.path, advice=advice
+            )
+    return None

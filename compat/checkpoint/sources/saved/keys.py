@@ -1,0 +1,125 @@
+"""Choose among the models, optimizers and shard metadata of one file. Nothing is paired by guess."""
+
+import re
+from collections.abc import Collection
+
+from compat.checkpoint.errors import AmbiguousError, MissingError, listing
+from compat.checkpoint.layouts.fsdp import Layout
+from compat.checkpoint.sources.saved.envelope import Envelope, Weights
+from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted
+from compat.checkpoint.sources.saved.shard_signs import key_of_unit
+
+_MOST_LISTED = 12
+_AVERAGE = re.compile(r"(^|[^a-z])(ema|swa|avg|average|averaged)([^a-z]|$)", re.I)
+
+
+def matching(key: str, paths: Collection[KeyPath]) -> list[KeyPath]:
+    """The path that `key` spells, with dots, slashes or brackets, or else the paths below it."""
+    exact = [path for path in paths if dotted(path) == (key or ".")]
+    key = re.sub(r"[/\[]", ".", key).replace("]", "").strip(".") or "."
+    exact = exact or [path for path in paths if dotted(path) == key]
+    return exact or [path for path in paths if dotted(path).startswith(f"{key}.")]
+
+
+def model_paths(envelope: Envelope) -> list[KeyPath]:
+    return [path for path, weights in envelope.weights.items() if weights.is_certain] or list(envelope.weights)
+
+
+def choose_weights(envelope: Envelope, key: str | None) -> KeyPath:
+    if key is not None:
+        return _one(matching(key, envelope.weights), list(envelope.weights), envelope, "model", "--key", key)
+    if envelope.framework is not None and envelope.framework.weights_at in envelope.weights:
+        return envelope.framework.weights_at
+    return _one(model_paths(envelope), [], envelope, "model", "--key", None)
+
+
+def choose_optimizer(envelope: Envelope, key: str | None, weights_at: KeyPath | None) -> KeyPath | None:
+    """`weights_at` is the chosen model, if it is in the same file."""
+    paths = list(envelope.optimizers)
+    if key is not None:
+        return _one(matching(key, paths), paths, envelope, "optimizer", "--optimizer-key", key)
+    paths = [path for path in paths if not envelope.is_in_native_extra(path)]
+    rivals = [path for path in model_paths(envelope) if path != weights_at and not _AVERAGE.search(dotted(path))]
+    is_the_frameworks = envelope.framework is not None and envelope.framework.weights_at == weights_at
+    if weights_at is not None and rivals and not is_the_frameworks:
+        # What stands with one model in a branch of its own is that model's.
+        depth = 1 + max(_shared_depth(weights_at, rival) for rival in rivals)
+        own = [path for path in paths if _shared_depth(path, weights_at) >= depth]
+        if len(own) == 1:
+            return own[0]
+        if paths and not own:
+            raise _several(paths, envelope, "holds several models, and does not say whose optimizer is whose")
+        paths = own
+    if len(paths) > 1:
+        raise _several(paths, envelope, f"holds {len(paths)} optimizers")
+    return paths[0] if paths else None
+
+
+def choose_layout(envelope: Envelope, weights: Weights, weights_at: KeyPath | None) -> KeyPath | None:
+    """The metadata that describes these keys. Two models can have the same keys, so place and name decide next."""
+    paths = [path for path, layout in envelope.layouts.items() if _describes(layout, weights)]
+    if not paths and len(envelope.layouts) == 1 and len(model_paths(envelope)) <= 1:
+        return next(iter(envelope.layouts))
+    rivals = [path for path in model_paths(envelope) if path != weights_at and not _AVERAGE.search(dotted(path))]
+    if weights_at is not None and weights_at in envelope.weights and not _AVERAGE.search(dotted(weights_at)):
+        paths = [p for p in paths if all(_closeness(p, weights_at) >= _closeness(p, rival) for rival in rivals)]
+    for closeness in (_shared_depth, _shared_words) if weights_at is not None else ():
+        scores = [closeness(path, weights_at or ()) for path in paths]
+        paths = [path for path, score in zip(paths, scores, strict=True) if score == max(scores)]
+    if _differ(envelope, paths):
+        paths = [path for path in paths if _sizes_fit(envelope.layouts[path], weights)] or paths
+    if _differ(envelope, paths):
+        cause = f"holds several sets of shard metadata that fit these weights: {listing(map(dotted, paths))}"
+        raise AmbiguousError(cause, file=envelope.path, advice="Pass --model, which then decides.")
+    return paths[0] if paths else None
+
+
+def _differ(envelope: Envelope, paths: list[KeyPath]) -> bool:
+    """A script may have gathered every rank's metadata, and those differ only in the padding."""
+    return len({envelope.layouts[path].without_padding() for path in paths}) > 1
+
+
+def _describes(layout: Layout, weights: Weights) -> bool:
+    keys = weights.tensors
+    return all(key_of_unit(u.key, weights) in keys or all(m.name in keys for m in u.members) for u in layout.units)
+
+
+def _sizes_fit(layout: Layout, weights: Weights) -> bool:
+    """Whether rank 0's shards are a whole fraction of the units, give or take the padding."""
+    held = [(weights.tensors.get(key_of_unit(unit.key, weights)), unit.numel) for unit in layout.units]
+    sizes = [(tensor.numel, numel) for tensor, numel in held if tensor is not None and 0 < tensor.numel != numel]
+    ranks = max((-(-numel // size) for size, numel in sizes), default=1)
+    return all(-(-numel // ranks) == size for size, numel in sizes)
+
+
+def _closeness(first: KeyPath, second: KeyPath) -> tuple[int, int]:
+    return _shared_depth(first, second), _shared_words(first, second)
+
+
+def _shared_depth(first: KeyPath, second: KeyPath) -> int:
+    unequal = (depth for depth, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(unequal, min(len(first), len(second)))
+
+
+def _shared_words(first: KeyPath, second: KeyPath) -> int:
+    a, b = (set(re.findall(r"[a-z]+|[0-9]+", dotted(path).lower())) for path in (first, second))
+    return len(a & b)
+
+
+def _one(
+    paths: list[KeyPath], available: list[KeyPath], envelope: Envelope, what: str, flag: str, key: str | None
+) -> KeyPath:
+    if len(paths) == 1:
+        return paths[0]
+    choices = listing(map(dotted, paths or available), _MOST_LISTED)
+    if paths:
+        raise AmbiguousError(
+            f"holds {len(paths)} {what}s: {choices}", file=envelope.path, advice=f"Pick one with {flag}."
+        )
+    advice = f"Pass {flag} with one of: {choices}." if available else f"Leave out {flag}, or name the file that has it."
+    raise MissingError(f"has no {what} at {key!r}", file=envelope.path, advice=advice)
+
+
+def _several(paths: list[KeyPath], envelope: Envelope, cause: str) -> AmbiguousError:
+    advice = "Pick one with --optimizer-key, or pass --weights-only."
+    return AmbiguousError(f"{cause}: {listing(map(dotted, paths), _MOST_LISTED)}", file=envelope.path, advice=advice)

@@ -1,0 +1,135 @@
+"""Recognise an optimizer's state dict in any of fairscale's forms, and undo what was done to its values."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from compat.checkpoint.advice import WEIGHTS_ONLY
+from compat.checkpoint.containers.objects import as_dict
+from compat.checkpoint.contents import Findings, Group, OptimizerState
+from compat.checkpoint.errors import DamagedError, UnsupportedError
+from compat.checkpoint.layouts import oss
+from compat.checkpoint.layouts.optimizer import Entry, entries, parameter_ids, settings
+from compat.checkpoint.sources.saved.plain_data import PlainData
+from compat.checkpoint.tensors.dtypes import FLOAT32
+from compat.checkpoint.tensors.lazy import InMemory, LazyTensor, Span, scaled
+
+_STRUCTURE = {"state", "states", "param_groups", "partition", "local_state_dict", "param_id_map", "optim_scale"}
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass
+class SavedOptimizer:
+    ranks: list[dict[str, Any]]  # plain state dicts: one, or each rank's from OSS generations 1 to 3
+    generation: int = 4
+    wrapper_of: dict[int, Any] | None = None  # `param_id_map` of gathered state
+    is_one_rank: bool = False  # OSS said so itself
+    surplus: dict[str, Any] = field(default_factory=dict)  # such as `loss_scale` and AdaScale's entry
+    lost_state: Findings = field(default_factory=Findings)  # what could not become plain data
+    lost_settings: Findings = field(default_factory=Findings)
+
+    @property
+    def plain(self) -> dict[str, Any]:
+        return self.ranks[0]
+
+    @property
+    def plain_surplus(self) -> dict[str, Any]:
+        """Without what only FSDP's gathering needs."""
+        return {key: value for key, value in self.surplus.items() if key != "uncollected_local_ids"}
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for saved in self.ranks for entry in entries(saved)]
+
+    @property
+    def listed_names(self) -> list[str] | None:
+        """The names that the groups themselves give."""
+        names = [name for group in self.plain["param_groups"] for name in group.get("param_names", group["params"])]
+        return names if names and all(isinstance(name, str) for name in names) else None
+
+
+def is_optimizer(value: dict) -> bool:
+    ranks = value.get("states", value.get("state"))
+    if isinstance(ranks, list) and "partition" not in value:
+        return bool(ranks) and all(isinstance(rank, dict) and _has_groups(rank) for rank in ranks)
+    return _has_groups(value)
+
+
+def _has_groups(value: dict) -> bool:
+    groups = value.get("param_groups")
+    return isinstance(groups, list) and all(
+        isinstance(group, dict)
+        and isinstance(group.get("params"), list | tuple)
+        and all(isinstance(key, int | str) for key in group["params"])
+        for group in groups
+    )
+
+
+def saved_optimizer(value: dict) -> SavedOptimizer:
+    value = {"state": {}, **value}
+    generation = oss.generation(value)
+    saved = SavedOptimizer([], generation, value.get("param_id_map"), value.get("local_state_dict") is True)
+    saved.surplus = {key: item for key, item in value.items() if key not in _STRUCTURE}
+    plain_state, plain_settings = PlainData(saved.lost_state), PlainData(saved.lost_settings)
+    for rank in oss.split_ranks(value) if generation < 4 else [value]:
+        ids, state = set(parameter_ids(rank)), {}
+        for key, entry in (as_dict(rank["state"]) or {}).items():
+            if isinstance(key, str) and key not in ids:
+                saved.surplus[key] = entry
+            elif entry is not None:
+                entry = plain_state.convert(entry, ("state", key)) or {}
+                state[key] = _unscaled(dict(entry), rank.get("optim_scale", 1))
+        groups = plain_settings.convert(rank["param_groups"], ("param_groups",))
+        saved.ranks.append({"state": state, "param_groups": groups})
+    return saved
+
+
+def require_sound(saved: SavedOptimizer, findings: Findings) -> None:
+    for lost in saved.lost_state.not_kept:
+        raise UnsupportedError(f"has optimizer state that is not plain data ({lost})", advice=WEIGHTS_ONLY)
+    findings.not_kept += [lost for lost in saved.lost_settings.not_kept if lost not in findings.not_kept]
+    for rank in saved.ranks:
+        if sum(map(bool, entries(rank))) != sum(map(bool, rank["state"].values())):
+            raise DamagedError("has optimizer state that belongs to none of its groups", advice=WEIGHTS_ONLY)
+
+
+def _unscaled(entry: Entry, optim_scale: float) -> Entry:
+    """fp16 moments are stored scaled: by fairseq with each rank's own factors, by fairscale's Adam with one."""
+    for key in _MOMENTS:
+        if isinstance(entry.get(key), LazyTensor) and (f"{key}_scale" in entry or optim_scale != 1):
+            factor = entry.pop(f"{key}_scale", 1 / optim_scale)
+            entry[key] = scaled(entry[key], factor.item() if isinstance(factor, LazyTensor) else factor)
+    return entry
+
+
+def groups_of(saved: dict[str, Any]) -> list[Group]:
+    return [Group(settings(group), len(group["params"])) for group in saved["param_groups"]]
+
+
+def step_of(entry: Entry) -> float | None:
+    step = entry.get("step")
+    if isinstance(step, LazyTensor):
+        return step.item() if step.numel == 1 else None
+    return step if isinstance(step, int | float) else None
+
+
+def as_torch_wants(optimizer: OptimizerState, findings: Findings) -> None:
+    """`step` as a float32 tensor, and no value shared by two parameters, which would be stepped twice."""
+    for position, entry in enumerate(optimizer.entries):
+        entry = _own_copy(entry)
+        step = entry.get("step")
+        is_ready = isinstance(step, LazyTensor) and step.dtype == FLOAT32 and not step.shape
+        if not is_ready and (count := step_of(entry)) is not None:
+            entry["step"] = InMemory.of_array(np.array(count, np.float32))
+            if entry["step"].item() != count:
+                findings.notice(f"The step count {count} is rounded to float32, in which torch keeps it.")
+        optimizer.entries[position] = entry if any(value is not None for value in entry.values()) else {}
+
+
+def _own_copy(value: Any) -> Any:
+    if isinstance(value, LazyTensor):
+        return Span(value, value.shape)
+    if isinstance(value, list | tuple):
+        return type(value)(map(_own_copy, value))
+    return {key: _own_copy(item) for key, item in value.items()} if isinstance(value, dict) else value

@@ -1,0 +1,152 @@
+"""Tell a local state dict from a whole one, and read the wrapping from `_metadata`."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from compat.checkpoint.layouts import names
+from compat.checkpoint.layouts.fsdp import Layout
+from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.sources.saved.envelope import Weights
+
+_PREFIXES = ("module", "_module", "_orig_mod")  # of ShardedDataParallel, DistributedDataParallel and torch.compile
+_BUFFER_NAMES = {"running_mean", "running_var", "num_batches_tracked", "inv_freq", "_float_tensor", "version"}
+
+
+def is_known_buffer(name: str) -> bool:
+    return names.leaf(name) in _BUFFER_NAMES
+
+
+def is_conventional_parameter(name: str) -> bool:
+    return names.leaf(name).endswith(("weight", "bias"))
+
+
+def has_flat_keys(weights: Weights) -> bool:
+    return any(map(names.is_flat_key, weights.tensors))
+
+
+def wrapper_paths(weights: Weights) -> list[str]:
+    """The FSDP wrappers that `_metadata` shows, parents first."""
+    marked = [module for module in weights.modules or () if names.leaf(module) in names.WRAPPER_CHILDREN]
+    return list(dict.fromkeys(map(names.unwrapped, marked)))
+
+
+def module_order(weights: Weights) -> list[str] | None:
+    return None if weights.modules is None else list(dict.fromkeys(map(names.unwrapped, weights.modules)))
+
+
+def without_wrappers(weights: Weights, model: PlainModel | None) -> Weights:
+    """The keys as the unwrapped model has them."""
+    weights = _renamed(weights, "")
+    while prefix := next((prefix for prefix in _PREFIXES if _is_wrapper_prefix(prefix, weights, model)), None):
+        weights = _renamed(weights, prefix)
+    if model is not None and any(".module." in key for key in weights.tensors):
+        # `checkpoint_wrapper` of 0.3.0 inserts `module`. Only the model tells that from a real child.
+        known = set(model.order)
+        plain = {key: key.replace(".module.", ".") for key in weights.tensors.keys() - known}
+        plain = {key: name for key, name in plain.items() if name in known and name not in weights.tensors}
+        weights = replace(weights, tensors={plain.get(key, key): tensor for key, tensor in weights.tensors.items()})
+    return weights
+
+
+def _is_wrapper_prefix(prefix: str, weights: Weights, model: PlainModel | None) -> bool:
+    if model is not None and any(name.startswith(f"{prefix}.") for name in model.order):
+        return False
+    if "" in wrapper_paths(weights):  # below FSDP, it is the name of a real child
+        return False
+    # Up to 0.3.0 the flat parameter stands beside the wrapped `module`, and has no prefix itself.
+    keys = [key for key in weights.tensors if key != "flat_param" or prefix != "module"]
+    below = [module for module in weights.modules or () if module]
+    if not keys:
+        return bool(below) and all(names.is_within(module, prefix) for module in below)
+    return all(key.startswith(f"{prefix}.") for key in keys)
+
+
+def _renamed(weights: Weights, prefix: str) -> Weights:
+    def strip(name: str) -> str:
+        return name[len(prefix) + 1 :] if prefix and names.is_within(name, prefix) else name
+
+    return replace(
+        weights,
+        tensors={names.unwrapped(strip(key)): tensor for key, tensor in weights.tensors.items()},
+        others={names.unwrapped(strip(key)): value for key, value in weights.others.items()},
+        modules=None if weights.modules is None else tuple(map(strip, weights.modules)) if prefix else weights.modules,
+        versions={names.unwrapped(strip(key)): value for key, value in weights.versions.items()},
+    )
+
+
+def key_of_unit(key: str, weights: Weights) -> str:
+    """Metadata of 0.3.7 and 0.3.8 does not say whether the flat key ends in `_0`."""
+    is_older = key.endswith("flat_param_0") and key not in weights.tensors and key[:-2] in weights.tensors
+    return key[:-2] if is_older else key
+
+
+def is_whole_under(weights: Weights, layout: Layout) -> bool:
+    """fairseq and metaseq keep the shard metadata beside weights that are whole."""
+    members = [member for unit in layout.units for member in unit.members]
+    return not has_flat_keys(weights) and not any(
+        m.name in weights.tensors
+        and weights.tensors[m.name].shape != m.shape
+        and len(weights.tensors[m.name].shape) == 1
+        for m in members
+    )
+
+
+def is_local(weights: Weights, layout: Layout | None, model: PlainModel | None) -> bool:
+    """Whether units have to be joined or unflattened."""
+    if has_flat_keys(weights):
+        return True
+    if layout is not None and layout.units:
+        return not is_whole_under(weights, layout)
+    shapes = {name: tensor.shape for name, tensor in weights.tensors.items()}
+    if model is not None and any(name in model.parameters for name in shapes):
+        cut = [(shapes[name], p.shape) for name, p in model.parameters.items() if shapes.get(name, p.shape) != p.shape]
+        return any(len(saved) == 1 and len(whole) != 1 for saved, whole in cut) or (bool(cut) and _is_all_1d(weights))
+    if weights.is_native:
+        return False
+    if _has_cut_wrapper(weights) or (_has_cut_layer(weights) and not _is_recorded_as_whole(weights)):
+        return True
+    # A whole state dict has `_fsdp_wrapped_module` in its `_metadata`, and so has a local one up to 0.3.8.
+    may_be_local = weights.modules is None or (bool(wrapper_paths(weights)) and not _is_recorded_as_whole(weights))
+    return may_be_local and _is_all_1d(weights)
+
+
+def _is_recorded_as_whole(weights: Weights) -> bool:
+    return set(map(names.leaf, weights.modules or ())) >= set(names.WRAPPER_CHILDREN)
+
+
+def _has_cut_layer(weights: Weights) -> bool:
+    """No whole layer has a 1-D weight and a bias of another length."""
+    vectors = {
+        name: tensor.numel
+        for name, tensor in weights.tensors.items()
+        if len(tensor.shape) == 1 and tensor.dtype.is_floating_point
+    }
+    layers = (names.parent(name) for name in vectors if names.leaf(name) == "weight")
+    pairs = ((vectors[names.join(layer, "weight")], vectors.get(names.join(layer, "bias"))) for layer in layers)
+    return any(bias not in (None, weight, 1) for weight, bias in pairs)
+
+
+def _has_cut_wrapper(weights: Weights) -> bool:
+    """From 0.3.9, only a local state dict lacks `_fsdp_wrapped_module` in its `_metadata`."""
+    leaves = set(map(names.leaf, weights.modules or ()))
+    is_local_record = names.FLATTEN_CHILD in leaves and names.FSDP_CHILD not in leaves
+    return is_local_record and all(len(tensor.shape) <= 1 for tensor in weights.tensors.values())
+
+
+def _is_all_1d(weights: Weights) -> bool:
+    shapes = [tensor.shape for name, tensor in weights.tensors.items() if is_conventional_parameter(name)]
+    return len(shapes) > 1 and all(len(shape) == 1 for shape in shapes)
+
+
+def is_partial(weights: Weights, layouts: Iterable[Layout], model: PlainModel | None) -> bool:
+    """Whether other ranks' files are needed, as far as one file tells. A run on one rank saves whole flat tensors."""
+    weights = without_wrappers(weights, model)
+    for layout in layouts:
+        held = [(weights.tensors.get(key_of_unit(unit.key, weights)), unit.numel) for unit in layout.units]
+        if held and all(tensor is not None for tensor, _ in held):
+            return any(tensor is not None and tensor.numel < numel for tensor, numel in held)
+    if model is None or not is_local(weights, None, model):
+        return is_local(weights, None, model)
+    saved = sum(tensor.numel for name, tensor in weights.tensors.items() if name not in model.buffers)
+    return saved < sum(math.prod(model.parameters[name].shape) for name in model.owners)

@@ -1,0 +1,46 @@
+"""Run one job on a few threads, so that reading, checksums and writing overlap."""
+
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+_THREADS = 3  # one more than two cores, because one of them usually waits for the disk
+
+
+def in_parallel(work: Callable[[Iterator[T]], None], items: Iterable[T]) -> None:
+    """Threads draw from one iterator. After a failure or Ctrl-C they stop, and only then is it raised."""
+    remaining = iter(list(items))  # a list's iterator can be shared between threads
+    failures: list[BaseException] = []
+    torch = sys.modules.get("torch")
+
+    def run(busy: threading.Lock) -> None:
+        try:
+            if torch is not None:
+                # After a fork, a thread's first operation rebuilds torch's thread pool, and two at once fail.
+                # This call does it while it holds the GIL.
+                torch.get_num_threads()
+            with busy:
+                work(itertools.takewhile(lambda _: not failures, remaining))
+        except BaseException as error:
+            failures.append(error)
+
+    own_lock, *helper_locks = (threading.Lock() for _ in range(_THREADS))
+    helpers = [threading.Thread(target=run, args=[lock], daemon=True) for lock in helper_locks]
+    try:
+        for thread in helpers:
+            thread.start()
+        run(own_lock)
+        for thread in helpers:
+            thread.join()
+    except BaseException as error:
+        failures.insert(0, error)
+        for lock in helper_locks:  # after an interrupted start or join, Python takes a running thread for dead
+            with lock:
+                pass
+    if failures:
+        raise failures[0]
