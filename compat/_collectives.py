@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from compat import _torch
+from compat._torch.tensors import copy_from_flat, flatten
 
 _ALONE_BYTES = 1 << 20  # from this size on, a message of its own costs less than a copy
 _PARCEL_BYTES = 16 << 20
@@ -110,7 +110,7 @@ class _Parcel:
         if not self._is_copy:
             flat = first
         elif filled:
-            flat = _torch.flatten(members).to(device, dtype)
+            flat = flatten(members).to(device, dtype)
         else:
             flat = torch.empty(sum(map(torch.numel, members)), device=device, dtype=dtype)
         self._flat = flat.as_strided((flat.numel(),), (1,))
@@ -118,4 +118,4 @@ class _Parcel:
 
     def unpack(self) -> None:
         if self._is_copy:
-            _torch.copy_from_flat(self._members, self._flat)
+            copy_from_flat(self._members, self._flat)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from compat import _collectives
-from compat._torch import write_count
+from compat._torch.tensors import write_count
 from compat.checkpoint.layouts.optimizer import entries, parameter_ids, settings
 from compat.internal.containers import apply_to_tensors, apply_to_type
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from compat._collectives import message_device, sending_from
 from compat._imports import mirror_fairscale
-from compat._torch import GradScalerOverrides
+from compat._torch.optim import GradScalerOverrides
 
 mirror_fairscale(__name__)
 

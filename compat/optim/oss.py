@@ -12,7 +12,7 @@ from torch.optim import SGD, Optimizer
 
 from compat import _collectives
 from compat._imports import mirror_fairscale
-from compat._torch import ZeroOverrides, load_state_dict_hooks
+from compat._torch.optim import ZeroOverrides, load_state_dict_hooks
 from compat.checkpoint.layouts.oss import partition
 from compat.internal.containers import apply_to_tensors
 from compat.optim import _clipping, _construction, _loading

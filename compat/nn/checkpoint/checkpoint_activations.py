@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from compat._imports import mirror_fairscale
-from compat._torch import is_batch_norm, own_buffers, write_count
+from compat._torch.modules import is_batch_norm, own_buffers
+from compat._torch.tensors import write_count
 from compat.checkpoint.errors import listing
 
 _Module = TypeVar("_Module", bound=nn.Module)

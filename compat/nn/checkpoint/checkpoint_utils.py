@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from compat._imports import mirror_fairscale
-from compat._torch import is_batch_norm
+from compat._torch.modules import is_batch_norm
 
 
 def patch_batchnorm(module: nn.Module) -> list[RemovableHandle]:

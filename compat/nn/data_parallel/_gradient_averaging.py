@@ -18,7 +18,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from compat import _torch
+from compat._torch.autograd import call_after_backward, gradient_hooks_paused, is_in_backward, is_in_full_backward
+from compat._torch.distributed import average_whole_buckets, detach_from_parameters
+from compat._torch.modules import own_parameters
 
 
 @dataclass
@@ -57,7 +59,7 @@ class GradientAverager:
 
     def refresh(self) -> None:
         """Follow changes of the parameters, and recover from a backward pass that raised. Does not communicate."""
-        if not _torch.is_in_backward():
+        if not is_in_backward():
             if self._pass.ddp_is_running or self._is_outdated():
                 self._rebuild()
             self._pass = _Pass()
@@ -82,7 +84,7 @@ class GradientAverager:
     def _rebuild(self) -> None:
         _remove_all(self._hooks)
         if self.ddp is not None:
-            _torch.detach_from_parameters(self.ddp)
+            detach_from_parameters(self.ddp)
         self.ddp, self._pass = None, _Pass()
         parameters = self._parameters()
         self._built_for = _describe(parameters)
@@ -106,17 +108,17 @@ class GradientAverager:
         if self._as_float16:
             self.ddp.register_comm_hook(self._group, fp16_compress_hook)
         else:
-            _torch.average_whole_buckets(self.ddp)
+            average_whole_buckets(self.ddp)
 
     def _at_output(self, *_: object) -> None:
         self._await_end()
-        if _torch.is_in_full_backward():  # even if no parameter gets a gradient here, one may on another rank
+        if is_in_full_backward():  # even if no parameter gets a gradient here, one may on another rank
             self._joins_pass()
 
     def _await_end(self) -> None:
         if not self._pass.end_is_awaited:
             self._pass.end_is_awaited = True
-            _torch.call_after_backward(self._end)
+            call_after_backward(self._end)
 
     def _joins_pass(self) -> bool:
         if not self._pass.has_begun and self._is_wanted(self._pass.end_is_awaited):
@@ -204,7 +206,7 @@ class _Holder(nn.Module):
         dense = sorted((p for p in parameters if id(p) not in sparse_weights), key=lambda p: place.get(id(p), -1))
         # An unused parameter keeps DDP from advising the user to change an option that is not theirs.
         for index, tensor in enumerate([*dense, parameters[-1].new_zeros(1).requires_grad_()]):
-            _torch.own_parameters(self)[str(index)] = tensor
+            own_parameters(self)[str(index)] = tensor
 
     def forward(self) -> torch.Tensor:
         return self._output
@@ -212,7 +214,7 @@ class _Holder(nn.Module):
     def report(self, parameters: list[torch.Tensor]) -> None:
         """Tell DDP that these parameters' gradients, if they have any, are final."""
         if parameters:
-            with _torch.gradient_hooks_paused(parameters):  # they would be called with None
+            with gradient_hooks_paused(parameters):  # they would be called with None
                 torch.autograd.backward([self._touches[id(p)] for p in parameters], retain_graph=True)
 
 

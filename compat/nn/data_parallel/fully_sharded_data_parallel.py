@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from compat._imports import mirror_fairscale
-from compat._torch import is_batch_norm, is_in_backward, never_compiled, ranks_averaging
+from compat._torch.autograd import is_in_backward
+from compat._torch.distributed import ranks_averaging
+from compat._torch.modules import is_batch_norm, never_compiled
 from compat.nn.data_parallel._fsdp import placement
 from compat.nn.data_parallel._fsdp.base import TrainingState
 from compat.nn.data_parallel._fsdp.boundary import cast_floats

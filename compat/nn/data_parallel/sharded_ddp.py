@@ -13,8 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from compat import _collectives, _torch
+from compat import _collectives
 from compat._imports import mirror_fairscale
+from compat._torch.modules import own_parameters
+from compat._torch.tensors import zero_all
 from compat.nn.data_parallel._gradient_averaging import GradientAverager
 from compat.optim.oss import OSS
 
@@ -112,7 +114,7 @@ class ShardedDataParallel(nn.Module):
     def zero_grad(self, set_to_none: bool = False) -> None:
         """Reset the gradients. The default is fairscale's, not torch's."""
         parameters: list[Any] = self._training_loop.parameters()  # some may be outside the model
-        parameters += (p for module in self.modules() for p in _torch.own_parameters(module).values() if p is not None)
+        parameters += (p for module in self.modules() for p in own_parameters(module).values() if p is not None)
         gradients = []
         for parameter in {id(parameter): parameter for parameter in parameters}.values():
             if (gradient := parameter.grad) is None:
@@ -123,7 +125,7 @@ class ShardedDataParallel(nn.Module):
                 if gradient.requires_grad:
                     parameter.grad = gradient = gradient.detach()
                 gradients.append(gradient)
-        _torch.zero_all(gradients)
+        zero_all(gradients)
 
     def __getattr__(self, name: str) -> Any:
         """Attributes that the wrapper lacks are the model's."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from compat._torch import own_parameters
+from compat._torch.modules import own_parameters
 from compat.checkpoint.layouts.names import join
 from compat.nn.misc._placeholder import Placeholder
 

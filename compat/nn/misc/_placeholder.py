@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from compat._torch import tensor_without_storage
+from compat._torch.tensors import tensor_without_storage
 
 
 class Placeholder(torch.Tensor):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from compat._imports import mirror_fairscale
-from compat._torch import own_parameters
+from compat._torch.modules import own_parameters
 from compat.checkpoint.layouts.names import FLATTEN_CHILD, join, unwrapped
 from compat.nn.misc._keys import rename_first_flat_key, replace_prefix
 from compat.nn.misc._packing import Packing, parameter_slots

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from compat import _torch
+from compat._torch.tensors import become, mark_as_parameter
 from compat.checkpoint.live.view import pieces
 from compat.checkpoint.tensors.lazy import InMemory, LazyTensor
 
@@ -77,7 +77,7 @@ class Deferred(torch.Tensor):
         return func(*args, **kwargs)
 
     def pass_for_parameter(self, requires_grad: bool) -> None:
-        _torch.mark_as_parameter(self)
+        mark_as_parameter(self)
         self._blank.requires_grad_(requires_grad)
 
     def _values(self) -> torch.Tensor:
@@ -92,7 +92,7 @@ def realize(tree: Any) -> None:
     pending, seen = [tree], set()
     while pending:
         if isinstance(item := pending.pop(), Deferred):
-            _torch.become(item, item._values())
+            become(item, item._values())
         elif isinstance(item, dict | list | tuple) and id(item) not in seen:
             seen.add(id(item))
             pending += item.values() if isinstance(item, dict) else item

@@ -9,7 +9,15 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from compat import _torch
+from compat._torch.dtensor import dtensor_layout
+from compat._torch.modules import (
+    load_state_dict_code,
+    own_buffers,
+    own_modules,
+    own_parameters,
+    state_dict_code,
+    state_dict_hook_tables,
+)
 from compat.checkpoint.errors import CheckpointError, UnsupportedError
 from compat.checkpoint.layouts.names import leaf, parent
 from compat.checkpoint.live.view import pieces
@@ -22,11 +30,11 @@ _ABSENT = object()
 
 
 def has_save_hooks(model: LiveModel) -> bool:
-    return any(_is_own(code) for module in model.modules.values() for code in _torch.state_dict_code(module))
+    return any(_is_own(code) for module in model.modules.values() for code in state_dict_code(module))
 
 
 def has_load_hooks(model: LiveModel) -> bool:
-    inner = (code for module in model.modules.values() for code in _torch.load_state_dict_code(module))
+    inner = (code for module in model.modules.values() for code in load_state_dict_code(module))
     return any(map(_is_own, (model.modules[""].load_state_dict, *inner)))
 
 
@@ -35,7 +43,7 @@ def notices(model: LiveModel) -> list[str]:
     return [
         f"The state dict hooks of the {type(wrapper).__name__} did not run. Register them on the module inside."
         for wrapper in model.wrappers
-        if any(_is_own(hook) for table in _torch.state_dict_hook_tables(wrapper) for hook in table.values())
+        if any(_is_own(hook) for table in state_dict_hook_tables(wrapper) for hook in table.values())
     ]
 
 
@@ -59,15 +67,15 @@ def as_plain(model: LiveModel, *, rehearsing: bool = False) -> Iterator[dict[str
         for module in modules:
             if rehearsing:
                 _shield(module, undo)
-            for key, holder in list((parameters := _torch.own_parameters(module)).items()):
+            for key, holder in list((parameters := own_parameters(module)).items()):
                 if any(tensor.is_flattened for tensor in model.held_by(holder)):
                     _put(parameters, key, None, undo)
-            for table in _torch.state_dict_hook_tables(module):
+            for table in state_dict_hook_tables(module):
                 for number in [number for number, hook in table.items() if _home(hook).startswith(_OF_WRAPPERS)]:
                     _put(table, number, _do_nothing, undo)
         for path, module in model.modules.items():
             if path:
-                _put(_torch.own_modules(model.modules[parent(path)]), leaf(path), module, undo)
+                _put(own_modules(model.modules[parent(path)]), leaf(path), module, undo)
         stand_ins: dict[str, Deferred] = {}
         for tensor in model.tensors:
             if rehearsing or not _is_all_here(tensor):
@@ -88,11 +96,11 @@ def as_plain(model: LiveModel, *, rehearsing: bool = False) -> Iterator[dict[str
 
 def table_of(model: LiveModel, name: str) -> dict[str, Any]:
     module = model.modules[parent(name)]
-    return _torch.own_parameters(module) if model.named[name].is_parameter else _torch.own_buffers(module)
+    return own_parameters(module) if model.named[name].is_parameter else own_buffers(module)
 
 
 def _is_all_here(tensor: LiveTensor) -> bool:
-    is_wrapped = tensor.is_flattened or tensor.is_hidden or _torch.dtensor_layout(tensor.holder) is not None
+    is_wrapped = tensor.is_flattened or tensor.is_hidden or dtensor_layout(tensor.holder) is not None
     return not is_wrapped and tensor.split is None
 
 
@@ -119,7 +127,7 @@ def _shield(module: nn.Module, undo: contextlib.ExitStack) -> None:
     undo.callback(attributes.clear)
     attributes.update({key: copy.copy(value) for key, value in before.items() if isinstance(value, dict | list | set)})
     attributes["set_extra_state"] = _do_nothing
-    tables: Iterable[dict[str, Any]] = (attributes, _torch.own_buffers(module))
+    tables: Iterable[dict[str, Any]] = (attributes, own_buffers(module))
     for table in tables:
         for key, value in table.items():
             if type(value) is torch.Tensor:

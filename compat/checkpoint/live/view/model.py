@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from compat import _torch
+from compat._torch.fsdp1 import fsdp1_members, is_fsdp1
+from compat._torch.modules import module_version, own_parameters, own_state
 from compat.checkpoint.copies import expert_name
 from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts.names import EXTRA_STATE, is_within, join, leaf, parent
@@ -85,7 +86,7 @@ class LiveModel:
         if hasattr(type(module), "_live_shards"):
             for shard in module._live_shards(path):
                 self._note_shard(path, shard)
-        elif _torch.is_fsdp1(module):
+        elif is_fsdp1(module):
             self._note_fsdp1(path, module)
         elif hasattr(type(module), "unflatten_params") and not vars(module).get("_is_inside_fsdp"):
             self._note_flattened(path, module)
@@ -121,7 +122,7 @@ class LiveModel:
         paths: dict[int, list[str]] = {}
         for inner_path, inner in wrappers.plain_modules(module, path):
             paths.setdefault(id(inner), []).append(inner_path)
-        for _, group in itertools.groupby(_torch.fsdp1_members(module), key=lambda member: id(member.holder)):
+        for _, group in itertools.groupby(fsdp1_members(module), key=lambda member: id(member.holder)):
             members = []
             for member in group:
                 names = [join(own, attribute) for inner, attribute in member.places for own in paths[id(inner)]]
@@ -149,7 +150,7 @@ class LiveModel:
             self._hide(flat, members)
 
     def _add_module(self, path: str, module: nn.Module, hidden: dict[str, LiveTensor]) -> None:
-        self.versions[path] = {"version": _torch.module_version(module)}
+        self.versions[path] = {"version": module_version(module)}
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             self.stateful[join(path, EXTRA_STATE)] = module
         splits = splits_of(module)
@@ -162,9 +163,9 @@ class LiveModel:
     def _own_tensors(
         self, path: str, module: nn.Module, hidden: dict[str, LiveTensor]
     ) -> Iterator[tuple[str, LiveTensor]]:
-        parameters = _torch.own_parameters(module)
+        parameters = own_parameters(module)
         yield from ((attribute, tensor) for attribute, tensor in hidden.items() if attribute not in parameters)
-        for attribute, holder in _torch.own_state(module).items():
+        for attribute, holder in own_state(module).items():
             if attribute in hidden:
                 yield attribute, hidden[attribute]
                 continue

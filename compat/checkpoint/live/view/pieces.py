@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from compat import _torch
+from compat._torch.dtensor import dtensor_layout, sharded_dim
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.tensors import boxes
 from compat.checkpoint.tensors.boxes import Box, Shape
@@ -56,7 +56,7 @@ def of_run(shape: Shape, start: int, stop: int, local_start: int) -> list[Piece]
 def of_tensor(name: str, tensor: torch.Tensor) -> tuple[Shape, list[Piece]]:
     """The whole shape of a plain tensor or a DTensor, and this rank's pieces."""
     shape = tuple(local_values(tensor).shape)
-    return in_mesh(name, shape, whole(shape), _torch.dtensor_layout(tensor))
+    return in_mesh(name, shape, whole(shape), dtensor_layout(tensor))
 
 
 def in_mesh(name: str, shape: Shape, pieces: list[Piece], layout: Any) -> tuple[Shape, list[Piece]]:
@@ -89,7 +89,7 @@ def widened(pieces: Iterable[Piece], held: Held) -> list[Piece]:
 def _held_indices(name: str, layout: Any) -> Held:
     cuts: list[list[tuple[int, int, int]]] = [[] for _ in layout.shape]
     for placement, count, index in zip(layout.placements, layout.mesh.shape, layout.mesh.get_coordinate(), strict=True):
-        if (sharding := _torch.sharded_dim(placement)) is not None:
+        if (sharding := sharded_dim(placement)) is not None:
             cuts[sharding[0]].append((sharding[1], count, index))
         elif not placement.is_replicate():
             raise UnsupportedError(f"{name} has the placement {placement}", advice="Redistribute it first.")

@@ -7,14 +7,18 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from compat import _torch
+from compat._torch.distributed import data_parallel_groups
+from compat._torch.dtensor import dtensor_layout
+from compat._torch.fsdp1 import fsdp1_members, is_fsdp1, reshard_fsdp1
+from compat._torch.modules import WRAPPER_CHILDREN, own_buffers, own_modules, own_parameters
 from compat.checkpoint import protocol
 from compat.checkpoint.errors import CheckpointError, UnsupportedError
-from compat.checkpoint.layouts.names import WRAPPER_CHILDREN, join
+from compat.checkpoint.layouts import names
+from compat.checkpoint.layouts.names import join
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.split_protocol import splits_of
 
-_WRAPPER_CHILDREN = {*WRAPPER_CHILDREN, *_torch.WRAPPER_CHILDREN}
+_WRAPPER_CHILDREN = {*names.WRAPPER_CHILDREN, *WRAPPER_CHILDREN}
 _FAIRSCALE_SHARDS = {
     "FullyShardedDataParallel",
     "OSS",
@@ -33,7 +37,7 @@ def plain_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.M
     """Every module under each of its paths in the plain model. A wrapper has the path of what it wraps."""
     yield path, module
     is_replicating = isinstance(module, nn.DataParallel) or _replicating_group(module) is not None
-    for name, child in _torch.own_modules(module).items():
+    for name, child in own_modules(module).items():
         if child is not None:
             is_wrapped = name in _WRAPPER_CHILDREN or (is_replicating and name == "module")
             yield from plain_modules(child, path if is_wrapped else join(path, name))
@@ -43,8 +47,8 @@ def reshard(model: nn.Module) -> None:
     """Drop the whole parameters that a forward pass without a backward pass leaves behind."""
     protocol.reshard(model)
     _restore_dtensors(model)
-    for module in filter(_torch.is_fsdp1, model.modules()):
-        _torch.reshard_fsdp1(module)
+    for module in filter(is_fsdp1, model.modules()):
+        reshard_fsdp1(module)
 
 
 def _restore_dtensors(model: nn.Module) -> None:
@@ -88,10 +92,10 @@ def _groups(model: nn.Module) -> Iterator[Any]:
     meshes = {}
     for module in model.modules():
         yield _replicating_group(module)
-        yield from _torch.data_parallel_groups(module)
+        yield from data_parallel_groups(module)
         yield from (split.group for split in splits_of(module).values())
-        tensors = [*_torch.own_parameters(module).values(), *_torch.own_buffers(module).values()]
-        layouts = [*map(_torch.dtensor_layout, tensors), *(m.layout for m in _torch.fsdp1_members(module))]
+        tensors = [*own_parameters(module).values(), *own_buffers(module).values()]
+        layouts = [*map(dtensor_layout, tensors), *(m.layout for m in fsdp1_members(module))]
         meshes.update({id(layout.mesh): layout.mesh for layout in layouts if layout is not None})
     for mesh in meshes.values():
         yield from mesh.get_all_groups() if mesh.get_coordinate() is not None else ()

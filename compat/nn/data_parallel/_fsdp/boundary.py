@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from compat._torch import is_view, keeping_version, write_count
+from compat._torch.autograd import keeping_version
+from compat._torch.tensors import is_view, write_count
 from compat.nn._containers import map_tensors, tensors_in
 
 

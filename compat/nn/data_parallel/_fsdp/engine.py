@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from compat._torch import call_after_backward, is_in_backward, write_count
+from compat._torch.autograd import call_after_backward, is_in_backward
+from compat._torch.tensors import write_count
 from compat.nn.data_parallel._fsdp import boundary, evaluation
 from compat.nn.data_parallel._fsdp.gradient_link import linked
 from compat.nn.data_parallel._fsdp.reduction import Divisors

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from compat._torch import accumulation_hooks, backward_pass_id, gradient_hooks, is_in_full_backward, pass_reaches
+from compat._torch.autograd import (
+    accumulation_hooks,
+    backward_pass_id,
+    gradient_hooks,
+    is_in_full_backward,
+    pass_reaches,
+)
 
 
 def linked(wholes: Sequence[torch.Tensor], shards: Sequence[torch.Tensor]) -> list[torch.Tensor]:

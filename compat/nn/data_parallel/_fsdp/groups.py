@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from compat._torch import group_by_name
+from compat._torch.distributed import group_by_name
 
 
 class Groups:

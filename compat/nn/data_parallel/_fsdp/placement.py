@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compat._torch import own_buffers
+from compat._torch.modules import own_buffers
 from compat.nn.data_parallel._fsdp.base import WrapperBase
 from compat.nn.data_parallel._fsdp.engine import outside_inference_mode
 from compat.nn.data_parallel._fsdp.runtime import Settings

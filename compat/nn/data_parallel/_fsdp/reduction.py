@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from compat._torch import reduce_scatter
+from compat._torch.distributed import reduce_scatter
 from compat.nn.data_parallel._fsdp.groups import Groups
 
 

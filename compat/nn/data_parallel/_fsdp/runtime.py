@@ -10,7 +10,9 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from compat._torch import dtensor_around, expect_new_forward, is_in_backward
+from compat._torch.autograd import is_in_backward
+from compat._torch.distributed import expect_new_forward
+from compat._torch.dtensor import dtensor_around
 from compat.nn.data_parallel._fsdp.gradient_link import announce_gradient
 from compat.nn.data_parallel._fsdp.groups import Groups, current_accelerator
 from compat.nn.data_parallel._fsdp.reduction import DividingReduceScatter, Divisors

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from compat._torch import own_parameters
+from compat._torch.modules import own_parameters
 from compat.checkpoint.errors import listing
 from compat.checkpoint.layouts.fsdp import Member, Unit, shard_padding, shard_size
 from compat.checkpoint.layouts.names import FSDP_CHILD, join, unwrapped

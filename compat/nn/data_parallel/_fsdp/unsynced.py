@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from compat._torch import write_count
+from compat._torch.tensors import write_count
 
 
 class Unsynced:

@@ -1,0 +1,62 @@
+"""The tables and hooks inside `nn.Module`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `torch.compiler.disable`, but it imports the compiler only at the first call."""
+    return torch._disable_dynamo(function)
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's table of parameters. Unlike `setattr`, it also takes tensors that are not leaves."""
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's table of buffers, for loops that run at every step."""
+    return module._buffers
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+# The children that torch.compile, torch's checkpoint_wrapper and FSDP1 put into names.
+WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's children. Unlike `named_children`, it lists one that has two names twice."""
+    return module._modules
+
+
+def own_state(module: torch.nn.Module) -> dict[str, Any]:
+    """The parameters and buffers that torch puts into a state dict for a module, without its children."""
+    buffers = (item for item in module._buffers.items() if item[0] not in module._non_persistent_buffers_set)
+    return {name: tensor for name, tensor in (*module._parameters.items(), *buffers) if tensor is not None}
+
+
+def state_dict_hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The hooks before and after `state_dict`, and before and after `load_state_dict`."""
+    saving = [module._state_dict_pre_hooks, module._state_dict_hooks]
+    return [*saving, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks]
+
+
+def state_dict_code(module: torch.nn.Module) -> list[Any]:
+    """The methods and hooks that a `state_dict()` further up runs for this module."""
+    before, after = state_dict_hook_tables(module)[:2]
+    return [module.state_dict, module._save_to_state_dict, *before.values(), *after.values()]
+
+
+def load_state_dict_code(module: torch.nn.Module) -> list[Any]:
+    """The same for `load_state_dict()`."""
+    before, after = state_dict_hook_tables(module)[2:]
+    return [module._load_from_state_dict, *before.values(), *after.values()]
+
+
+def module_version(module: torch.nn.Module) -> int:
+    return module._version

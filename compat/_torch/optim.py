@@ -1,0 +1,68 @@
+"""Optimizers, ZeroRedundancyOptimizer and the gradient scaler."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Callable], list[Callable]]:
+    """The hooks that were registered to run before and after `load_state_dict`."""
+    before, after = optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
+    return list(before.values()), list(after.values())
+
+
+class ZeroOverrides:
+    """Put ahead of ZeroRedundancyOptimizer in a class's bases, it hands that class's private steps to the subclass.
+
+    The subclass decides who owns each parameter, builds the rank's optimizer, and shares the updated parameters.
+    """
+
+    param_groups: list[dict[str, Any]]
+    partition_parameters: Callable[[], list[list[dict[str, Any]]]]
+    _build_optimizer: Callable[[], None]
+    _share_parameters: Callable[[], None]
+
+    def _verify_and_init_params(self, params: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        members = (member for group in params for member in group["params"])
+        self._all_params = [member[1] if isinstance(member, tuple) else member for member in members]
+        return params
+
+    def _verify_same_dense_param_type(self) -> None:
+        """Only bucket views need a single dtype, and they are not used."""
+
+    def _get_is_trainable_mask(self) -> list[bool]:
+        """Nothing is cached that freezing would spoil, so there is no change to report."""
+        return []
+
+    def _partition_parameters(self, params_per_rank: Any = None) -> list[list[dict[str, Any]]]:
+        return self.partition_parameters()
+
+    def _init_local_optimizer(self) -> None:
+        self._build_optimizer()
+
+    def _sync_params(self) -> None:
+        self._share_parameters()
+
+    @staticmethod
+    def _sync_param_groups(src_param_groups: list[dict[str, Any]], dst_param_groups: list[dict[str, Any]]) -> None:
+        # torch would copy `param_names` too, and a rank's groups have fewer members.
+        for source, destination in zip(src_param_groups, dst_param_groups, strict=True):
+            destination.update((key, value) for key, value in source.items() if key not in ("params", "param_names"))
+
+
+class GradScalerOverrides(torch.amp.GradScaler):
+    """Unscales float16 gradients too, and lets a subclass revise the finding that some gradient overflowed."""
+
+    def _agree_on_overflow(self, overflowed: torch.Tensor) -> torch.Tensor:
+        return overflowed
+
+    def _unscale_grads_(
+        self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
+    ) -> dict[torch.device, torch.Tensor]:
+        # torch's own copies do not block, and offloaded gradients would be unscaled before those reach the CPU.
+        is_offloaded = any(p.device.type == "cpu" for group in optimizer.param_groups for p in group["params"])
+        operands = (inv_scale.cpu(), found_inf.cpu()) if is_offloaded else (inv_scale, found_inf)
+        per_device = super()._unscale_grads_(optimizer, *operands, True)
+        findings = torch.stack([found_inf, *(found.to(found_inf.device) for found in per_device.values())])
+        return {found_inf.device: self._agree_on_overflow(findings.max())}
