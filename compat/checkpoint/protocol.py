@@ -1,7 +1,11 @@
-"""How a shim describes its shards, so that `compat.checkpoint` can load and save it without importing it."""
+"""How a shim describes itself, so that `compat.checkpoint` can load and save it without importing it.
+
+A shim has the methods of whichever protocols apply. None of them communicates, and none covers the modules inside.
+The functions here ask a module's class, because wrappers forward unknown attributes to the module inside them.
+"""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -9,6 +13,7 @@ from torch import nn
 
 from compat.checkpoint.layouts.fsdp import Unit, shard_size
 from compat.checkpoint.layouts.names import unwrapped
+from compat.checkpoint.layouts.splits import Split
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class LiveShard:
 
 
 class ShardedModule(Protocol):
-    """A wrapper that owns shards. Neither method communicates, and neither covers the wrappers inside it."""
+    """A wrapper that owns shards."""
 
     def _live_shards(self, path: str) -> list[LiveShard]:
         """The wrapper's own shards, given its path in the plain model."""
@@ -47,20 +52,57 @@ class ShardedModule(Protocol):
         """Drop gathered copies of the parameters, so that the next forward pass sees what is written to the shards."""
 
 
-def sharded_modules(model: nn.Module) -> list[tuple[str, ShardedModule]]:
-    """The wrappers in a model, parents first, with their paths in the plain model."""
-    # The class is asked, because wrappers forward unknown attributes to the module inside.
-    return [
-        (unwrapped(path), module) for path, module in model.named_modules() if hasattr(type(module), "_live_shards")
-    ]
+class ReplicatedModule(Protocol):
+    """A wrapper that keeps a copy of its child `module` on every rank of a group."""
+
+    def _replica_group(self) -> dist.ProcessGroup:
+        """The ranks that hold the copies."""
+
+
+class LiveSplit(NamedTuple):
+    """This rank's place in the tensor-parallel split of one parameter."""
+
+    split: Split
+    group: dist.ProcessGroup
+    rank: int
+    size: int
+
+    def ranges(self, whole_length: int) -> list[range]:
+        """The indices along the split dim that this rank holds, in the order in which it holds them."""
+        return self.split.ranges(whole_length, self.rank, self.size)
+
+
+class SplitLayer(Protocol):
+    """A tensor-parallel layer."""
+
+    def _parameter_splits(self) -> dict[str, LiveSplit]:
+        """The splits, by the names of the layer's own parameters. One that is left out is whole on every rank."""
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return hasattr(type(module), "_live_shards")
+
+
+def shards_of(module: nn.Module, path: str) -> list[LiveShard]:
+    """The shards that a module itself owns. `path` is its path in the plain model."""
+    return cast(ShardedModule, module)._live_shards(path) if is_sharded(module) else []
 
 
 def live_shards(model: nn.Module) -> list[LiveShard]:
     """Every shard of a model, once. Parameters that are outside all wrappers are not listed."""
-    return [shard for path, module in sharded_modules(model) for shard in module._live_shards(path)]
+    return [shard for path, module in model.named_modules() for shard in shards_of(module, unwrapped(path))]
 
 
 def reshard(model: nn.Module) -> None:
-    """Call this before writing to a model's shards."""
-    for _, module in sharded_modules(model):
-        module._reshard()
+    """Drop every wrapper's gathered parameters. Call this before writing to a model's shards."""
+    for module in filter(is_sharded, model.modules()):
+        cast(ShardedModule, module)._reshard()
+
+
+def replica_group_of(module: nn.Module) -> dist.ProcessGroup | None:
+    return cast(ReplicatedModule, module)._replica_group() if hasattr(type(module), "_replica_group") else None
+
+
+def splits_of(module: nn.Module) -> dict[str, LiveSplit]:
+    """The split parameters of this module itself, and not of its children."""
+    return cast(SplitLayer, module)._parameter_splits() if hasattr(type(module), "_parameter_splits") else {}

@@ -12,7 +12,7 @@ import time
 import pytest
 import torch
 
-from compat.checkpoint import DamagedError, DestinationError, convert, verify
+from compat.checkpoint import DamagedError, DestinationError, convert, threads, verify
 from compat.checkpoint.commands import conversion
 from compat.checkpoint.outputs import staging, writer
 from compat.migrate.cli import main
@@ -110,7 +110,7 @@ def test_ctrl_c_while_the_replaced_output_is_deleted(source, tmp_path, monkeypat
 
 def test_no_thread_works_on_after_ctrl_c():
     def interrupted():
-        everyone, busy = threading.Barrier(writer._THREADS, timeout=30), set()
+        everyone, busy = threading.Barrier(threads._THREADS, timeout=30), set()
 
         def work(items):
             if threading.current_thread() is threading.main_thread():
@@ -127,7 +127,7 @@ def test_no_thread_works_on_after_ctrl_c():
         helpers, start = [], threading.Thread.start
         threading.Thread.start = lambda thread: (helpers.append(thread), start(thread))
         with pytest.raises(KeyboardInterrupt):
-            writer.in_parallel(work, [])
+            threads.in_parallel(work, [])
         return len(busy)
 
     assert in_child(interrupted) == 0

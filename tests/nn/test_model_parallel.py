@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import compat.nn.model_parallel as mp
 from compat._tables.arguments import ARGUMENTS
-from compat.checkpoint.split_protocol import splits_of
+from compat.checkpoint.protocol import splits_of
 from compat.nn.model_parallel import initialize, layers, mappings
 from compat.testing import run_ranks
 
@@ -36,9 +36,9 @@ def both_libraries():
     return [importlib.import_module(f"{name}.nn.model_parallel") for name in ("compat", "fairscale")]
 
 
-def own_part(whole, split):
-    indices = [index for held in split.ranges(whole.size(split.dim)) for index in held]
-    return whole.index_select(split.dim, torch.tensor(indices))
+def own_part(whole, place):
+    indices = [index for held in place.ranges(whole.size(place.split.dim)) for index in held]
+    return whole.index_select(place.split.dim, torch.tensor(indices))
 
 
 @pytest.mark.parametrize("shape", [(2, 1), (1, 2), (2, 2), (8, 1)])
@@ -180,9 +180,9 @@ def test_layers_describe_their_splits():
             column, row = layers.ColumnParallelLinear(4, 12, stride=3), layers.RowParallelLinear(4, 12)
         assert column.weight.is_meta
         column = copy.deepcopy(column.to_empty(device="cpu").to(torch.bfloat16))
-        assert splits_of(column) == {"weight": (0, 3, *place), "bias": (0, 3, *place)}
-        assert splits_of(row) == {"weight": (1, 1, *place)}
-        assert splits_of(SkipsTheConstructor()) == {"weight": (0, 1, *place)}
+        assert splits_of(column) == {"weight": ((0, 3), *place), "bias": ((0, 3), *place)}
+        assert splits_of(row) == {"weight": ((1, 1), *place)}
+        assert splits_of(SkipsTheConstructor()) == {"weight": ((0, 1), *place)}
         assert splits_of(Forwarding()) == splits_of(nn.Linear(1, 1)) == {}
 
         torch.manual_seed(0)

@@ -107,6 +107,9 @@ class ShardedDataParallel(nn.Module):
         """Give every rank the first rank's buffers. Every rank must call it, and it always blocks."""
         _collectives.broadcast([self.module.buffers()], self._process_group)
 
+    def _replica_group(self) -> Any:
+        return self._process_group
+
     def refresh_trainable(self) -> None:
         """Optional: freezing and unfreezing are noticed without it."""
         self._averager.refresh()

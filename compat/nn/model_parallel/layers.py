@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from compat._imports import mirror_fairscale
-from compat.checkpoint.split_protocol import Split
+from compat.checkpoint.layouts.splits import Split
+from compat.checkpoint.protocol import LiveSplit
 from compat.nn.model_parallel.initialize import (
     get_model_parallel_group,
     get_model_parallel_rank,
@@ -25,8 +26,9 @@ from compat.nn.model_parallel.utils import VocabUtility, divide_and_check_no_rem
 _InitMethod = Callable[[torch.Tensor], object]
 
 
-def _current_split(dim: int, stride: int) -> Split:
-    return Split(dim, stride, get_model_parallel_group(), get_model_parallel_rank(), get_model_parallel_world_size())
+def _current_split(dim: int, stride: int) -> LiveSplit:
+    place = get_model_parallel_group(), get_model_parallel_rank(), get_model_parallel_world_size()
+    return LiveSplit(Split(dim, stride), *place)
 
 
 # Subclasses in other projects import this function, so its name and signature are fairscale's.
@@ -49,8 +51,9 @@ def _initialize_affine_weight(
         ensure_divisibility(per_partition_size, stride)
         whole = torch.empty(out_features, in_features, dtype=weight.dtype)
         init_method(whole)
-        pieces = [whole.narrow(split.dim, held.start, len(held)) for held in split.ranges(whole.size(split.dim))]
-        for destination, piece in zip(weight.detach().chunk(stride, split.dim), pieces, strict=True):
+        ranges = split.ranges(whole.size(partition_dim))
+        pieces = [whole.narrow(partition_dim, held.start, len(held)) for held in ranges]
+        for destination, piece in zip(weight.detach().chunk(stride, partition_dim), pieces, strict=True):
             destination.copy_(piece.detach())
     return whole.detach() if return_master_weight else None
 
@@ -63,7 +66,7 @@ class _SplitLayer(nn.Module):
     _built_as: tuple[int, int] | None = None
     weight: nn.Parameter
 
-    def _parameter_splits(self) -> dict[str, Split]:
+    def _parameter_splits(self) -> dict[str, LiveSplit]:
         self._check_group()
         return {
             name: _current_split(dim, self._stride)
@@ -76,12 +79,13 @@ class _SplitLayer(nn.Module):
     ) -> torch.Tensor | None:
         if stride < 1:
             raise ValueError(f"stride must be positive, not {stride}")
-        split = _current_split(self._split_dims["weight"], stride)
+        dim = self._split_dims["weight"]
+        split = _current_split(dim, stride)
         self._stride, self._built_as = stride, (split.rank, split.size)
         shape = [rows, columns]
-        shape[split.dim] = share = divide_and_check_no_remainder(shape[split.dim], split.size)
+        shape[dim] = share = divide_and_check_no_remainder(shape[dim], split.size)
         self.weight = nn.Parameter(torch.empty(shape))
-        return _initialize_affine_weight(self.weight, rows, columns, share, split.dim, init_method, stride, keep_whole)
+        return _initialize_affine_weight(self.weight, rows, columns, share, dim, init_method, stride, keep_whole)
 
     def _check_group(self) -> None:
         now = get_model_parallel_rank(), get_model_parallel_world_size()

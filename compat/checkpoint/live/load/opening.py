@@ -87,6 +87,6 @@ def _places(checkpoint: Checkpoint) -> dict[str, list[tuple[Path, int]]]:
 def _plan_of(model: LiveModel) -> dict[str, Any]:
     """The model's own layers tell how parts that it saved were split."""
     return {
-        glob.escape(name): {"dim": tensor.split.dim, "blocks": tensor.split.stride} if tensor.split else "replicated"
+        glob.escape(name): tensor.split.split._asdict() if tensor.split else "replicated"
         for name, tensor in model.named.items()
     }

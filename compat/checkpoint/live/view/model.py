@@ -16,8 +16,7 @@ from compat.checkpoint.layouts.names import EXTRA_STATE, is_within, join, leaf, 
 from compat.checkpoint.live.view import pieces, wrappers
 from compat.checkpoint.live.view.pieces import Piece
 from compat.checkpoint.plain_model import ModelParameter, PlainModel
-from compat.checkpoint.protocol import LiveShard
-from compat.checkpoint.split_protocol import Split, splits_of
+from compat.checkpoint.protocol import LiveShard, LiveSplit, is_sharded, shards_of, splits_of
 from compat.checkpoint.tensors.boxes import Shape
 
 
@@ -31,7 +30,7 @@ class LiveTensor:
     is_flattened: bool = False  # its holder is not at its place among the model's parameters
     is_hidden: bool = False  # a wrapper manages its place in the module
     is_idle: bool = False  # FSDP1 gives no gradient to a parameter on a rank that has none of it
-    split: Split | None = None
+    split: LiveSplit | None = None
     wrapper: str | None = None  # the path of the FSDP shim that owns it
     is_expert: bool = False
 
@@ -83,12 +82,12 @@ class LiveModel:
         return PlainModel(parameters, buffers, [*self.named, *self.stateful], groups, group_settings, must_match=False)
 
     def _note_wrapper(self, path: str, module: Any) -> None:
-        if hasattr(type(module), "_live_shards"):
-            for shard in module._live_shards(path):
+        if is_sharded(module):
+            for shard in shards_of(module, path):
                 self._note_shard(path, shard)
         elif is_fsdp1(module):
             self._note_fsdp1(path, module)
-        elif hasattr(type(module), "unflatten_params") and not vars(module).get("_is_inside_fsdp"):
+        elif hasattr(type(module), "unflatten_params") and not all(map(self.held_by, module.flat_params)):
             self._note_flattened(path, module)
 
     def _hide(self, holder: torch.Tensor, members: list[tuple[LiveTensor, list[str]]]) -> None:
@@ -191,8 +190,9 @@ def _require_dense(name: str, tensor: torch.Tensor) -> None:
         raise UnsupportedError(f"{name} is not a dense tensor", advice="Make it dense, or a non-persistent buffer.")
 
 
-def _widen(tensor: LiveTensor, split: Split) -> None:
-    """So far the tensor stands for one model-parallel rank's part."""
-    shape = tuple(size * split.size if dim == split.dim else size for dim, size in enumerate(tensor.shape))
-    held = [split.ranges(size) if dim == split.dim else [range(size)] for dim, size in enumerate(shape)]
-    tensor.shape, tensor.pieces, tensor.split = shape, pieces.widened(tensor.pieces, held), split
+def _widen(tensor: LiveTensor, place: LiveSplit) -> None:
+    """Make a tensor that stands for one model-parallel rank's part stand for the whole."""
+    split_dim = place.split.dim
+    shape = tuple(size * place.size if dim == split_dim else size for dim, size in enumerate(tensor.shape))
+    held = [place.ranges(size) if dim == split_dim else [range(size)] for dim, size in enumerate(shape)]
+    tensor.shape, tensor.pieces, tensor.split = shape, pieces.widened(tensor.pieces, held), place

@@ -15,8 +15,8 @@ from compat.checkpoint import protocol
 from compat.checkpoint.errors import CheckpointError, UnsupportedError
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.names import join
+from compat.checkpoint.protocol import splits_of
 from compat.checkpoint.ranks.team import Team
-from compat.checkpoint.split_protocol import splits_of
 
 _WRAPPER_CHILDREN = {*names.WRAPPER_CHILDREN, *WRAPPER_CHILDREN}
 _FAIRSCALE_SHARDS = {
@@ -73,17 +73,24 @@ def team_of(model: nn.Module, optimizer: Any, process_group: dist.ProcessGroup |
     return Team([process_group], device)
 
 
+def _fairscale_classes(kind: type) -> set[str]:
+    """The names of real fairscale's classes that a class is, or derives from."""
+    return {base.__name__ for base in kind.__mro__ if base.__module__.startswith("fairscale.")}
+
+
 def _refuse_fairscale(parts: list[Any]) -> None:
-    """Its own classes do not describe their shards, which would then pass for whole tensors."""
-    for cls in {cls for kind in set(map(type, parts)) for cls in kind.__mro__}:
-        if cls.__name__ in _FAIRSCALE_SHARDS and cls.__module__.startswith("fairscale."):
-            raise UnsupportedError(f"this {cls.__name__} is fairscale's own", advice="Import it from compat instead.")
+    """Refuse fairscale's own sharded classes. They do not describe their shards, which would pass for whole tensors."""
+    for kind in set(map(type, parts)):
+        if sharded := _fairscale_classes(kind) & _FAIRSCALE_SHARDS:
+            raise UnsupportedError(f"this {min(sharded)} is fairscale's own", advice="Import it from compat instead.")
 
 
 def _replicating_group(module: nn.Module) -> Any:
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return module.process_group
-    return vars(module).get("_process_group") if "_sharded_optimizers" in vars(module) else None  # ShardedDataParallel
+    if "ShardedDataParallel" in _fairscale_classes(type(module)):  # it holds whole weights, so it need not be ours
+        return vars(module).get("_process_group")
+    return protocol.replica_group_of(module)
 
 
 def _groups(model: nn.Module) -> Iterator[Any]:
