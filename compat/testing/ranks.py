@@ -1,5 +1,6 @@
 """Run a function on real ranks, with a deadline."""
 
+import contextlib
 import faulthandler
 import importlib
 import multiprocessing
@@ -18,14 +19,17 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+import cloudpickle  # type: ignore[import-untyped]
 import torch
 import torch.distributed as dist
 
+from compat._torch.accelerator import hide_accelerator
 from compat.testing import _processes
 
 _T = TypeVar("_T")
 
 _SLOW_TO_IMPORT = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.optim")  # forks inherit them
+_PICKLING_ERRORS = (AttributeError, TypeError, pickle.PicklingError)
 _SECONDS_BETWEEN_LOOKS = 0.01
 _SECONDS_TO_DUMP_STACKS = 0.5
 _SECONDS_TO_NOTICE_A_DEATH = 0.1  # a dying rank's peers can report the lost connection first
@@ -50,17 +54,26 @@ def run_ranks(
     The first failure is raised with its rank's traceback. After `timeout` seconds the error shows where each rank was.
     A rank that skips the test skips it here. However the call ends, the ranks and their own children end with it.
 
-    Ranks are forked, so `function` may be a closure. It must be picklable outside Linux, with an accelerator, and when
-    the caller has a process group of its own.
+    With the default backend these are CPU ranks, which report that the machine has no accelerator. To use gloo with a
+    GPU, name the devices: `backend="cpu:gloo,cuda:gloo"`.
+
+    `function` may be a closure. Ranks are forked where that is safe. They are spawned outside Linux, with an
+    accelerator, and when the caller has a process group of its own; what `function` refers to must then be picklable.
     """
     __tracebackhide__ = True
     if world_size < 1:
         raise ValueError(f"world_size must be at least 1, not {world_size}")
-    context = _context_for(function)
     with tempfile.TemporaryDirectory(prefix="compat-ranks-") as scratch:
         folder = Path(scratch)
+        context: Any = multiprocessing.get_context("fork" if _can_fork() else "spawn")
+        work: Callable[[int], _T] | Path = function
+        if context.get_start_method() == "fork":
+            _import_for_all_ranks()
+        else:
+            work = folder / "function"
+            work.write_bytes(_pickled(function))
         processes = [
-            context.Process(target=_rank_main, args=(function, rank, world_size, backend, folder, os.getpid()))
+            context.Process(target=_rank_main, args=(work, rank, world_size, backend, folder, os.getpid()))
             for rank in range(world_size)
         ]
         starter = _Starter(processes)
@@ -75,21 +88,28 @@ def run_ranks(
         return [torch.load(folder / f"{rank}.result", weights_only=False) for rank in range(world_size)]
 
 
-def _context_for(function: Callable[[int], object]) -> Any:
-    if sys.platform == "linux" and not torch.accelerator.is_available() and not dist.is_initialized():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of what torch deprecates and still uses
-            for name in _SLOW_TO_IMPORT:
-                importlib.import_module(name)
-        return multiprocessing.get_context("fork")
+def _can_fork() -> bool:
+    return sys.platform == "linux" and not torch.accelerator.is_available() and not dist.is_initialized()
+
+
+def _import_for_all_ranks() -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of what torch deprecates and still uses
+        for name in _SLOW_TO_IMPORT:
+            importlib.import_module(name)
+
+
+def _pickled(function: Callable[[int], object]) -> bytes:
+    # By name where it has one: cloudpickle copies a script's function with its globals, which may not be picklable.
+    with contextlib.suppress(*_PICKLING_ERRORS):
+        return pickle.dumps(function)
     try:
-        pickle.dumps(function)
-    except (AttributeError, TypeError, pickle.PicklingError) as error:
+        return cloudpickle.dumps(function)
+    except _PICKLING_ERRORS as error:
         raise TypeError(
-            f"Ranks cannot be forked here, so what they run must be picklable ({error}). "
-            "Define it at the top of a module, and bind arguments with functools.partial."
+            f"Ranks cannot be forked here, so what their function refers to must be picklable ({error}). "
+            "Create such objects inside the function."
         ) from error
-    return multiprocessing.get_context("spawn")
 
 
 class _Starter(threading.Thread):
@@ -122,7 +142,7 @@ class _Starter(threading.Thread):
 
 
 def _rank_main(
-    function: Callable[[int], object], rank: int, world_size: int, backend: str, folder: Path, parent: int
+    work: Callable[[int], object] | Path, rank: int, world_size: int, backend: str, folder: Path, parent: int
 ) -> NoReturn:
     try:
         _processes.lead_family(parent)
@@ -132,7 +152,10 @@ def _rank_main(
         torch.set_num_threads(1)  # the ranks share the cores
         size = str(world_size)
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-        if backend == "nccl":
+        function = pickle.loads(work.read_bytes()) if isinstance(work, Path) else work
+        if backend == "gloo":
+            hide_accelerator()
+        elif backend == "nccl":
             torch.cuda.set_device(rank)
         dist.init_process_group(backend, init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
         torch.save(function(rank), folder / f"{rank}.result")

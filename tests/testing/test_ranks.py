@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from compat.testing import RankError, run_ranks
+from compat.testing import RankError, ranks, run_ranks
 
 
 def add_up(rank):
@@ -54,8 +55,9 @@ def test_a_dead_rank_is_named():
 
 
 def test_a_hang_shows_where_each_rank_was():
+    seconds = 3 if ranks._can_fork() else 40  # spawned ranks must import torch before they can hang
     with pytest.raises(RankError, match=r"(?s)rank 0 was at.*wait_for_nobody.*rank 1 had returned"):
-        run_ranks(wait_for_nobody, 2, timeout=3)
+        run_ranks(wait_for_nobody, 2, timeout=seconds)
     assert not multiprocessing.active_children()
 
 
@@ -113,11 +115,12 @@ def test_ranks_work_after_the_caller_has_used_threads_and_autograd():
 
 def test_a_caller_with_a_process_group_gets_spawned_ranks():
     def nest(rank):
-        with pytest.raises(TypeError, match="top of a module"):
-            run_ranks(lambda rank: rank, 1)
-        return run_ranks(add_up, 1)
+        lock, offset = threading.Lock(), torch.tensor(10)
+        with pytest.raises(TypeError, match=r"must be picklable.*lock"):
+            run_ranks(lambda rank: lock.locked(), 1)
+        return run_ranks(lambda rank: add_up(rank)[1] + offset.item(), 1)
 
-    assert run_ranks(nest, 1) == [[(0, 1)]]
+    assert run_ranks(nest, 1) == [[11]]
 
 
 def start_children(folder, rank):
