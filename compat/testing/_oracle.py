@@ -44,6 +44,8 @@ def prepared_fairscale() -> ModuleType:
     _around(fsdp, "gather_full_optim_state_dict", _sparing_the_optimizer)
     _around(fsdp, "forward", _gathering_after_no_grad)
     _around(fairscale.optim.OSS, "add_param_group", _refusing_to_move_parameters)
+    for layer in (fairscale.nn.model_parallel.ColumnParallelLinear, fairscale.nn.model_parallel.RowParallelLinear):
+        _around(layer, "__init__", _noting_the_stride)
     if dist.get_backend() != "nccl":
         fairscale_on_cpu.install()
     if not torch.cuda.is_available():
@@ -62,7 +64,7 @@ def _around(owner: type, name: str, replacement: Callable[..., Any]) -> None:
 
 
 def _without_buckets(construct: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """The buckets train wrongly under `zero_grad(set_to_none=True)`."""
+    """Build ShardedDataParallel without buckets, which train wrongly under `zero_grad(set_to_none=True)`."""
     call = inspect.signature(construct).bind(*args, **kwargs)
     call.apply_defaults()
     if call.arguments["reduce_buffer_size"] > 0:
@@ -71,7 +73,7 @@ def _without_buckets(construct: Callable[..., None], *args: Any, **kwargs: Any) 
 
 
 def _sparing_the_optimizer(gather: Callable[..., Any], model: Any, optim: Any, **options: Any) -> Any:
-    """Gathering turns the live `step` into a float, on which the next step raises."""
+    """Gather the state and restore the optimizer, whose `step` would be a float on which the next step raises."""
     before = {parameter: dict(entry) for parameter, entry in optim.state.items()}
     gathered = gather(model, optim, **options)
     optim.state.update(before)
@@ -79,7 +81,7 @@ def _sparing_the_optimizer(gather: Callable[..., Any], model: Any, optim: Any, *
 
 
 def _gathering_after_no_grad(forward: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """No backward pass frees what a `no_grad` pass has gathered, and fairscale would miss writes to the shards."""
+    """Gather again after a `no_grad` pass. fairscale keeps what that gathered, and misses writes to the shards."""
     if getattr(wrapper, "_ran_without_grad", False) and wrapper.training_state.name == "IDLE":
         wrapper.has_full_params = False
     wrapper._ran_without_grad = not torch.is_grad_enabled()
@@ -98,8 +100,14 @@ def _refusing_to_move_parameters(add: Callable[..., None], optimizer: Any, param
             )
 
 
+def _noting_the_stride(construct: Callable[..., None], layer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Build a model-parallel layer and keep its stride, which fairscale forgets and joining its parts needs."""
+    construct(layer, *args, **kwargs)
+    layer._noted_stride = inspect.signature(construct).bind(layer, *args, **kwargs).arguments.get("stride", 1)
+
+
 def _scale_on_cpu(scalers: Any) -> None:
-    """Without CUDA fairscale's scalers turn themselves off, and compat's do not."""
+    """Keep fairscale's scalers on. Without CUDA they turn themselves off, and compat's do not."""
 
     def construct(original: Callable[..., None], scaler: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(scaler, scalers.GradScaler | scalers.ShardedGradScaler):

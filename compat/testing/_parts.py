@@ -21,8 +21,8 @@ _KINDS = {
 }
 
 
-def find_parts(built: Any) -> dict[str, Any]:
-    """Each part under its key or attribute, or else under its kind: `model`, `model_2`."""
+def find_parts(built: Any, builder: str = "build") -> dict[str, Any]:
+    """The parts of what `builder` returned, each under its key or attribute, or else its kind: `model`, `model_2`."""
     found = list(_walk(built, "", set()))
     models = [part for _, part in found if isinstance(part, nn.Module)]
     inner = {id(module) for model in models for module in model.modules() if module is not model}
@@ -32,9 +32,21 @@ def find_parts(built: Any) -> dict[str, Any]:
             name = name or next((kind for kind, cls in _KINDS.items() if isinstance(part, cls)), type(part).__name__)
             counts[name] += 1
             parts[name if counts[name] == 1 else f"{name}_{counts[name]}"] = part
-    if not models or not any(isinstance(part, Optimizer) for part in parts.values()):
-        raise ValueError("`build` must return at least one model and one optimizer, as in `return model, optimizer`.")
+    if not models or not optimizers_in(parts):
+        raise ValueError(f"`{builder}` must return at least one model and one optimizer: `return model, optimizer`.")
     return parts
+
+
+def models_in(parts: dict[str, Any]) -> dict[str, nn.Module]:
+    return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+
+
+def optimizers_in(parts: dict[str, Any]) -> dict[str, Optimizer]:
+    return {name: part for name, part in parts.items() if isinstance(part, Optimizer)}
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _walk(value: Any, name: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -59,15 +71,20 @@ def _members(value: Any) -> list[tuple[str, Any]]:
 
 
 def require_built_from(library: str, parts: dict[str, Any]) -> None:
-    """A `build` that imports one library for itself would compare that library with itself."""
+    """Refuse a `build` that imports one library for itself, which would compare that library with itself."""
     other = "compat" if library == "fairscale" else "fairscale"
-    for part in parts.values():
-        for member in part.modules() if isinstance(part, nn.Module) else [part]:
-            if cls := next((c for c in type(member).__mro__ if c.__module__.partition(".")[0] == other), None):
-                raise ValueError(
-                    f"`build` was given {library}, and used {other}'s {cls.__name__}. "
-                    "Take each class from its argument, as in `library.optim.OSS`."
-                )
+    if cls := class_from(other, parts):
+        raise ValueError(
+            f"`build` was given {library}, and used {other}'s {cls.__name__}. "
+            "Take each class from its argument, as in `library.optim.OSS`."
+        )
+
+
+def class_from(package: str, parts: dict[str, Any]) -> type | None:
+    """The first class of `package` that a part, or a module inside one, is an instance of."""
+    members = [*parts.values(), *(module for model in models_in(parts).values() for module in model.modules())]
+    classes = (cls for member in members for cls in type(member).__mro__)
+    return next((cls for cls in classes if f"{cls.__module__}.".startswith(f"{package}.")), None)
 
 
 def is_fsdp(part: Any) -> bool:
@@ -79,7 +96,7 @@ def is_sharded_optimizer(part: Any) -> bool:
 
 
 def local_state(part: Any) -> Any:
-    """What this rank holds."""
+    """The state of a part as this rank holds it, which for FSDP is its shards."""
     if isinstance(part, torch.Generator):
         return part.get_state()
     return part.local_state_dict() if is_fsdp(part) else part.state_dict()
@@ -87,15 +104,16 @@ def local_state(part: Any) -> Any:
 
 def save_parts(parts: dict[str, Any], folder: Path) -> None:
     saved = {name: _consolidated(p) if is_sharded_optimizer(p) else local_state(p) for name, p in parts.items()}
-    loose = [parameter.detach() for parameter in _outside_models(parts)]
-    torch.save({"parts": saved, "outside_models": loose}, _own_file(folder))
+    loose = [parameter.detach() for parameter in outside_models(parts)]
+    metadata = {name: part.local_metadata_dict() for name, part in parts.items() if is_fsdp(part)}
+    torch.save({"parts": saved, "outside_models": loose, "metadata": metadata}, _file_of(dist.get_rank(), folder))
 
 
-def _outside_models(parts: dict[str, Any]) -> list[torch.Tensor]:
-    """What only an optimizer holds, such as a temperature or a master copy."""
-    inside = {p for part in parts.values() if isinstance(part, nn.Module) for p in part.parameters()}
-    groups = [group for part in parts.values() if isinstance(part, Optimizer) for group in part.param_groups]
-    return [parameter for group in groups for parameter in group["params"] if parameter not in inside]
+def outside_models(parts: dict[str, Any]) -> list[torch.Tensor]:
+    """The parameters that only an optimizer holds, such as a temperature or a master copy."""
+    inside = {parameter for model in models_in(parts).values() for parameter in model.parameters()}
+    trained = [parameter for optimizer in optimizers_in(parts).values() for parameter in parameters_of(optimizer)]
+    return [parameter for parameter in trained if parameter not in inside]
 
 
 def _consolidated(optimizer: Any) -> Any:
@@ -107,19 +125,27 @@ def _consolidated(optimizer: Any) -> Any:
 
 
 def load_parts(parts: dict[str, Any], folder: Path) -> None:
-    # A scheduler's state may hold any object. The file is from this test, or from its own recording.
-    content = torch.load(_own_file(folder), map_location="cpu", weights_only=False)
-    for parameter, value in zip(_outside_models(parts), content["outside_models"], strict=True):
+    content = saved_by(dist.get_rank(), folder)
+    for parameter, value in zip(outside_models(parts), content["outside_models"], strict=True):
         parameter.detach().copy_(value)
-    saved = content["parts"]
     for name, part in parts.items():
-        if isinstance(part, torch.Generator):
-            part.set_state(saved[name])
-        elif is_fsdp(part):
-            part.load_local_state_dict(saved[name])
-        else:
-            part.load_state_dict(saved[name])
+        set_local_state(part, content["parts"][name])
 
 
-def _own_file(folder: Path) -> Path:
-    return folder / f"rank{dist.get_rank()}.pt"
+def set_local_state(part: Any, state: Any) -> None:
+    if isinstance(part, torch.Generator):
+        part.set_state(state)
+    elif is_fsdp(part):
+        part.load_local_state_dict(state)
+    else:
+        part.load_state_dict(state)
+
+
+def saved_by(rank: int, folder: Path) -> dict[str, Any]:
+    """The content of the file that `save_parts` wrote on a rank. Early recordings have no "metadata" in it."""
+    # A scheduler's state may hold any object. The file is from this test, or from its own recording.
+    return torch.load(_file_of(rank, folder), map_location="cpu", weights_only=False)
+
+
+def _file_of(rank: int, folder: Path) -> Path:
+    return folder / f"rank{rank}.pt"

@@ -12,7 +12,7 @@ from compat.testing._snapshots import Snapshot
 
 _FORMAT = "compat.testing recording"
 _VERSION = 1
-_RECORD_AGAIN = "Delete it, and run the test with fairscale installed to record it again."
+RECORD_AGAIN = "Delete it, and run the test with fairscale installed to record it again."
 
 
 class Recording(NamedTuple):
@@ -55,7 +55,7 @@ def read_recording(path: Path, settings: dict[str, int | bool]) -> Recording:
         raise ValueError(f"{path} is a recording of version {content['version']!r}. Upgrade compat to read it.")
     recording = Recording(*(content[field] for field in Recording._fields))
     if any(name.is_absolute() or ".." in name.parts for name in map(PurePosixPath, recording.files)):
-        raise ValueError(f"{path} names files outside its own folder. {_RECORD_AGAIN}")
+        raise ValueError(f"{path} names files outside its own folder. {RECORD_AGAIN}")
     if changed := [f"{key}={value}" for key, value in recording.settings.items() if settings.get(key) != value]:
-        raise ValueError(f"{path} was recorded with {', '.join(changed)}, and this test differs. {_RECORD_AGAIN}")
+        raise ValueError(f"{path} was recorded with {', '.join(changed)}, and this test differs. {RECORD_AGAIN}")
     return recording

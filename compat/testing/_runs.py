@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from compat.testing import _oracle, _parts
+from compat.testing._layouts import layout_of
 from compat.testing._snapshots import Snapshot, take_snapshot
 
 
@@ -28,10 +29,9 @@ class Training:
 def run(training: Training, library: str, folder: Path, is_resuming: bool, rank: int) -> list[Snapshot]:
     """The state before the first step that is run, and after each. A run that is not resuming saves to `folder`."""
     module = _oracle.prepared_fairscale() if library == "fairscale" else importlib.import_module(library)
-    _seed(0)
+    seed_for_building()
     built = training.build(module)
-    arguments = built if isinstance(built, tuple) else (built,)
-    parts = _parts.find_parts(built)
+    arguments, parts = arguments_from(built), _parts.find_parts(built)
     _parts.require_built_from(library, parts)
     if is_resuming and training.load is not None:
         training.load(*arguments, folder)
@@ -44,9 +44,25 @@ def run(training: Training, library: str, folder: Path, is_resuming: bool, rank:
                 training.save(*arguments, folder)
             else:
                 _parts.save_parts(parts, folder)
-        _seed(1 + index * dist.get_world_size() + rank)
+        seed_for_step(index, rank)
         snapshots.append(take_snapshot(parts, training.step(*arguments, index)))
-    return snapshots
+    if library != "fairscale":
+        return snapshots
+    layouts = {name: layout_of(model) for name, model in _parts.models_in(parts).items()}
+    return [{**snapshot, "layouts": layouts} for snapshot in snapshots]
+
+
+def arguments_from(built: Any) -> tuple[Any, ...]:
+    """The leading arguments of the user's `step`, `save` and `load`."""
+    return built if isinstance(built, tuple) else (built,)
+
+
+def seed_for_building() -> None:
+    _seed(0)
+
+
+def seed_for_step(index: int, rank: int) -> None:
+    _seed(1 + index * dist.get_world_size() + rank)
 
 
 def _seed(seed: int) -> None:

@@ -1,4 +1,4 @@
-"""What both assertions share: their tolerance, and the form of a failure."""
+"""The tolerance and the form of a failure, which both assertions share."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _MOST_LINES = 30
 
 
 def tolerance_of(atol: float, rtol: float) -> Tolerance | None:
-    """None stands for equal bits."""
+    """The tolerance that the options ask for, or None where the bits must be equal."""
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise ValueError(f"atol and rtol must be finite and not negative, not {atol} and {rtol}")
     return Tolerance(atol, rtol) if atol or rtol else None

@@ -1,0 +1,106 @@
+"""Resume the native parts from the files that `save_parts` wrote on fairscale, with `compat.checkpoint.load`.
+
+Those files hold all parts of a run, and `load` takes one model and one optimizer. So each such pair is copied into
+files of its own, with its shards and its optimizer state as fairscale saved them.
+"""
+
+import glob
+import tempfile
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from compat.checkpoint import load
+from compat.checkpoint.layouts.names import join
+from compat.testing import _parts
+from compat.testing._layouts import Layout
+from compat.testing._native.names import Renaming
+from compat.testing._snapshots import Snapshot
+
+
+class Resumption:
+    """`snapshots` has one of each of fairscale's ranks, and `renamings` the way to the native names of each model."""
+
+    def __init__(
+        self, parts: dict[str, Any], folder: Path, snapshots: list[Snapshot], renamings: dict[str, Renaming]
+    ) -> None:
+        self._parts, self._snapshots, self._renamings = parts, snapshots, renamings
+        self._saved = [_parts.saved_by(rank, folder) for rank in range(len(snapshots))]
+
+    def load(self, trains: dict[str, list[str]]) -> None:
+        """Load all parts. `trains` names the models of each optimizer."""
+        for optimizer, models in trains.items():
+            self._load_together(models, optimizer)
+        trained = {model for models in trains.values() for model in models}
+        for name, part in self._parts.items():
+            if isinstance(part, nn.Module):
+                if name not in trained and part.state_dict():
+                    self._load_together([name], None)
+            elif not isinstance(part, Optimizer):
+                _parts.set_local_state(part, self._saved[dist.get_rank()]["parts"][name])
+
+    def _load_together(self, models: list[str], optimizer: str | None) -> None:
+        live = None if optimizer is None else self._parts[optimizer]
+        trained = set() if live is None else set(_parts.parameters_of(live))
+        loose = {str(number): p for number, p in enumerate(_parts.outside_models(self._parts)) if p in trained}
+        if len(models) == 1 and not loose:
+            target, prefixes = self._parts[models[0]], {models[0]: ""}
+        else:
+            target = nn.ModuleList([*(self._parts[model] for model in models), nn.ParameterDict(loose)])
+            prefixes = {model: str(number) for number, model in enumerate(models)}
+        options: dict[str, Any] = {"key": "model", "tensor_parallel": self._plan(prefixes)}
+        with tempfile.TemporaryDirectory(prefix="fairscale-files-") as scratch:
+            for file, rank in self._files(models).items():
+                saved = self._saved[rank]
+                content = self._model_content(saved, prefixes)
+                content["model"].update({f"{len(models)}.{key}": saved["outside_models"][int(key)] for key in loose})
+                if optimizer is not None:
+                    content["optimizer"] = saved["parts"][optimizer]
+                torch.save(content, Path(scratch, file))
+            load(scratch, target, live, **options)
+
+    def _model_content(self, saved: dict[str, Any], prefixes: dict[str, str]) -> dict[str, Any]:
+        """One rank's state dict and shard metadata, as if the models were children of one module."""
+        state: Any = OrderedDict()
+        state._metadata = OrderedDict({"": {}})  # its keys show the wrapping
+        metadata: dict[str, list[Any]] = {"param_metadata": [], "buffer_names": []}
+        for model, prefix in prefixes.items():
+            own = saved["parts"][model]
+            state.update({join(prefix, self._renamings[model](key)): value for key, value in own.items()})
+            state._metadata.update({join(prefix, path): entry for path, entry in getattr(own, "_metadata", {}).items()})
+            if described := saved.get("metadata", {}).get(model):
+                metadata["buffer_names"] += [join(prefix, name) for name in described["buffer_names"]]
+                for wrapper in described["param_metadata"]:
+                    metadata["param_metadata"].append({**wrapper, "fsdp_path": join(prefix, wrapper["fsdp_path"])})
+        return {"model": state, "metadata": metadata} if metadata["param_metadata"] else {"model": state}
+
+    def _files(self, models: list[str]) -> dict[str, int]:
+        """The ranks whose files make up one copy of the models, by file names that tell `load` their places."""
+        if "layouts" not in self._snapshots[0]:
+            return {f"shard{rank}.pt": rank for rank in range(len(self._snapshots))}
+        splits = [split for layout in self._layouts(models, 0) for split in layout["split"].values()]
+        files = {}
+        for part, first in enumerate(splits[0]["ranks"] if splits else [0]):
+            groups = [own["ranks"] for layout in self._layouts(models, first) for own in layout["sharded"].values()]
+            holders: list[int] = max(groups, key=len, default=[first])
+            for shard, rank in enumerate(holders):
+                files[f"model_part-{part}-shard{shard}.pt" if splits else f"shard{shard}.pt"] = rank
+        return files
+
+    def _plan(self, prefixes: dict[str, str]) -> dict[str, Any] | None:
+        """The plan that merges the model-parallel parts, if there are any."""
+        plan: dict[str, Any] = {}
+        for model, layout in self._snapshots[0].get("layouts", {}).items():
+            if model in prefixes:
+                for name, split in layout["split"].items():
+                    pattern = glob.escape(join(prefixes[model], self._renamings[model](name)))
+                    plan[pattern] = {"dim": split["dim"], "blocks": split["blocks"]}
+        return {**plan, "*": "replicated"} if plan else None
+
+    def _layouts(self, models: list[str], rank: int) -> list[Layout]:
+        return [self._snapshots[rank]["layouts"][model] for model in models]
