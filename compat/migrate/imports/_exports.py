@@ -20,14 +20,17 @@ def modules_asked_for_fairscale(path: Path, names: Names) -> Iterator[str]:
         if isinstance(node, ast.ImportFrom) and any(alias.name == "fairscale" for alias in node.names):
             yield node.module.rpartition(".")[2] if node.module else _absolute(path).parents[: node.level][-1].name
         elif isinstance(node, ast.Attribute) and node.attr == "fairscale":
-            owner = node.value
-            dotted = names.defined_name(owner) if isinstance(owner, ast.Name) else getattr(owner, "attr", "")
-            yield dotted.rpartition(".")[2]
+            yield _last_name(node.value, names)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             if match := _PATH_IN_STRING.fullmatch(node.value):
                 yield match[1]
         elif has_star and isinstance(node, ast.Name) and node.id == "fairscale" and not names.is_bound(node):
             yield _ANY_MODULE  # a star passes on what other stars brought
+
+
+def _last_name(module: ast.expr, names: Names) -> str:
+    dotted = names.defined_name(module) if isinstance(module, ast.Name) else getattr(module, "attr", "")
+    return dotted.rpartition(".")[2]
 
 
 def must_keep_name(path: Path, asked: set[str]) -> bool:

@@ -6,14 +6,38 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import compat
-from compat.migrate.imports._mentions import is_searched_as_text
+from compat.checkpoint.errors import printable
+from compat.migrate.imports._source import interpreter_line
+from compat.migrate.imports._texts import is_searched_as_text
 
 _FOREIGN_FOLDERS = ("__pycache__", "dist-packages", "node_modules", "site-packages")
 _ENVIRONMENT_MARKERS = ("conda-meta", "pyvenv.cfg")
+_CI_FOLDERS = {
+    ".actions",
+    ".azure",
+    ".azure-pipelines",
+    ".binder",
+    ".buildkite",
+    ".ci",
+    ".circleci",
+    ".devcontainer",
+    ".docker",
+    ".forgejo",
+    ".gitea",
+    ".github",
+    ".gitlab",
+    ".jenkins",
+    ".semaphore",
+    ".travis",
+    ".woodpecker",
+}
 
 
 def find_files(root: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
-    """Hidden folders, installed packages and links to folders are entered only when they are the root."""
+    """The files to read. Hidden folders, installed packages and links to folders are entered only as the root.
+
+    The hidden folders of CI services are entered too, for all but their Python files.
+    """
     if not root.is_dir():
         yield root
         return
@@ -21,31 +45,31 @@ def find_files(root: Path, on_error: Callable[[OSError], None]) -> Iterator[Path
         if is_copy_of_fairscale(Path(folder)):
             subfolders[:], files = [], ["__init__.py"]  # it stands for the whole folder
         subfolders[:] = sorted(name for name in subfolders if not _is_foreign(Path(folder, name)))
-        for path in (Path(folder, name) for name in sorted(files)):
-            if os.path.isfile(path) and (is_python(path) or is_searched_as_text(path)):
-                yield path
+        is_hidden = not _CI_FOLDERS.isdisjoint(Path(folder).relative_to(root).parts)
+        paths = (Path(folder, name) for name in sorted(files))
+        yield from (path for path in paths if _is_read(path, is_hidden=is_hidden))
+
+
+def _is_read(path: Path, *, is_hidden: bool) -> bool:
+    if not os.path.isfile(path):
+        return False
+    return not is_hidden if is_python(path) else is_searched_as_text(path)
 
 
 def _is_foreign(folder: Path) -> bool:
     is_environment = any(os.path.exists(folder / marker) for marker in _ENVIRONMENT_MARKERS)
-    return folder.name.startswith(".") or folder.name in _FOREIGN_FOLDERS or is_environment
+    is_hidden = folder.name.startswith(".") and folder.name not in _CI_FOLDERS
+    return is_hidden or folder.name in _FOREIGN_FOLDERS or is_environment
 
 
 def is_copy_of_fairscale(folder: Path) -> bool:
-    """Some projects, such as VISSL, ship one."""
+    """Whether a folder is fairscale itself, which some projects, such as VISSL, ship."""
     parts = ("__init__.py", "nn/data_parallel", "optim/oss.py")
     return os.path.abspath(folder).endswith(f"{os.sep}fairscale") and all(os.path.exists(folder / p) for p in parts)
 
 
 def is_python(path: Path) -> bool:
-    if path.suffix:
-        return path.suffix in (".py", ".pyi", ".pyw")
-    try:
-        with path.open("rb") as file:
-            first_line = file.readline(200)
-    except OSError:
-        return False
-    return first_line.startswith(b"#!") and b"python" in first_line
+    return path.suffix in (".py", ".pyi", ".pyw") or b"python" in interpreter_line(path)
 
 
 def hiding_module(path: Path, root: Path, *, is_script: bool) -> Path | None:
@@ -69,7 +93,7 @@ def own_compat(folder: Path) -> Path | None:
 def why_not_writable(path: Path, roots: list[Path]) -> str | None:
     target = path.resolve()
     if not any(target.is_relative_to(root.resolve()) for root in roots):
-        return f"It links to {target}, outside the given paths. Name that file too."
+        return f"It links to {printable(target)}, outside the given paths. Name that file too."
     # The mode is the owner's wish, which holds for root as well.
     if not (target.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH) and os.access(target, os.W_OK)):
         return "It is read-only. Make it writable and run again."
@@ -77,7 +101,7 @@ def why_not_writable(path: Path, roots: list[Path]) -> str | None:
 
 
 def overwrite(path: Path, old: bytes, new: bytes) -> None:
-    """In place, which keeps links, owner and permissions."""
+    """Change a file in place, which keeps its links, owner and permissions."""
     try:
         with path.open("ab") as file:  # a full disk must show before any old byte is lost
             file.write(new[len(old) :])

@@ -22,18 +22,22 @@ def imports_from_fairscale(node: ast.ImportFrom) -> bool:
 
 
 def within_package(dotted: str) -> str:
-    """The form that the tables use."""
+    """A dotted path without its leading `fairscale`, as the tables have it."""
     return dotted.partition(".")[2]
 
 
 @dataclass(eq=False)
 class Scope:
+    """A module, class, function or comprehension, with the nodes that bind each name in it."""
+
     node: ast.AST
     parent: "Scope | None"
     binders: dict[str, list[ast.AST]] = field(default_factory=dict)
 
 
 class Names:
+    """The nodes of one file, with their parents and scopes."""
+
     def __init__(self, tree: ast.Module) -> None:
         self.module = Scope(tree, None)
         self.scope_of: dict[ast.AST, Scope] = {}
@@ -88,11 +92,17 @@ class Names:
         return [node for node in namesakes if isinstance(node.ctx, ast.Load) and binder in self._visible_binders(node)]
 
     def defined_name(self, name: ast.Name) -> str:
-        """`a` for the `b` of `from module import a as b`."""
+        """The name before an import changed it: `a` for the `b` of `from module import a as b`."""
         return next((binder.name for binder in self._visible_binders(name) if isinstance(binder, ast.alias)), name.id)
 
+    def called_name(self, node: ast.AST | None) -> str:
+        """The last part of the name of the function that a node calls. It is empty if the node is no call."""
+        if not isinstance(node, ast.Call):
+            return ""
+        return self.defined_name(node.func) if isinstance(node.func, ast.Name) else getattr(node.func, "attr", "")
+
     def _in_force(self, binders: list[ast.AST], name: ast.Name) -> list[ast.AST]:
-        """A binding that always runs ends those above it, and does not reach the lines above it."""
+        """The binders that can reach a use. One that always runs ends those above it, and reaches no line above it."""
         first, last = 0, sys.maxsize
         for binder in binders:
             scope = self.scope_of[binder]
@@ -137,11 +147,13 @@ def _children(node: ast.AST, scope: Scope) -> Iterator[tuple[ast.AST, Scope]]:
     opens_scope = isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef))
     inner = Scope(node, scope) if opens_scope else scope
     for name, value in ast.iter_fields(node):
-        is_outside = name in ("decorator_list", "bases", "keywords", "returns")
-        is_default = isinstance(node, ast.arguments) and name.endswith("defaults")
+        if isinstance(node, ast.arguments) and name.endswith("defaults"):
+            own = scope.parent or scope
+        else:
+            own = scope if name in ("decorator_list", "bases", "keywords", "returns") else inner
         for child in value if isinstance(value, list) else [value]:
             if isinstance(child, ast.AST):
-                yield child, (scope.parent or scope) if is_default else scope if is_outside else inner
+                yield child, own
 
 
 def _bound_by(node: ast.AST) -> list[str]:

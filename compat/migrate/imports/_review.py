@@ -35,22 +35,27 @@ def _explanation(path: str) -> str:
 def _missing_paths(node: ast.alias | ast.Attribute | ast.Name, names: Names) -> list[str]:
     parent = names.parent_of[node]
     if isinstance(node, ast.alias):
-        if isinstance(parent, ast.ImportFrom):
-            imported = f"{parent.module}.{node.name}".removesuffix(".*") if imports_from_fairscale(parent) else None
-        else:
-            imported = node.name
-        paths = [within_package(imported)] if imported and is_within("fairscale", imported) else []
-        return [path for path in paths if not _exists(path)]
-    if isinstance(node, ast.Name):  # an imported name is reported at its import, unless a star brought it
-        candidates = set() if names.is_bound(node) else set(map(within_package, names.origins(node)))
-    else:  # a chain is reported once, at the first link that is missing
-        owners = [path for path in map(within_package, names.origins(node.value)) if _is_module(path)]
-        candidates = {f"{owner}.{node.attr}".removeprefix(".") for owner in owners}
+        return [path for path in _imported_paths(node, parent) if not _exists(path)]
     rest = ""  # it makes the advice more exact
     while isinstance(parent, ast.Attribute):
         rest += f".{parent.attr}"
         parent = names.parent_of[parent]
-    return [path + rest for path in candidates if not _exists(path)]
+    return [path + rest for path in _used_paths(node, names) if not _exists(path)]
+
+
+def _imported_paths(alias: ast.alias, statement: ast.AST) -> list[str]:
+    if isinstance(statement, ast.ImportFrom):
+        imported = f"{statement.module}.{alias.name}".removesuffix(".*")
+        return [within_package(imported)] if imports_from_fairscale(statement) else []
+    return [within_package(alias.name)] if is_within("fairscale", alias.name) else []
+
+
+def _used_paths(node: ast.Attribute | ast.Name, names: Names) -> set[str]:
+    if isinstance(node, ast.Name):  # an imported name is reported at its import, unless a star brought it
+        return set() if names.is_bound(node) else set(map(within_package, names.origins(node)))
+    # A chain is reported once, at the first link that is missing.
+    owners = [path for path in map(within_package, names.origins(node.value)) if _is_module(path)]
+    return {f"{owner}.{node.attr}".removeprefix(".") for owner in owners}
 
 
 def _exists(path: str) -> bool:
@@ -62,7 +67,7 @@ def _exists(path: str) -> bool:
 
 @functools.cache
 def _globals_of(module: str) -> set[str]:
-    """The tables list public names in their homes. Code also imports private ones, and those that a module imports."""
+    """All names in a shim's module. Code also imports private and imported ones, which the tables do not list."""
     if module not in SHIMS:
         return set()
     source = Path(compat.__file__).parent.joinpath(*module.split(".")).with_suffix(".py")

@@ -20,16 +20,7 @@ def rewrite(source: Source, names: Names, *, keep_name: bool) -> Source | None:
     `import fairscale` becomes `import compat`, and its uses follow. Where that could change what the program means,
     it becomes `import compat as fairscale`.
     """
-    edits: list[Edit] = []
-    bare: list[ast.alias] = []
-    for node in names.nodes:
-        if isinstance(node, ast.ImportFrom) and imports_from_fairscale(node):
-            edits.append(_swap(source.offset(node) + len(_matched(_FROM, source, node))))
-        elif isinstance(node, ast.Import):
-            aliases = [alias for alias in node.names if is_within("fairscale", alias.name)]
-            edits += [_swap(source.offset(alias)) for alias in aliases if alias.asname]
-            bare += [alias for alias in aliases if not alias.asname]
-
+    edits, bare = _plain_swaps(source, names)
     if bare and not keep_name and _can_rename(names, bare):
         renames: list[ast.alias | ast.Name] = [*bare, *filter(_is_use, names.nodes)]
         renamed = source.edited([*edits, *(_swap(source.offset(node)) for node in renames)])
@@ -39,6 +30,20 @@ def rewrite(source: Source, names: Names, *, keep_name: bool) -> Source | None:
     # The rest of a dotted path can go, because compat loads submodules on first use.
     edits += [Edit(source.offset(alias), _matched(_DOTTED, source, alias), "compat as fairscale") for alias in bare]
     return source.edited(edits)
+
+
+def _plain_swaps(source: Source, names: Names) -> tuple[list[Edit], list[ast.alias]]:
+    """The edits of the imports that do not bind the name `fairscale`, and the imports that do."""
+    edits: list[Edit] = []
+    bare: list[ast.alias] = []
+    for node in names.nodes:
+        if isinstance(node, ast.ImportFrom) and imports_from_fairscale(node):
+            edits.append(_swap(source.offset(node) + len(_matched(_FROM, source, node))))
+        elif isinstance(node, ast.Import):
+            aliases = [alias for alias in node.names if is_within("fairscale", alias.name)]
+            edits += [_swap(source.offset(alias)) for alias in aliases if alias.asname]
+            bare += [alias for alias in aliases if not alias.asname]
+    return edits, bare
 
 
 def _swap(start: int) -> Edit:
@@ -85,7 +90,7 @@ def _is_compat_taken(names: Names, importing_scopes: set[Scope]) -> bool:
 
 
 def _strings_that_name_variables(names: Names) -> Iterator[str]:
-    """Those in annotations, casts and `__all__`, in what `eval` and `exec` are given, and keys of `globals()`."""
+    """The strings in annotations, casts and `__all__`, in what `eval` and `exec` get, and in keys of `globals()`."""
     for node in names.nodes:
         holders = [getattr(node, "annotation", None), getattr(node, "returns", None)]
         if isinstance(node, ast.Name) and node.id in ("__all__", "cast", "eval", "exec", *_NAMESPACES):

@@ -7,6 +7,7 @@ import re
 import tokenize
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 _LINE_END = re.compile(r"\r\n|\r|\n")  # `str.splitlines` also splits at form feeds, and Python does not
@@ -24,7 +25,7 @@ class Edit(NamedTuple):
 
 
 class Source:
-    """Raises SyntaxError for a file that this Python cannot read."""
+    """A parsed Python file. The constructor raises SyntaxError for one that this Python cannot read."""
 
     def __init__(self, data: bytes) -> None:
         self.data = data
@@ -49,7 +50,7 @@ class Source:
         return start + len(self.text[start:stop].encode()[: node.col_offset].decode(errors="ignore"))
 
     def edited(self, edits: Iterable[Edit]) -> "Source | None":
-        """None if some edit does not find its old text. The bytes between edits are copied, never encoded again."""
+        """The file after the edits, or None if one does not find its old text. No other byte is encoded again."""
         data = self.data
         for start, old, new in sorted(edits, reverse=True):
             position = len(self._mark) + len(self.text[:start].encode(self._encoding))
@@ -57,6 +58,18 @@ class Source:
                 return None
             data = data[:position] + new.encode(self._encoding) + data[position + len(old.encode(self._encoding)) :]
         return Source(data)
+
+
+def interpreter_line(path: Path) -> bytes:
+    """The `#!` line of a file without a suffix. It is empty if there is none."""
+    if path.suffix:
+        return b""
+    try:
+        with path.open("rb") as file:
+            first_line = file.readline(200)
+    except OSError:
+        return b""
+    return first_line if first_line.startswith(b"#!") else b""
 
 
 def _header(data: bytes) -> bytes:

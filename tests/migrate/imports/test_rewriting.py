@@ -1,6 +1,5 @@
 """What the import rewriter changes, and what it leaves."""
 
-import argparse
 import codecs
 import os
 import subprocess
@@ -13,26 +12,8 @@ from compat._tables import names
 from compat._tables.arguments import ARGUMENTS
 from compat._tables.fates import refused
 from compat._tables.replacements import REPLACEMENTS
-from compat.migrate import imports
 
 BEFORE, AFTER = b"from fairscale.optim import OSS\n", b"from compat.optim import OSS\n"
-
-
-@pytest.fixture
-def rewrite(tmp_path, monkeypatch, capsysbinary):
-    """Runs the command in an empty folder, after writing the given files, and returns its status and output."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(files, *words):
-        for name, content in files.items():
-            Path(name).parent.mkdir(parents=True, exist_ok=True)
-            Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-        parser = argparse.ArgumentParser()
-        imports.add_arguments(parser)
-        status = imports.run(parser.parse_args(words or ["."]))
-        return status, capsysbinary.readouterr().out.decode("latin-1")
-
-    return run
 
 
 def check_rewrite(rewrite, before, after):
@@ -259,31 +240,6 @@ def test_dynamic_imports_are_pointed_out(rewrite, code):
 
 
 @pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("requirements.txt", "torch\nfairscale  # sharding\nfairscale-compat\n# fairscale\nfairscale_extras"),
-        ("dev-requirements.in", "torch\r\nFairScale[all] >= 0.4 ; os_name == 'posix'\r\n"),
-        ("requirements/extra.txt", "torch\ngit+https://example.org/owner/fairscale.git@main"),
-        ("requirements-windows.txt", "torch\nfairscale==0.4.4\n".encode("utf-16")),
-        ("pyproject.toml", 'description = "Built on fairscale"\ndependencies = ["torch", "fairscale>0.3"]'),
-        ("setup.cfg", "install_requires =\n    fairscale\n"),
-        ("setup.py", "setup(\n  install_requires=['fairscale'])"),
-        ("environment.yml", "dependencies:\n  - fairscale=0.4.13"),
-        ("gpu.yaml", "dependencies:\n  - fairscale"),
-        ("reqs-gpu.txt", "torch\nhttps://example.org/owner/fairscale/tarball/df7db85"),
-        ("constraints.txt", "torch\nwheels/fairscale-0.4.4-py3-none-any.whl"),
-        ("conf/optim.yaml", "name: 'fairscale'\n_target_: fairscale.optim.OSS\n# _target_: fairscale.optim.Adam"),
-        ("ops.pyx", "import fairscale_extras\nimport os, numpy as np, fairscale"),
-        ("train.ipynb", '{"source": [\n "from fairscale.nn import wrap\\n"]}'),
-    ],
-)
-def test_requirements_and_notebooks_are_pointed_out(rewrite, name, content):
-    status, output = rewrite({name: content})
-    assert status == 1
-    assert [line.split(" ")[0] for line in output.splitlines()[:-1]] == [f"{name}:2:"]
-
-
-@pytest.mark.parametrize(
     ("files", "argument", "hidden"),
     [
         (["train.py", "compat.py"], "train.py", True),
@@ -328,21 +284,6 @@ def test_links_and_modes_stay(rewrite):
     assert [Path(name).read_bytes() for name in ("code/real.py", "code/locked.py", "outside.py")] == [AFTER] + [
         BEFORE
     ] * 2
-
-
-def test_check_and_diff_write_nothing(rewrite):
-    code = b"# coding: latin-1\r\n# \xe9\r\nimport fairscale"
-    assert rewrite({"a.py": code}, "--check", ".") == (1, "would rewrite a.py\nWould rewrite 1 file.\n")
-    ending = "\n\\ No newline at end of file\n"
-    patch = f"--- a.py\n+++ a.py\n@@ -1,3 +1,3 @@\n # coding: latin-1\r\n # é\r\n-import fairscale{ending}"
-    assert rewrite({}, "--diff", ".") == (0, f"{patch}+import compat{ending}")
-    assert Path("a.py").read_bytes() == code
-
-
-@pytest.mark.parametrize("words", [["missing.py"], [".", "--check", "--diff"]])
-def test_usage_errors(rewrite, words):
-    with pytest.raises(SystemExit, match="2"):
-        rewrite({}, *words)
 
 
 def test_it_does_not_import_torch():

@@ -3,13 +3,16 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from compat.checkpoint.errors import printable
 from compat.migrate.imports._exports import modules_asked_for_fairscale, must_keep_name
 from compat.migrate.imports._files import find_files, hiding_module, is_copy_of_fairscale, is_python, why_not_writable
-from compat.migrate.imports._mentions import dynamic_imports, is_searched_as_text, mentions_in_text
+from compat.migrate.imports._lookups import dynamic_imports, installs_in_calls
 from compat.migrate.imports._names import Names
+from compat.migrate.imports._requirements import requirements_in_setup
 from compat.migrate.imports._review import obstacles
 from compat.migrate.imports._rewrite import rewrite
 from compat.migrate.imports._source import Finding, Source
+from compat.migrate.imports._texts import findings_in_text, is_searched_as_text
 
 _COPY_OF_FAIRSCALE = (
     "This folder is a copy of fairscale itself, and is not rewritten. Delete it when nothing imports it. "
@@ -18,7 +21,9 @@ _COPY_OF_FAIRSCALE = (
 
 
 @dataclass
-class FilePlan:
+class Revision:
+    """The change to one file, and what in it needs a person."""
+
     path: Path
     root: Path  # the argument that led to it
     old: bytes = b""
@@ -26,57 +31,67 @@ class FilePlan:
     obstacles: set[Finding] = field(default_factory=set)  # with any of these, the file stays as it is
     remarks: set[Finding] = field(default_factory=set)
 
+    @property
+    def findings(self) -> set[Finding]:
+        return self.obstacles | self.remarks
 
-def plan(roots: list[Path]) -> list[FilePlan]:
-    """A plan for each file that mentions fairscale or cannot be read."""
-    plans = _read(roots)
-    parsed = [(file, source, Names(source.tree)) for file in plans if (source := _parse(file))]
+
+def revise(roots: list[Path]) -> list[Revision]:
+    """A revision for each file that mentions fairscale or cannot be read."""
+    files = _read(roots)
+    parsed = [(file, source, Names(source.tree)) for file in files if (source := _parse(file))]
     asked = {module for file, _, names in parsed for module in modules_asked_for_fairscale(file.path, names)}
     for file, source, names in parsed:
-        _plan_python(file, source, names, roots, keep_name=must_keep_name(file.path, asked))
-    for file in plans:
-        if is_searched_as_text(file.path):
-            file.remarks.update(mentions_in_text(file.path, file.old))
-    return plans
+        _revise_python(file, source, names, roots, keep_name=must_keep_name(file.path, asked))
+    for file in files:
+        if file.old and _is_text(file.path):
+            file.remarks.update(findings_in_text(file.path, file.old))
+    return files
 
 
-def _read(roots: list[Path]) -> list[FilePlan]:
-    plans: list[FilePlan] = []
+def _is_text(path: Path) -> bool:
+    return is_searched_as_text(path) and not is_python(path)
+
+
+def _read(roots: list[Path]) -> list[Revision]:
+    files: list[Revision] = []
     seen = set()
 
     def report(error: OSError) -> None:
         path = Path(error.filename)
-        plans.append(FilePlan(path, path, obstacles={Finding(1, f"It cannot be read: {error.strerror}.")}))
+        files.append(Revision(path, path, obstacles={Finding(1, f"It cannot be read: {error.strerror}.")}))
 
     found = [(path, root) for root in roots for path in find_files(root, report)]
     for path, root in sorted(found, key=lambda pair: pair[0].is_symlink()):  # a file goes by its own name
         try:
             if path.name == "__init__.py" and is_copy_of_fairscale(path.parent):
-                plans.append(FilePlan(path, root, remarks={Finding(1, _COPY_OF_FAIRSCALE)}))
+                files.append(Revision(path, root, remarks={Finding(1, _COPY_OF_FAIRSCALE)}))
             elif (target := path.resolve()) not in seen:
                 seen.add(target)
                 data = path.read_bytes()
                 if b"fairscale" in data.replace(b"\0", b"").lower():  # UTF-16 has zeros between the letters
-                    plans.append(FilePlan(path, root, data))
+                    files.append(Revision(path, root, data))
         except OSError as error:
             error.filename = path
             report(error)
-    return plans
+    return files
 
 
-def _parse(file: FilePlan) -> Source | None:
-    if file.obstacles or (is_searched_as_text(file.path) and not is_python(file.path)):
+def _parse(file: Revision) -> Source | None:
+    if file.obstacles or _is_text(file.path):
         return None
     try:
         return Source(file.old)
     except SyntaxError as error:
-        cause = f"It mentions fairscale and does not parse: {error.msg.rstrip('.')}."
+        cause = f"It mentions fairscale and does not parse: {printable(error.msg.rstrip('.'))}."
         file.obstacles.add(Finding(error.lineno or 1, f"{cause} Fix it, or run this with the Python that it is for."))
         return None
 
 
-def _plan_python(file: FilePlan, source: Source, names: Names, roots: list[Path], *, keep_name: bool) -> None:
-    file.remarks.update(dynamic_imports(names))
+def _revise_python(file: Revision, source: Source, names: Names, roots: list[Path], *, keep_name: bool) -> None:
+    file.remarks.update(dynamic_imports(names), installs_in_calls(names))
+    if file.path.name == "setup.py":
+        file.remarks.update(requirements_in_setup(names))
     file.obstacles.update(obstacles(names))
     rewritten = rewrite(source, names, keep_name=keep_name)
     if rewritten is None:
@@ -86,7 +101,9 @@ def _plan_python(file: FilePlan, source: Source, names: Names, roots: list[Path]
         line = next(number for number, (old, new) in enumerate(pairs, 1) if old != new)
         is_script = file.old.startswith(b"#!") or any(getattr(node, "value", "") == "__main__" for node in names.nodes)
         if hider := hiding_module(file.path, file.root, is_script=is_script):
-            file.obstacles.add(Finding(line, f"{hider} would hide the compat package from this file. Rename it."))
+            file.obstacles.add(
+                Finding(line, f"{printable(hider)} would hide the compat package from this file. Rename it.")
+            )
         if reason := why_not_writable(file.path, roots):
             file.obstacles.add(Finding(line, reason))
         if not file.obstacles:
