@@ -41,7 +41,8 @@ class _Mirror(ModuleType):
     def __getattr__(self, name: str) -> Any:
         full_name = f"{self.__name__}.{name}"
         if name in _exports(self):
-            value = vars(self)[name] = getattr(importlib.import_module(f"{_ROOT}.{names.home(name)}"), name)
+            home = names.home(name, _relative(self.__name__))
+            value = vars(self)[name] = getattr(importlib.import_module(f"{_ROOT}.{home}"), name)
             return value
         if not name.startswith("__"):
             if _is_submodule(self, name):

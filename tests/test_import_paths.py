@@ -34,7 +34,7 @@ def test_every_shim_is_where_the_tables_say():
             assert callable(import_name(f"{module}.{name}"))
     for package, exports in names.EXPORTS.items():
         for name in exports:
-            assert import_name(f"{package}.{name}") is import_name(f"{names.home(name)}.{name}")
+            assert import_name(f"{package}.{name}") is import_name(f"{names.home(name, package)}.{name}")
             assert name in dir(importlib.import_module(f"compat.{package}"))
 
 
@@ -62,11 +62,11 @@ def test_a_subpackage_does_not_hide_the_function_of_its_name():
 @pytest.mark.parametrize(
     ("statement", "replacement"),
     [
-        ("from compat.nn import Pipe", "torch.distributed.pipelining"),
-        ("from compat.nn import pipe", "torch.distributed.pipelining"),
-        ("import compat.nn.pipe.balance", "torch.distributed.pipelining"),
-        ("from compat.nn.pipe import Pipe", "torch.distributed.pipelining"),
-        ("compat.nn.Pipe(None)", "torch.distributed.pipelining"),
+        ("from compat.nn import PipeRPCWrapper", "torch.distributed.pipelining"),
+        ("from compat.nn.pipe import rpc", "torch.distributed.pipelining"),
+        ("import compat.nn.pipe.async_pipe", "torch.distributed.pipelining"),
+        ("from compat.nn.pipe.skip import skippable", "tuples between the layers"),
+        ("compat.nn.PipeRPCWrapper(None)", "torch.distributed.pipelining"),
         ("from compat.optim import OSS, Adam", "torch.optim.Adam"),
         ("from compat.optim.grad_scaler import OptState", "torch.amp.GradScaler"),
         ("from compat.utils.testing import GPT2", "torch.testing"),
@@ -114,8 +114,8 @@ def test_every_name_of_fairscale_has_a_shim_or_a_replacement():
 
 
 def test_probing_stays_sane():
-    assert not hasattr(compat.nn, "Pipe")
-    assert getattr(compat.optim, "AdaScale", None) is None
+    assert not hasattr(compat.nn, "PipeRPCWrapper")
+    assert getattr(compat.optim, "Adam", None) is None
     assert not hasattr(compat.nn, "misspelt")
     assert importlib.util.find_spec("compat.nn.misspelt") is None
     assert dict(inspect.getmembers(compat.optim))["OSS"] is compat.optim.oss.OSS

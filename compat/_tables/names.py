@@ -5,9 +5,12 @@ Paths are relative to the package: "optim.oss" stands for both `fairscale.optim.
 
 from compat._tables.replacements import BY_REPLACEMENT, REPLACEMENTS
 
+_WRAPPING = ("auto_wrap", "config_auto_wrap_policy", "default_auto_wrap_policy", "enable_wrap", "wrap")
+
 # Each module with shims, and the names that it defines. A new shim needs a row here.
 SHIMS: dict[str, tuple[str, ...]] = {
     "optim.oss": ("OSS",),
+    "optim.adascale": ("AdaScale", "AdaScaleWrapper"),
     "optim.grad_scaler": ("GradScaler", "ShardedGradScaler"),
     "nn.data_parallel.sharded_ddp": ("ShardedDataParallel",),
     "nn.data_parallel.fully_sharded_data_parallel": (
@@ -18,7 +21,7 @@ SHIMS: dict[str, tuple[str, ...]] = {
         "no_pre_load_state_dict_hook",
     ),
     "nn.data_parallel.fsdp_optim_utils": ("is_singleton_tensor",),
-    "nn.wrap.auto_wrap": ("auto_wrap", "config_auto_wrap_policy", "default_auto_wrap_policy", "enable_wrap", "wrap"),
+    "nn.wrap.auto_wrap": ("ConfigAutoWrap", *_WRAPPING),
     "nn.checkpoint.checkpoint_activations": (
         "checkpoint_wrapper",
         "disable_checkpointing",
@@ -66,31 +69,57 @@ SHIMS: dict[str, tuple[str, ...]] = {
         "ensure_divisibility",
         "split_tensor_along_last_dim",
     ),
+    "nn.moe.moe_layer": ("MOELayer",),
+    "nn.moe.top2gate": ("Top2Gate", "top2gating"),
+    "nn.pipe.pipe": ("Pipe",),
+    "nn.pipe.batchnorm": ("DeferredBatchNorm",),
+    "nn.pipe.checkpoint": ("is_checkpointing", "is_recomputing"),
+    "nn.pipe.balance.balancing": ("balance_by_size", "balance_by_time"),
+    "nn.pipe.balance.blockpartition": ("solve",),
+    "nn.pipe.balance.profile": ("layerwise_sandbox", "profile_sizes", "profile_times"),
     "optim.utils": ("broadcast_object",),
     "internal.containers": (
         "apply_to_tensors",
         "apply_to_type",
+        "from_np",
         "pack_kwargs",
         "split_non_tensors",
+        "to_np",
         "unpack_kwargs",
         "unpack_non_tensors",
     ),
+    "internal.parallel": (
+        "ProcessGroupName",
+        "chunk_and_pad",
+        "enable_pytorch_sync_bn",
+        "get_process_group_cached",
+        "validate_process_group",
+    ),
+    "internal.params": ("Workhandle", "calc_grad_norm", "get_global_rank", "recursive_copy_to_device"),
     "internal.version": ("torch_version",),
     "fair_dev.testing.testing": ("DummyProcessGroup",),
 }
 
-# The shims that a package offers under its own name. They load on first use.
+# The shims that a package or module offers though another defines them. They load on first use.
 EXPORTS: dict[str, tuple[str, ...]] = {
-    "optim": ("GradScaler", "OSS"),
+    "optim": ("AdaScale", "AdaScaleWrapper", "GradScaler", "OSS"),
+    "optim.utils": SHIMS["internal.params"],
     "nn": (
         "FlattenParamsWrapper",
         "FullyShardedDataParallel",
+        "MOELayer",
+        "Pipe",
         "ShardedDataParallel",
+        "Top2Gate",
         "checkpoint_wrapper",
-        *SHIMS["nn.wrap.auto_wrap"],
+        *_WRAPPING,
     ),
     "nn.data_parallel": ("ShardedDataParallel", *SHIMS["nn.data_parallel.fully_sharded_data_parallel"]),
-    "nn.wrap": SHIMS["nn.wrap.auto_wrap"],
+    "nn.data_parallel.fully_sharded_data_parallel": SHIMS["internal.parallel"],
+    "nn.wrap": _WRAPPING,
+    "nn.moe": ("MOELayer", "Top2Gate"),
+    "nn.pipe": ("Pipe", "is_checkpointing", "is_recomputing"),
+    "nn.pipe.balance": SHIMS["nn.pipe.balance.balancing"],
     "nn.checkpoint": ("checkpoint_wrapper", "is_checkpointing", "is_recomputing"),
     "nn.misc": ("FlattenParamsWrapper", "checkpoint_wrapper"),
     "nn.model_parallel": (
@@ -102,7 +131,9 @@ EXPORTS: dict[str, tuple[str, ...]] = {
         "vocab_parallel_cross_entropy",
     ),
     "internal": ("torch_version",),
+    "internal.params": ("broadcast_object",),
     "utils": ("torch_version",),
+    "fair_dev.testing.testing": ("torch_version",),
 }
 
 # Modules of earlier releases, and where they are today.
@@ -110,14 +141,17 @@ OLD_PATHS: dict[str, str] = {
     "nn.misc.checkpoint_activations": "nn.checkpoint.checkpoint_activations",
     "nn.misc.misc": "nn.checkpoint.checkpoint_utils",
     "utils.containers": "internal.containers",
+    "utils.parallel": "internal.parallel",
+    "utils.params": "internal.params",
     "utils.testing": "fair_dev.testing.testing",
     "utils.version": "internal.version",
 }
 
 
-def home(name: str) -> str:
-    """The module that defines a shim."""
-    return next(module for module, names in SHIMS.items() if name in names)
+def home(name: str, package: str = "") -> str:
+    """The module that defines a shim. Of several with that name, it is the one inside `package`, or else the first."""
+    modules = [module for module, names in SHIMS.items() if name in names]
+    return next((module for module in modules if module.startswith(f"{package}.")), modules[0])
 
 
 def todays_path(path: str) -> str:

@@ -12,17 +12,15 @@ _CHECKPOINT = "nn.checkpoint.checkpoint_activations"
 # a shim nor a row of its own.
 BY_REPLACEMENT: dict[str, tuple[str, ...]] = {
     "torch.distributed.pipelining": (
-        *_within("nn", "Pipe", "PipeRPCWrapper", "pipe"),
+        *_within("nn", "PipeRPCWrapper", "pipe"),
         *_within("experimental.nn", "ampnet_pipe", "auto_shard", "distributed_pipeline"),
     ),
+    "tuples between the layers, which carry a tensor past those that do not need it": ("nn.pipe.skip",),
     "torch.distributed.tensor.parallel": ("nn.model_parallel",),
-    "torch.distributed.all_to_all_single to route tokens; torch has no mixture-of-experts layer": _within(
-        "nn", "MOELayer", "Top2Gate", "moe"
+    "torch.distributions.Gumbel or torch.nn.functional.one_hot": _within(
+        "nn.moe.top2gate", "gumbel_rsample", "one_hot"
     ),
     "torch.optim.Adam or torch.optim.AdamW, with fused=True": _within("optim", "Adam", "Precision", "adam"),
-    "a schedule from torch.optim.lr_scheduler; torch has no AdaScale": _within(
-        "optim", "AdaScale", "AdaScaleWrapper", "adascale"
-    ),
     "torch.amp.GradScaler": ("optim.layerwise_gradient_scaler", "optim.grad_scaler.OptState", "experimental.optim"),
     "torch.nn.parallel.DistributedDataParallel": (
         *_within("nn.misc", "GradBucket", "ParamBucket", "param_bucket"),
@@ -37,9 +35,8 @@ BY_REPLACEMENT: dict[str, tuple[str, ...]] = {
         *_within(_FSDP, "OffloadConfig", "alloc_storage_", "cast_floats_to_right_precision", "free_storage_"),
         f"{_FSDP}.p_assert",
         "nn.data_parallel.OffloadConfig",
-        "nn.wrap.auto_wrap.ConfigAutoWrap",
-        *_within("internal", "parallel", "reduce_scatter_bucketer"),
-        *_within("utils", "parallel", "reduce_scatter_bucketer"),
+        "internal.reduce_scatter_bucketer",
+        "utils.reduce_scatter_bucketer",
     ),
     "torch.distributed.checkpoint.state_dict": (
         "nn.data_parallel.fsdp_optim_utils",
@@ -58,13 +55,7 @@ BY_REPLACEMENT: dict[str, tuple[str, ...]] = {
     "torch.profiler with profile_memory=True": ("experimental.tooling",),
     "torch.distributed.checkpoint; torch has no version control for weights": ("experimental.wgit",),
     "the torch feature that took over from each experiment": ("experimental",),
-    "torch.distributed.get_global_rank, torch.nn.utils.get_total_norm or torch.Tensor.to": (
-        *_within("optim.utils", "Workhandle", "calc_grad_norm", "get_global_rank", "recursive_copy_to_device"),
-        "internal.params",
-        "utils.params",
-    ),
     "torch.distributed.broadcast_object_list": ("internal.object", "utils.object"),
-    "torch.from_numpy or torch.Tensor.numpy": _within("internal.containers", "from_np", "to_np"),
     "torch.testing, and compat.testing.run_ranks to start ranks": (
         "fair_dev",
         *_within("utils", "golden_testing_data", "testing_memory"),

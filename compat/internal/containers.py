@@ -4,12 +4,17 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from compat._imports import mirror_fairscale
 
 mirror_fairscale(__name__)
+
+
+class _MismatchError(ValueError, AssertionError):
+    """Parts that do not belong together. Code written for fairscale expects an AssertionError."""
 
 
 def apply_to_type(type_fn: Callable[[Any], bool], fn: Callable[[Any], Any], container: Any) -> Any:
@@ -40,6 +45,16 @@ def apply_to_tensors(fn: Callable[[torch.Tensor], Any], container: Any) -> Any:
     return apply_to_type(torch.is_tensor, fn, container)
 
 
+def to_np(tensor_or_container: Any) -> Any:
+    """The container with arrays in place of its tensors."""
+    return apply_to_tensors(lambda tensor: tensor.numpy(force=True), tensor_or_container)
+
+
+def from_np(ndarray_or_container: Any) -> Any:
+    """The container with tensors in place of its arrays."""
+    return apply_to_type(lambda item: isinstance(item, np.ndarray), torch.from_numpy, ndarray_or_container)
+
+
 def pack_kwargs(*args: Any, **kwargs: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:
     """The keywords, and all values with the positional ones first."""
     return tuple(kwargs), (*args, *kwargs.values())
@@ -49,7 +64,7 @@ def unpack_kwargs(kwarg_keys: Sequence[str], flat_args: tuple[Any, ...]) -> tupl
     """The inverse of `pack_kwargs`."""
     positional = len(flat_args) - len(kwarg_keys)
     if positional < 0:
-        raise ValueError(f"{len(kwarg_keys)} keywords need more than {len(flat_args)} values")
+        raise _MismatchError(f"{len(kwarg_keys)} keywords need more than {len(flat_args)} values")
     return flat_args[:positional], dict(zip(kwarg_keys, flat_args[positional:], strict=True))
 
 
@@ -72,8 +87,10 @@ def unpack_non_tensors(
     """The inverse of `split_non_tensors`."""
     if packed_non_tensors is None:
         return tensors
+    if not isinstance(packed_non_tensors, dict):
+        raise _MismatchError(f"expected the dict from split_non_tensors, not a {type(packed_non_tensors).__name__}")
     places = packed_non_tensors["is_tensor"]
     if sum(places) != len(tensors):
-        raise ValueError(f"{sum(places)} tensors were split off, and {len(tensors)} came back")
+        raise _MismatchError(f"{sum(places)} tensors were split off, and {len(tensors)} came back")
     sources = {True: iter(tensors), False: iter(packed_non_tensors["objects"])}
     return tuple(next(sources[is_tensor]) for is_tensor in places)

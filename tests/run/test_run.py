@@ -132,7 +132,8 @@ def test_both_names_give_the_same_objects(start):
         from fairscale.nn.wrap import auto_wrap
         assert callable(wrap) and callable(auto_wrap) and compat.__version__ != fairscale.__version__
 
-        for statement in ["from fairscale.nn import Pipe", "import fairscale.nn.pipe", "fairscale.experimental"]:
+        absent = ["from fairscale.nn import PipeRPCWrapper", "import fairscale.nn.pipe.rpc", "fairscale.experimental"]
+        for statement in absent:
             with pytest.raises(ImportError, match="torch.distributed.pipelining"):
                 exec(statement)
         assert not hasattr(fairscale, "checkpoint") and importlib.util.find_spec("fairscale.nn.misspelt") is None

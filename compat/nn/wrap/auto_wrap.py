@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -16,13 +16,78 @@ _Policy = Callable[..., bool]
 
 @dataclass(frozen=True)
 class _Configuration:
-    wrapper_cls: Callable[..., nn.Module]
-    policy: _Policy
-    cuda_half: bool
-    arguments: dict[str, Any]
+    in_autowrap_context: bool = False
+    wrapper_cls: Any = None
+    auto_wrap_policy: _Policy | None = None
+    move_module_cuda_half: bool = False
+    kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 _active: contextvars.ContextVar[_Configuration | None] = contextvars.ContextVar("wrap_configuration", default=None)
+
+
+def _configuration() -> _Configuration:
+    return _active.get() or _Configuration()
+
+
+class _ShowsConfiguration(type):
+    """Makes this thread's configuration the attributes of a class, where fairscale kept it."""
+
+    def __getattr__(cls, name: str) -> Any:
+        if name not in _Configuration.__annotations__:
+            raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
+        return getattr(_configuration(), name)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if name in _Configuration.__annotations__:
+            _active.set(replace(_configuration(), **{name: value}))
+        else:
+            super().__setattr__(name, value)
+
+
+class ConfigAutoWrap(metaclass=_ShowsConfiguration):
+    """The context behind `enable_wrap`.
+
+    The class attributes `in_autowrap_context`, `wrapper_cls`, `kwargs`, `auto_wrap_policy` and `move_module_cuda_half`
+    describe the active one.
+    """
+
+    def __init__(self, auto_wrap_policy: _Policy | None = None, **kwargs: Any) -> None:
+        self.auto_wrap_policy, self.kwargs = auto_wrap_policy, kwargs
+
+    def __enter__(self) -> None:
+        self.enable_autowrap_context(self.auto_wrap_policy, self.kwargs)
+
+    def __exit__(self, *failure: object) -> None:
+        self.disable_autowrap_context()
+
+    @staticmethod
+    def enable_autowrap_context(auto_wrap_policy: _Policy | None, kwargs: dict[str, Any]) -> None:
+        if _configuration().in_autowrap_context:
+            raise NotImplementedError("enable_wrap() cannot be nested. Give the inner arguments to wrap() instead.")
+        if "wrapper_cls" not in kwargs:
+            raise TypeError("enable_wrap() needs wrapper_cls, such as wrapper_cls=FullyShardedDataParallel")
+        arguments = dict(kwargs)
+        wrapper_cls, cuda_half = arguments.pop("wrapper_cls"), arguments.pop("move_module_cuda_half", False)
+        policy = auto_wrap_policy or default_auto_wrap_policy
+        _active.set(_Configuration(True, wrapper_cls, policy, cuda_half, arguments))
+
+    @staticmethod
+    def disable_autowrap_context() -> None:
+        _active.set(None)
+
+    @staticmethod
+    def recursive_wrap(
+        module: nn.Module, auto_wrap_policy: _Policy | None, module_is_root: bool = True, **kwargs: Any
+    ) -> tuple[nn.Module, int]:
+        """What `auto_wrap` returns, and how many of the module's elements are now inside wrappers."""
+        configuration = _configuration()
+        if isinstance(configuration.wrapper_cls, type):
+            for name, child in module.named_modules():
+                if isinstance(child, configuration.wrapper_cls):
+                    raise AssertionError(f"auto_wrap() needs an unwrapped model, and {name or 'this one'} is wrapped")
+        policy = auto_wrap_policy or configuration.auto_wrap_policy or default_auto_wrap_policy
+        return _wrap_tree(module, _taking_root(policy), kwargs, is_root=module_is_root)
 
 
 def default_auto_wrap_policy(
@@ -65,18 +130,8 @@ def config_auto_wrap_policy(
 @contextlib.contextmanager
 def enable_wrap(auto_wrap_policy: _Policy | None = None, **wrapper_kwargs: Any) -> Iterator[None]:
     """Make `wrap` and `auto_wrap` use the class `wrapper_cls`, with the other keywords as its arguments."""
-    if _active.get() is not None:
-        raise NotImplementedError("enable_wrap() cannot be nested. Give the inner arguments to wrap() instead.")
-    if "wrapper_cls" not in wrapper_kwargs:
-        raise TypeError("enable_wrap() needs wrapper_cls, such as wrapper_cls=FullyShardedDataParallel")
-    wrapper_cls = wrapper_kwargs.pop("wrapper_cls")
-    cuda_half = wrapper_kwargs.pop("move_module_cuda_half", False)
-    policy = auto_wrap_policy or default_auto_wrap_policy
-    token = _active.set(_Configuration(wrapper_cls, policy, cuda_half, wrapper_kwargs))
-    try:
+    with ConfigAutoWrap(auto_wrap_policy, **wrapper_kwargs):
         yield
-    finally:
-        _active.reset(token)
 
 
 def wrap(module: nn.Module, **wrap_overrides: Any) -> nn.Module:
@@ -84,23 +139,20 @@ def wrap(module: nn.Module, **wrap_overrides: Any) -> nn.Module:
 
     The keywords come first, then the module's `wrapper_config` dict, then the context's arguments.
     """
-    configuration = _active.get()
-    if configuration is None:
+    configuration = _configuration()
+    if not configuration.in_autowrap_context:
         return module
-    arguments = {**configuration.arguments, **getattr(module, "wrapper_config", {}), **wrap_overrides}
-    return configuration.wrapper_cls(module.cuda().half() if configuration.cuda_half else module, **arguments)
+    arguments = {**configuration.kwargs, **getattr(module, "wrapper_config", {}), **wrap_overrides}
+    if configuration.move_module_cuda_half:
+        module = module.cuda().half()
+    return configuration.wrapper_cls(module, **arguments)
 
 
 def auto_wrap(module: nn.Module, auto_wrap_policy: _Policy | None = None, **kwargs: Any) -> nn.Module:
     """Wrap the submodules that the policy chooses, innermost first. Outside `enable_wrap` nothing is wrapped."""
-    configuration = _active.get()
-    if configuration is None:
+    if not _configuration().in_autowrap_context:
         return module
-    if isinstance(configuration.wrapper_cls, type):
-        for name, child in module.named_modules():
-            if isinstance(child, configuration.wrapper_cls):
-                raise AssertionError(f"auto_wrap() needs an unwrapped model, and {name or 'this one'} is wrapped")
-    return _wrap_tree(module, _taking_root(auto_wrap_policy or configuration.policy), kwargs, is_root=True)[0]
+    return ConfigAutoWrap.recursive_wrap(module, auto_wrap_policy, **kwargs)[0]
 
 
 def _taking_root(policy: _Policy) -> _Policy:

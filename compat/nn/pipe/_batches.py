@@ -1,0 +1,47 @@
+"""What flows through a Pipe: a tensor, or a tuple of tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Batch = torch.Tensor | tuple[torch.Tensor, ...]
+
+
+def as_batch(value: Any, origin: str) -> Batch:
+    """The tensor itself, or a plain tuple. `origin` names the value in the TypeError for anything else."""
+    members = value if isinstance(value, tuple | list) else [value]
+    for member in members:
+        if not isinstance(member, torch.Tensor):
+            raise TypeError(f"{origin} must be a tensor or a tuple of tensors, and has a {type(member).__name__}.")
+    return value if isinstance(value, torch.Tensor) else tuple(value)
+
+
+def tensors_of(batch: Batch) -> tuple[torch.Tensor, ...]:
+    return (batch,) if isinstance(batch, torch.Tensor) else batch
+
+
+def map_batch(change: Callable[[torch.Tensor], torch.Tensor], batch: Batch) -> Batch:
+    return change(batch) if isinstance(batch, torch.Tensor) else tuple(map(change, batch))
+
+
+def moved(batch: Batch, device: torch.device) -> Batch:
+    return map_batch(lambda tensor: tensor.to(device), batch)
+
+
+def split(batch: Batch, chunks: int) -> list[Batch]:
+    """At most `chunks` micro-batches, cut along the first dimension."""
+    if isinstance(batch, torch.Tensor):
+        return list(batch.chunk(chunks))
+    pieces = [tensor.chunk(chunks) for tensor in batch]
+    if len(set(map(len, pieces))) != 1:
+        raise ValueError(
+            f"Tensors of {[len(tensor) for tensor in batch]} rows do not split into as many micro-batches each. "
+            "Give all of them the batch as their first dimension, or pass chunks=1."
+        )
+    return list(zip(*pieces, strict=True))
+
+
+def join(batches: list[Batch]) -> Batch:
+    joined = tuple(torch.cat(pieces) for pieces in zip(*map(tensors_of, batches), strict=True))
+    return joined[0] if isinstance(batches[0], torch.Tensor) else joined
