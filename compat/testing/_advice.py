@@ -10,6 +10,8 @@ from compat.testing._snapshots import Snapshot, is_idle, is_optimizer_state
 
 _ROUNDING_SQUARED = 1e-12  # Adam's second moment stays below this where the gradient is only rounding
 
+_SIXTEEN_BIT_ROUNDING = Tolerance(atol=1e-4, rtol=0.02)
+
 _BEFORE_THE_FIRST_STEP = [
     ({Kind.SETTINGS}, "Give the native optimizer the same groups and settings. Its defaults may be other ones."),
     (
@@ -72,10 +74,20 @@ def for_plain_torch(divergence: Divergence) -> list[str]:
         return [advice for causes, advice in _BEFORE_THE_FIRST_STEP if not kinds.isdisjoint(causes)]
     if kinds == {Kind.RESULT}:
         return ["The training state agrees. Only what the step returns does not."]
-    if Kind.RESULT in kinds:
-        return ["The step began from the same weights. Look at its data, its forward pass and what it returns."]
     if Kind.SETTINGS in kinds:
         return ["The settings agreed before this step. Change them, or step the scheduler, as on fairscale."]
+    if _has_split_ranks_with_other_results(divergence):
+        return [
+            "The ranks of a model-parallel group returned different results on fairscale too. They need the same "
+            "data, and a step is seeded by rank: draw it from a generator that you seed by the index."
+        ]
+    if _may_be_sixteen_bit_rounding(divergence):
+        return [
+            "fairscale ran with mixed_precision, where another order of additions shows far above the tolerance. "
+            "Prove the move in float32 first. Then turn it on again, with a tolerance that suits 16 bits."
+        ]
+    if Kind.RESULT in kinds:
+        return ["The step began from the same weights. Look at its data, its forward pass and all else in its result."]
     return for_the_shims(divergence) or _for_an_update(divergence)
 
 
@@ -122,6 +134,23 @@ def _has_misplaced_state(divergence: Divergence) -> bool:
 def _are_copies(snapshots: list[Snapshot], tolerance: Tolerance | None) -> bool:
     first = snapshots[0]["weights"]
     return not any(any(tree_differences(first, other["weights"], "", tolerance)) for other in snapshots[1:])
+
+
+def _has_split_ranks_with_other_results(divergence: Divergence) -> bool:
+    first = divergence.expected[0]
+    splits = [split for layout in first.get("layouts", {}).values() for split in layout["split"].values()]
+    peers = [divergence.expected[rank] for rank in {rank for split in splits for rank in split["ranks"]}]
+    return Kind.RESULT in divergence.kinds and any(
+        any(tree_differences(first["result"], peer["result"], "", divergence.tolerance)) for peer in peers
+    )
+
+
+def _may_be_sixteen_bit_rounding(divergence: Divergence) -> bool:
+    """Whether the run has mixed precision, and the step's results are as close as that allows."""
+    pairs = zip(divergence.expected, divergence.actual, strict=True)
+    return divergence.expected[0].get("mixed_precision", False) and not any(
+        any(tree_differences(theirs["result"], ours["result"], "", _SIXTEEN_BIT_ROUNDING)) for theirs, ours in pairs
+    )
 
 
 def _only_unused_weights_differ(divergence: Divergence) -> bool:

@@ -49,6 +49,10 @@ def layout_of(model: nn.Module) -> Layout:
     return layout
 
 
+def has_mixed_precision(model: nn.Module) -> bool:
+    return any(is_fsdp(module) and module.mixed_precision for module in model.modules())
+
+
 def _shardings(wrapper: Any) -> Iterator[tuple[str, Sharding]]:
     # fairseq gives a wrapper on one rank a stand-in for a group.
     ranks = [dist.get_rank()] if wrapper.world_size == 1 else dist.get_process_group_ranks(wrapper.process_group)

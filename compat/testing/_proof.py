@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -83,22 +83,15 @@ class Proof:
     def compare_native(self, build: Callable[[], Any], step: Callable[..., Any] | None) -> None:
         """Compare the plain torch run from fairscale's initial weights, and resumed from fairscale's files."""
         __tracebackhide__ = True
-        training = self._training if step is None else replace(self._training, step=step)
-        work = functools.partial(native_runs.run, training, build, [snapshots[0] for snapshots in self._reference])
+        start = [snapshots[0] for snapshots in self._reference]
+        work = functools.partial(native_runs.run, self._training, build, step, start)
         title = "plain torch"
-        try:
-            actual = self._ranks.run(title, functools.partial(work, None))
-        except RankError as error:
-            if step is None and "AttributeError" in str(error) and "training.step(" in str(error):
-                raise RankError(
-                    f"{error}\nIf `step` uses a method that only fairscale has, pass `native_step`."
-                ) from None
-            raise
+        actual = self._ranks.run(title, functools.partial(work, None))
         self._require_same(title, 0, self._whole_moments(self._reference, actual), _advice.for_plain_torch)
         title = "plain torch, resumed from fairscale's files"
         actual = self._ranks.run(title, functools.partial(work, self._files))
         moments = self._whole_moments(self._resumed_reference(), actual)
-        self._require_same(f"{title},", training.resume_at, moments, _advice.for_a_native_resume)
+        self._require_same(f"{title},", self._training.resume_at, moments, _advice.for_a_native_resume)
 
     def _run_library(self, title: str, library: str, folder: Path, *, is_resuming: bool) -> _Run:
         __tracebackhide__ = True

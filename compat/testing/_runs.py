@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from compat.testing import _oracle, _parts
-from compat.testing._layouts import layout_of
+from compat.testing._layouts import has_mixed_precision, layout_of
 from compat.testing._snapshots import Snapshot, take_snapshot
 
 
@@ -49,7 +49,8 @@ def run(training: Training, library: str, folder: Path, is_resuming: bool, rank:
     if library != "fairscale":
         return snapshots
     layouts = {name: layout_of(model) for name, model in _parts.models_in(parts).items()}
-    return [{**snapshot, "layouts": layouts} for snapshot in snapshots]
+    is_mixed = any(map(has_mixed_precision, _parts.models_in(parts).values()))
+    return [{**snapshot, "layouts": layouts, "mixed_precision": is_mixed} for snapshot in snapshots]
 
 
 def arguments_from(built: Any) -> tuple[Any, ...]:

@@ -16,8 +16,8 @@ from compat.checkpoint.layouts.optimizer import settings
 from compat.testing._parts import is_fsdp, is_sharded_optimizer, local_state, models_in, parameters_of
 
 # A snapshot has "weights" and "buffers" by model, "state" by any other part, and the step's "result". "owners" has, by
-# optimizer, the model and the parameter behind each key of its state. fairscale's also have "layouts", by model.
-# Early recordings have neither of the last two.
+# optimizer, the model and the parameter behind each key of its state. fairscale's also have "layouts", by model, and
+# "mixed_precision". Early recordings lack the last three.
 Snapshot = dict[str, Any]
 _Pieces = dict[str, slice]
 

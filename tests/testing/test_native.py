@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -261,6 +261,17 @@ def test_layers_with_a_stride_become_one_process():
     assert_same_training(build, token_step, native=lambda: momentum(whole_layers()))
 
 
+@slow
+def test_a_model_parallel_group_with_different_data_is_told_so():
+    def own_tokens_step(model, optimizer, index):
+        return token_step(model, optimizer, index + dist.get_rank())
+
+    with pytest.raises(AssertionError, match=r"(?s)after step 0.*They need the same data"):
+        assert_same_training(
+            lambda library: momentum(split_layers(library)), own_tokens_step, native=lambda: momentum(parallelized()[0])
+        )
+
+
 def test_the_users_own_files_are_loaded_into_the_native_model(tmp_path):
     def save(model, optimizer, folder):
         saved = {"model": model.local_state_dict(), "optimizer": optimizer.state_dict()}
@@ -406,6 +417,20 @@ def test_rounding_that_adam_magnifies_is_told_from_a_fault():
     with pytest.raises(AssertionError, match=r"(?s)model\.0\.bias differs.*eps=1e-3"):
         check(1e-8)
     check(1e-3)
+
+
+@slow
+def test_mixed_precision(tmp_path):
+    def build(library):
+        return fsdp(library, mixed_precision=True, compute_dtype=torch.bfloat16, fp32_reduce_scatter=True)
+
+    def check(reduce_dtype):
+        policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)
+        assert_same_training(build, step, native=lambda: sharded(mp_policy=policy), record=tmp_path / "run.pt")
+
+    check(torch.float32)
+    with pytest.raises(AssertionError, match=r"(?s)after step 0.*Prove the move in float32 first"):
+        check(torch.bfloat16)
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,9 @@ def test_a_run_that_proves_nothing_fails():
         assert_same_training(lambda library: network(), step)
 
 
-@pytest.mark.parametrize("options", [{"steps": 1}, {"resume_at": 4}, {"save": print}, {"atol": float("inf")}])
+@pytest.mark.parametrize(
+    "options", [{"steps": 1}, {"resume_at": 4}, {"save": print}, {"native_step": print}, {"atol": float("inf")}]
+)
 def test_senseless_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         assert_same_training(fsdp, step, **options)

@@ -29,7 +29,7 @@ class WholeReference:
         state.update({name: self._optimizer(name) for name in self._native["trains"] if name in state})
         weights = {model: self._weights(model) for model in self.renamings}
         buffers = {model: self._buffers(model) for model in self.renamings}
-        return {"result": self._own["result"], "weights": weights, "buffers": buffers, "state": state}
+        return {**self._own, "weights": weights, "buffers": buffers, "state": state}
 
     def _weights(self, model: str) -> dict[str, Any]:
         held: dict[str, Pieces] = {}

@@ -16,7 +16,12 @@ from compat.testing._snapshots import Snapshot
 
 
 def run(
-    training: _runs.Training, build: Callable[[], Any], start: list[Snapshot], files: Path | None, rank: int
+    training: _runs.Training,
+    build: Callable[[], Any],
+    native_step: Callable[..., Any] | None,
+    start: list[Snapshot],
+    files: Path | None,
+    rank: int,
 ) -> list[Snapshot]:
     """The whole state before the first step that is run, and after each.
 
@@ -45,7 +50,13 @@ def run(
     snapshots = [take_whole_snapshot(parts, None)]
     for index in range(0 if files is None else training.resume_at, training.steps):
         _runs.seed_for_step(index, rank)
-        snapshots.append(take_whole_snapshot(parts, training.step(*arguments, index)))
+        try:
+            result = (native_step or training.step)(*arguments, index)
+        except AttributeError as error:
+            if native_step is None and any(error.obj is part for part in parts.values()):
+                raise AttributeError(f"{error}. If only fairscale has that, pass `native_step`.") from error
+            raise
+        snapshots.append(take_whole_snapshot(parts, result))
     return snapshots
 
 
