@@ -264,7 +264,7 @@ def test_layers_with_a_stride_become_one_process():
 @slow
 def test_a_model_parallel_group_with_different_data_is_told_so():
     def own_tokens_step(model, optimizer, index):
-        return token_step(model, optimizer, index + dist.get_rank())
+        return step(lambda batch: model(torch.randint(10, (4,))) - batch[:, :1], optimizer, index)
 
     with pytest.raises(AssertionError, match=r"(?s)after step 0.*They need the same data"):
         assert_same_training(
@@ -424,9 +424,12 @@ def test_mixed_precision(tmp_path):
     def build(library):
         return fsdp(library, mixed_precision=True, compute_dtype=torch.bfloat16, fp32_reduce_scatter=True)
 
+    def low_step(model, optimizer, index):
+        return step(lambda batch: model(batch.bfloat16()), optimizer, index)
+
     def check(reduce_dtype):
         policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)
-        assert_same_training(build, step, native=lambda: sharded(mp_policy=policy), record=tmp_path / "run.pt")
+        assert_same_training(build, low_step, native=lambda: sharded(mp_policy=policy), record=tmp_path / "run.pt")
 
     check(torch.float32)
     with pytest.raises(AssertionError, match=r"(?s)after step 0.*Prove the move in float32 first"):
