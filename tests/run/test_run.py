@@ -156,8 +156,14 @@ def test_torchrun(start, tmp_path, outside, inside):
 
 def test_the_guides_examples(start):
     page = Path(__file__).parents[2] / "migration_guide" / "running.md"
-    notebook, no_pipe, fairseq_train = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    start({"notebook.py": f"{notebook}{no_pipe}from fairscale.nn import Pipe{PROBE}"}, sys.executable, "notebook.py")
+    notebook, no_offload, fairseq_train = re.findall(
+        r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL
+    )
+    start(
+        {"notebook.py": f"{notebook}{no_offload}from fairscale.nn.misc import OffloadModel{PROBE}"},
+        sys.executable,
+        "notebook.py",
+    )
     like_fairseq = """
         from dataclasses import dataclass
 
