@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from compat._torch.state_dicts import make_growth_count_a_tensor
 from compat.testing import fairscale_on_cpu
 
 _WITHOUT_FAIRSCALE = "or pass `record=` with a file that was recorded on fairscale"
@@ -118,7 +119,7 @@ def _scale_on_cpu(scalers: Any) -> None:
     def update(original: Callable[..., None], scaler: Any, overflows: torch.Tensor) -> None:
         # Unlike the code for GPUs, this misses an overflow on several ranks, and leaves a count that cannot be saved.
         original(scaler, overflows.clamp(max=1))
-        scaler._growth_tracker = torch.as_tensor(scaler._growth_tracker)
+        make_growth_count_a_tensor(scaler)
 
     scalers.amp_definitely_not_available = lambda: False
     _around(scalers.TorchGradScaler, "__init__", construct)

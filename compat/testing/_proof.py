@@ -43,7 +43,7 @@ class Ranks:
 
 
 class Proof:
-    """Runs fairscale, or reads its recording, and holds the result for comparing other runs with it."""
+    """fairscale's run, made now or read from its recording, with which other runs are compared."""
 
     def __init__(
         self, training: _runs.Training, ranks: Ranks, tolerance: Tolerance | None, record: Path | None, scratch: Path

@@ -6,7 +6,6 @@ files of its own, with its shards and its optimizer state as fairscale saved the
 
 import glob
 import tempfile
-from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from compat._torch.state_dicts import module_records, with_module_records
 from compat.checkpoint import load
 from compat.checkpoint.layouts.names import join
 from compat.testing import _parts
@@ -24,7 +24,10 @@ from compat.testing._snapshots import Snapshot
 
 
 class Resumption:
-    """`snapshots` has one of each of fairscale's ranks, and `renamings` the way to the native names of each model."""
+    """One rank's loading of the native parts from `folder`.
+
+    `snapshots` has one from each of fairscale's ranks, and `renamings` leads to the native names of each model.
+    """
 
     def __init__(
         self, parts: dict[str, Any], folder: Path, snapshots: list[Snapshot], renamings: dict[str, Renaming]
@@ -66,17 +69,18 @@ class Resumption:
 
     def _model_content(self, saved: dict[str, Any], prefixes: dict[str, str]) -> dict[str, Any]:
         """One rank's state dict and shard metadata, as if the models were children of one module."""
-        state: Any = OrderedDict()
-        state._metadata = OrderedDict({"": {}})  # its keys show the wrapping
+        state: dict[str, Any] = {}
+        records: dict[str, Any] = {"": {}}  # their paths show the wrapping
         metadata: dict[str, list[Any]] = {"param_metadata": [], "buffer_names": []}
         for model, prefix in prefixes.items():
             own = saved["parts"][model]
             state.update({join(prefix, self._renamings[model](key)): value for key, value in own.items()})
-            state._metadata.update({join(prefix, path): entry for path, entry in getattr(own, "_metadata", {}).items()})
+            records.update({join(prefix, path): record for path, record in module_records(own).items()})
             if described := saved.get("metadata", {}).get(model):
                 metadata["buffer_names"] += [join(prefix, name) for name in described["buffer_names"]]
                 for wrapper in described["param_metadata"]:
                     metadata["param_metadata"].append({**wrapper, "fsdp_path": join(prefix, wrapper["fsdp_path"])})
+        state = with_module_records(state, records)
         return {"model": state, "metadata": metadata} if metadata["param_metadata"] else {"model": state}
 
     def _files(self, models: list[str]) -> dict[str, int]:
