@@ -61,14 +61,15 @@ def _keys_are_packages(section: str) -> bool:
     return is_poetry or bool(_ABOUT_REQUIREMENTS.search(section) and not _NAMES_OF_GROUPS.search(section))
 
 
-def requirements_in_yaml(lines: list[Line]) -> Iterator[Finding]:
+def requirements_in_yaml(path: Path, lines: list[Line]) -> Iterator[Finding]:
     """The findings in a conda environment or recipe."""
+    keys = ("requirements", "outputs", "test") if path.stem == "meta" else ("dependencies", "requirements")
     key = ""
     for number, text in lines:
         value = text
         if entry := _INI_KEY.match(text):
             key, value = entry[1], text[entry.end() :]
-        if key in ("dependencies", "requirements") and _REQUIREMENT.search(value):
+        if key in keys and _REQUIREMENT.search(value):
             yield Finding(number, _REQUIRED_HERE)
 
 

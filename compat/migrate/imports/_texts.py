@@ -19,6 +19,7 @@ _SCRIPT = re.compile(
 )
 _SHELL = re.compile(rb"\b(ba|da|k|z)?sh\b")
 _CLASS_IN_CONFIG = re.compile(rf"""\b({"|".join(CLASS_KEYS)})["']?\s*:\s*["']?fairscale\.""")
+_NUMBERED = "§"  # no key of the notebook's own, whose text is cut down to ASCII
 _JSON_STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?')
 
 
@@ -39,7 +40,7 @@ def findings_in_text(path: Path, data: bytes) -> Iterator[Finding]:
             return
     lines = without_comments(lines)
     if path.suffix in _YAML:
-        yield from requirements_in_yaml(lines)
+        yield from requirements_in_yaml(path, lines)
         yield from _classes_in_config(lines)
         lines = unfolded_yaml(lines)
     elif may_hold_requirements(path):
@@ -47,9 +48,8 @@ def findings_in_text(path: Path, data: bytes) -> Iterator[Finding]:
     yield from installs(lines)
     for number, text in lines:
         if IMPORT_IN_TEXT.search(text) and (path.suffix in (".ipynb", ".pyx") or not _is_prose(text)):
-            yield Finding(
-                number, f"{path.suffix or path.name} files are not rewritten. Change this import to compat by hand."
-            )
+            kind = path.suffix or path.name
+            yield Finding(number, f"{kind} files are not rewritten. Change this import to compat by hand.")
 
 
 def _is_prose(text: str) -> bool:
@@ -68,8 +68,8 @@ def _code_of_notebook(lines: list[Line]) -> list[Line]:
     code: list[Line] = []
 
     def collect(item: dict[str, Any]) -> Any:
-        if item.keys() == {""}:
-            return Line(*item[""])
+        if _NUMBERED in item:
+            return Line(*item[_NUMBERED])
         if getattr(item.get("cell_type"), "text", "code") == "code":
             source = item.get("source", item.get("input"))
             for piece in source if isinstance(source, list) else [source]:
@@ -82,5 +82,7 @@ def _code_of_notebook(lines: list[Line]) -> list[Line]:
 
 
 def _with_numbered_strings(line: Line) -> str:
-    """A line of JSON in which each string, unless it is a key, has become `{"": [line number, string]}`."""
-    return _JSON_STRING.sub(lambda found: found[0] if found[2] else f'{{"": [{line.number}, {found[1]}]}}', line.text)
+    """A line of JSON in which each string, unless it is a key, has become `{_NUMBERED: [line number, string]}`."""
+    return _JSON_STRING.sub(
+        lambda found: found[0] if found[2] else f'{{"{_NUMBERED}": [{line.number}, {found[1]}]}}', line.text
+    )
