@@ -6,14 +6,14 @@ gets one more entry in its own `__path__`, which is searched only for submodules
 
 import importlib
 import importlib.util
-import opcode
 import os
 import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
+from compat._bytecode import is_spelled_out
 from compat._tables import names
 
 _ROOT = __name__.partition(".")[0]
@@ -49,7 +49,7 @@ class _Mirror(ModuleType):
                 return importlib.import_module(full_name)
             if message := names.explain_absence(_relative(full_name)):
                 # No exception can be both. `hasattr` and `getattr` need the second.
-                if _is_spelled_out(sys._getframe(1)):
+                if is_spelled_out(sys._getframe(1)):
                     raise ImportError(message, name=full_name)
                 raise AttributeError(message)
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
@@ -58,6 +58,10 @@ class _Mirror(ModuleType):
         # Importing the subpackage `nn.wrap` must not hide the function `nn.wrap`.
         if not (isinstance(value, ModuleType) and name in _exports(self)):
             super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A closure that goes to a spawned rank may refer to a module, and cloudpickle knows only plain ones."""
+        return importlib.import_module, (self.__name__,)
 
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *_exports(self)})
@@ -70,11 +74,6 @@ def _is_submodule(package: ModuleType, name: str) -> bool:
         return importlib.util.find_spec(f"{package.__name__}.{name}") is not None
     except ModuleNotFoundError:
         return False
-
-
-def _is_spelled_out(caller: FrameType) -> bool:
-    """Whether the caller is running `from module import name` or `module.name`, and not probing with a function."""
-    return opcode.opname[caller.f_code.co_code[caller.f_lasti]] in ("IMPORT_FROM", "LOAD_ATTR", "LOAD_METHOD")
 
 
 class _SearchPath(list[str]):

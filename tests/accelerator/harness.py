@@ -1,15 +1,21 @@
 """Run a function on ranks that each have an accelerator: a simulated one, or a GPU."""
 
 import functools
+import multiprocessing
+import os
+import pickle
 import tempfile
+import unittest
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
 
-from compat.testing import run_ranks
+from compat.testing import _processes, ranks, run_ranks
 from tests.accelerator import build, simulation
 
 
@@ -27,14 +33,30 @@ class Accelerators:
         work = functools.partial(_on_own_device, function, selects_device)
         if not self.are_simulated:
             if torch.cuda.device_count() < world_size:
-                pytest.skip(f"needs {world_size} GPUs")
+                pytest.skip(f"needs a GPU for each of {world_size} ranks")
             return run_ranks(work, world_size, backend="nccl", timeout=timeout)
         if not build.has_compiler():
             pytest.skip("the simulated accelerator needs a C++ compiler")
         build.built_extension()
         with tempfile.TemporaryDirectory() as folder:
             work = functools.partial(_in_simulation, work, Path(folder, "store"))
-            return run_ranks(work, world_size, backend="cpu:gloo", timeout=timeout)
+            start = functools.partial(run_ranks, work, world_size, backend="cpu:gloo", timeout=timeout)
+            if not ranks._can_fork():
+                return start()
+            return pickle.loads(_untouched_process().submit(_call, cloudpickle.dumps(start)).result())
+
+
+@functools.cache
+def _untouched_process():
+    """A process to fork from. Autograd counts the devices in its first backward pass, and a fork keeps that count."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _processes.lead_family, (os.getpid(),))
+
+
+def _call(pickled):
+    try:
+        return pickle.dumps(pickle.loads(pickled)())
+    except pytest.skip.Exception as skip:  # it cannot be pickled
+        raise unittest.SkipTest(skip.msg) from None
 
 
 def _in_simulation(work, store, rank):

@@ -13,7 +13,8 @@ def has_arrived(copy):
 
 def devices_do_not_mix(rank, device):
     values = torch.ones(2, device=device)
-    assert (values * torch.tensor(3.0)).tolist() == [3, 3]
+    (values.requires_grad_() * torch.tensor(3.0)).sum().backward()
+    assert values.grad.tolist() == [3, 3]
     for other in (torch.ones(2), torch.ones(2, device=torch.device(device.type, 5))):
         with pytest.raises(RuntimeError, match="same device"):
             values + other
@@ -75,4 +76,5 @@ def test_the_simulation_is_as_strict_as_it_says():
         an_event_covers_the_copies_before_it(rank, device)
         an_upload_reads_pinned_memory_late(rank, device)
 
+    torch.ones(1, requires_grad=True).backward()  # as other tests do, which must not spoil the ranks
     Accelerators(are_simulated=True).run(check)
