@@ -1,4 +1,4 @@
-"""Move many tensors between ranks in few messages. Ranks are numbered within the group."""
+"""The device from which a rank sends, and many tensors in few messages. Ranks are numbered within the group."""
 
 import contextlib
 from collections import deque
@@ -10,29 +10,54 @@ import torch.distributed as dist
 
 from compat._torch.tensors import copy_from_flat, flatten
 
+CPU = torch.device("cpu")
+
 _ALONE_BYTES = 1 << 20  # from this size on, a message of its own costs less than a copy
 _PARCEL_BYTES = 16 << 20
 _BYTES_IN_FLIGHT = 256 << 20  # bounds the memory of the copies that wait to arrive
 
 
-def message_device(group: Any) -> torch.device:
-    """The CPU if the group can send from it, and otherwise this rank's accelerator."""
+def current_accelerator() -> torch.device:
+    """This rank's accelerator, or the CPU if there is none."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return CPU
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def message_device(group: Any, near: torch.device = CPU) -> torch.device:
+    """The device from which this rank sends values that are on `near`. Every collective of the shims asks here.
+
+    That is `near` itself if the group can send from it, or else the CPU. NCCL can do neither for values on the CPU,
+    which then go through the device that the group is bound to, or through the current one.
+    """
     device_types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if near.type in device_types:
+        return near
     if "cpu" in device_types:
-        return torch.device("cpu")
-    return torch.device(device_types[0], torch.accelerator.current_device_index())
+        return CPU
+    bound = getattr(group or dist.group.WORLD, "bound_device_id", None)
+    return bound or torch.device(device_types[0], torch.accelerator.current_device_index())
 
 
 def sending_from(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Make `device` the current accelerator. Scripts for OSS often move the model there and never select it."""
-    return contextlib.nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index)
+    """Make `device` the current accelerator. Scripts often move the model there and never select it."""
+    return contextlib.nullcontext() if device.type in ("cpu", "meta") else torch.accelerator.device_index(device.index)
 
 
 def gather_objects(item: Any, group: Any) -> list[Any]:
     """Every rank's item. They are pickled, so keep them small."""
     items = [None] * dist.get_world_size(group)
-    dist.all_gather_object(items, item, group=group)
+    with sending_from(message_device(group)):
+        dist.all_gather_object(items, item, group=group)
     return items
+
+
+def combined(values: torch.Tensor, group: Any, operation: Any = dist.ReduceOp.SUM) -> torch.Tensor:
+    """All ranks' values reduced elementwise, on the device of `values`, which this may overwrite."""
+    message = values.to(message_device(group, values.device))
+    dist.all_reduce(message, operation, group)
+    return message.to(values.device)
 
 
 def broadcast(tensors_by_source: Sequence[Iterable[torch.Tensor]], group: Any, *, as_float16: bool = False) -> None:
@@ -55,7 +80,8 @@ def broadcast(tensors_by_source: Sequence[Iterable[torch.Tensor]], group: Any, *
         for members in _batches(tensors):
             first = members[0]
             rounds = as_float16 and first.dtype in (torch.float32, torch.float64)
-            parcel = _Parcel(members, first.device, torch.float16 if rounds else first.dtype, filled=rank == source)
+            dtype = torch.float16 if rounds else first.dtype
+            parcel = _Parcel(members, message_device(group, first.device), dtype, filled=rank == source)
             work = dist.broadcast(parcel.payload, dist.get_global_rank(group, source), group, async_op=True)
             waiting.append((work, parcel, rounds or rank != source))
             in_flight += parcel.payload.nbytes
@@ -65,26 +91,22 @@ def broadcast(tensors_by_source: Sequence[Iterable[torch.Tensor]], group: Any, *
         finish_oldest()
 
 
-def send(tensors: Iterable[torch.Tensor], recipients: Sequence[int], group: Any) -> None:
-    """Send to ranks that call `receive` with tensors of the same shapes and dtypes."""
-    device = message_device(group)
-    for members in _batches(tensors, by_device=False):
-        payload = _Parcel([member.to(device) for member in members], device, members[0].dtype, filled=True).payload
-        for work in [dist.isend(payload, dist.get_global_rank(group, rank), group) for rank in recipients]:
-            assert work is not None
-            work.wait()
+def deliver(tensors: Iterable[torch.Tensor], source: int, group: Any) -> None:
+    """Copy `source`'s tensors into the other ranks', wherever they are. A rank that wants none passes meta tensors.
 
-
-def receive(tensors: Iterable[torch.Tensor], source: int, group: Any) -> None:
-    device = message_device(group)
+    It is a broadcast, because NCCL would make a communicator for each pair of ranks that sends and receives.
+    """
+    device, is_source = message_device(group), dist.get_rank(group) == source
     for members in _batches(tensors, by_device=False):
-        parcel = _Parcel(members, device, members[0].dtype, filled=False)
-        dist.recv(parcel.payload, dist.get_global_rank(group, source), group)
-        parcel.unpack()
+        on_one_device = [member.to(device) for member in members] if is_source else members
+        parcel = _Parcel(on_one_device, device, members[0].dtype, filled=is_source)
+        dist.broadcast(parcel.payload, dist.get_global_rank(group, source), group)
+        if not is_source and not members[0].is_meta:
+            parcel.unpack()
 
 
 def _batches(tensors: Iterable[torch.Tensor], *, by_device: bool = True) -> Iterator[list[torch.Tensor]]:
-    """Large tensors alone, and small ones of a kind together."""
+    """The members of each message: large tensors alone, and small ones of a kind together."""
     batches: dict[object, list[torch.Tensor]] = {}
     sizes: dict[object, int] = {}
     for tensor in tensors:
@@ -118,4 +140,4 @@ class _Parcel:
 
     def unpack(self) -> None:
         if self._is_copy:
-            copy_from_flat(self._members, self._flat)
+            copy_from_flat(self._members, self._flat.to(self._members[0].device))

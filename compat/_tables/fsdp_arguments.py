@@ -1,6 +1,8 @@
 """The fate of each argument of FullyShardedDataParallel, flattening, wrapping and activation checkpointing."""
 
-from compat._tables.fates import Table, mapped, no_effect
+from compat._tables.fates import Table, mapped, no_effect, refused
+
+_NO_SSD = "fairscale dropped offload to an SSD in 0.4.11. Offload to the CPU with `move_params_to_cpu=True`."
 
 ARGUMENTS: Table = {
     "FullyShardedDataParallel": {
@@ -38,11 +40,15 @@ ARGUMENTS: Table = {
         "sync_module_states": mapped(
             "Not in fairscale. Every rank starts from the first rank's parameters and buffers."
         ),
+        "offload_config": refused(_NO_SSD, unless=(None,)),
+        "ssd_offload": refused(_NO_SSD, unless=(False, None)),
     },
     "FlattenParamsWrapper": {
         "module": mapped("Its parameters become views of flat ones."),
         "param_list": mapped("The parameters to flatten, or several lists of them."),
         "flat_param_names": mapped("The suffixes of the flat parameters' names."),
+        "ssd_offload": refused(_NO_SSD, unless=(False, None)),
+        "ssd_directory": no_effect("From fairscale 0.4.5 to 0.4.10, where only `ssd_offload` used it."),
     },
     "FlatParameter": {
         "params": mapped("The tensors to lay end to end."),
@@ -51,6 +57,7 @@ ARGUMENTS: Table = {
     "checkpoint_wrapper": {
         "module": mapped("Its `forward` runs under `torch.utils.checkpoint`, in the non-reentrant form."),
         "offload_to_cpu": mapped("The saved inputs go through `torch.autograd.graph.save_on_cpu`."),
+        "maintain_forward_counter": no_effect("From fairscale 0.3.6 to 0.4.0. A module may run any number of times."),
     },
     "auto_wrap_bn": {
         "module": mapped("Each batch norm in it gets a wrapper."),

@@ -1,7 +1,6 @@
 """The autograd engine, and the hooks on tensors."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,19 +14,6 @@ def call_after_backward(callback: Callable[[], None]) -> None:
 def is_in_full_backward() -> bool:
     """Whether the running pass accumulates into all leaves, unlike `autograd.grad` or `backward(inputs=...)`."""
     return torch.autograd._is_checkpoint_valid()
-
-
-@contextlib.contextmanager
-def gradient_hooks_paused(tensors: list[torch.Tensor]) -> Iterator[None]:
-    """Skip the hooks of `Tensor.register_hook` for a while."""
-    paused = [(hooks, dict(hooks)) for tensor in tensors if (hooks := tensor._backward_hooks)]
-    for hooks, _ in paused:
-        hooks.clear()
-    try:
-        yield
-    finally:
-        for hooks, content in paused:
-            hooks.update(content)
 
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:

@@ -16,16 +16,6 @@ def ranks_averaging(parameters: list[torch.nn.Parameter]) -> list[int]:
     return torch.distributed.get_process_group_ranks(ddp.process_group)
 
 
-def detach_from_parameters(ddp: torch.nn.parallel.DistributedDataParallel) -> None:
-    """Stop a DistributedDataParallel now, and not whenever it is collected."""
-    ddp._remove_autograd_hooks()
-
-
-def average_whole_buckets(ddp: torch.nn.parallel.DistributedDataParallel) -> None:
-    """Divide each bucket once, where the default divides each gradient. Unlike the public hook, it needs no GIL."""
-    ddp._register_builtin_comm_hook(torch.distributed.BuiltinCommHookType.ALLREDUCE)
-
-
 def group_by_name(name: str) -> "torch.distributed.ProcessGroup":
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type, unused-ignore]
 

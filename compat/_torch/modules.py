@@ -1,13 +1,14 @@
 """The tables and hooks inside `nn.Module`."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `torch.compiler.disable`, but it imports the compiler only at the first call."""
+    """The function under `torch.compiler.disable`, which here imports the compiler only at the first call."""
     return torch._disable_dynamo(function)
 
 
@@ -53,10 +54,39 @@ def state_dict_code(module: torch.nn.Module) -> list[Any]:
 
 
 def load_state_dict_code(module: torch.nn.Module) -> list[Any]:
-    """The same for `load_state_dict()`."""
+    """The methods and hooks that a `load_state_dict()` further up runs for this module."""
     before, after = state_dict_hook_tables(module)[2:]
     return [module._load_from_state_dict, *before.values(), *after.values()]
 
 
 def module_version(module: torch.nn.Module) -> int:
     return module._version
+
+
+def saved_versions(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What a state dict records about each module, by its path."""
+    return getattr(state, "_metadata", {})
+
+
+def set_saved_versions(state: Any, versions: Mapping[str, Any]) -> None:
+    state._metadata = versions
+
+
+class ModuleOverrides(torch.nn.Module):
+    """Lets a subclass take part in the casts, moves and loads that begin at a module above it."""
+
+    def _converting(self) -> contextlib.AbstractContextManager[None]:
+        """A context around a cast or a move of this module and all below it."""
+        raise NotImplementedError
+
+    def _before_loading(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Edit the keys on torch's way down, before this module and those below it are loaded."""
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        with self._converting():
+            return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._before_loading(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

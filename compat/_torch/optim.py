@@ -22,6 +22,10 @@ class ZeroOverrides:
     partition_parameters: Callable[[], list[list[dict[str, Any]]]]
     _build_optimizer: Callable[[], None]
     _share_parameters: Callable[[], None]
+    _copy_settings: Callable[[list[dict[str, Any]], list[dict[str, Any]]], None]
+
+    def _note_device(self, device: torch.device) -> None:
+        self._default_device = device
 
     def _verify_and_init_params(self, params: list[dict[str, Any]]) -> list[dict[str, Any]]:
         members = (member for group in params for member in group["params"])
@@ -44,11 +48,10 @@ class ZeroOverrides:
     def _sync_params(self) -> None:
         self._share_parameters()
 
-    @staticmethod
-    def _sync_param_groups(src_param_groups: list[dict[str, Any]], dst_param_groups: list[dict[str, Any]]) -> None:
-        # torch would copy `param_names` too, and a rank's groups have fewer members.
-        for source, destination in zip(src_param_groups, dst_param_groups, strict=True):
-            destination.update((key, value) for key, value in source.items() if key not in ("params", "param_names"))
+    def _sync_param_groups(
+        self, src_param_groups: list[dict[str, Any]], dst_param_groups: list[dict[str, Any]]
+    ) -> None:
+        self._copy_settings(src_param_groups, dst_param_groups)
 
 
 class GradScalerOverrides(torch.amp.GradScaler):

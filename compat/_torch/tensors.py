@@ -15,6 +15,27 @@ def copy_from_flat(tensors: list[torch.Tensor], flat: torch.Tensor) -> None:
     torch._foreach_copy_(tensors, torch._utils._unflatten_dense_tensors(flat, tensors))
 
 
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def views_like(flat: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Consecutive pieces of `flat`, with the shapes and memory formats of `tensors`. Autograd takes none for a view."""
+    views = []
+    for piece, tensor in zip(torch._utils._unflatten_dense_tensors(flat, tensors), tensors, strict=True):
+        if piece.stride() != tensor.stride():
+            piece = piece.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+        views.append(piece.data)
+    return views
+
+
+def shares_memory(tensor: torch.Tensor) -> bool:
+    """Whether any other tensor lies in the same storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage`
+
+
 def zero_all(tensors: list[torch.Tensor]) -> None:
     if tensors:
         torch._foreach_zero_(tensors)

@@ -1,4 +1,4 @@
-"""The norm of gradients that are spread over ranks."""
+"""Clipping by the norm of gradients that are spread over ranks, for OSS and for FullyShardedDataParallel."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,23 +6,38 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-
-def total_norm(owned: Iterable[torch.Tensor], norm_type: float, like: torch.Tensor, group: Any) -> torch.Tensor:
-    """The norm of all ranks' `owned` gradients as one vector, with the dtype and device of `like`."""
-    norms = [_norm(p.grad, norm_type).to(like) for p in owned if p.grad is not None and p.grad.numel()]
-    per_rank = like.new_zeros(dist.get_world_size(group))
-    if norms:
-        per_rank[dist.get_rank(group)] = torch.linalg.vector_norm(torch.stack(norms), norm_type)
-    dist.all_reduce(per_rank, group=group)
-    return torch.linalg.vector_norm(per_rank, norm_type)
+from compat import _collectives
 
 
-def scale_down(parameters: Iterable[torch.Tensor], norm: torch.Tensor, max_norm: float) -> None:
-    ratio = max_norm / (norm + 1e-6)
+@torch.no_grad()
+def clip_by_total_norm(
+    parameters: Iterable[torch.Tensor],
+    max_norm: float,
+    norm_type: float,
+    *,
+    counted: Iterable[torch.Tensor],
+    device: torch.device,
+    group: Any,
+) -> torch.Tensor:
+    """Scale the gradients of `parameters` so that the total norm is at most `max_norm`, and return it as it was.
+
+    The total is that of the `counted` parameters of all ranks in `group`, or of this rank alone if that is None.
+    """
+    parameters = list(parameters)
+    dtype = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for p in parameters) else torch.float32
+    norms = [_norm(p.grad, norm_type).to(device, dtype) for p in counted if p.grad is not None and p.grad.numel()]
+    total = torch.linalg.vector_norm(torch.stack(norms or [torch.zeros((), dtype=dtype, device=device)]), norm_type)
+    if group is not None:
+        per_rank = total.new_zeros(dist.get_world_size(group))  # a sum of powers could overflow, and MAX can drop a NaN
+        per_rank[dist.get_rank(group)] = total
+        total = torch.linalg.vector_norm(_collectives.combined(per_rank, group), norm_type)
+
+    ratio = max_norm / (total + 1e-6)
     factor = torch.where(ratio < 1, ratio, 1.0)  # unlike a clamp, this does not spread a NaN to every gradient
     for parameter in parameters:
         if parameter.grad is not None:
             parameter.grad.mul_(factor.to(parameter.grad.device))
+    return total
 
 
 def _norm(gradient: torch.Tensor, norm_type: float) -> torch.Tensor:

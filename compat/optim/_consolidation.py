@@ -26,7 +26,7 @@ class Snapshot:
 
 @dataclass
 class _Slot:
-    """Stands for a tensor whose values travel apart."""
+    """The description of a tensor whose values travel apart."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -49,7 +49,7 @@ class Consolidation:
     """
 
     def __init__(self) -> None:
-        self.snapshot: Snapshot | None = None
+        self.snapshots: list[Snapshot] = []  # at most one; callers free it by emptying the list
         self._fingerprint: object = None
 
     def note_change(self) -> None:
@@ -59,7 +59,7 @@ class Consolidation:
         return self._fingerprint != _fingerprint(optimizer)
 
     def run(self, optimizer: Optimizer, owned: list[list[torch.Tensor]], recipient: int, group: Any) -> None:
-        """A collective. `owned` lists each rank's parameters. Every rank that any rank names gets a snapshot."""
+        """Give a snapshot to every rank that any rank names. `owned` lists each rank's parameters."""
         rank, own = dist.get_rank(group), _parts(optimizer)
         outline, tensors = _take_tensors(own)
         partition = [[tuple(parameter.shape) for parameter in parameters] for parameters in owned]
@@ -68,25 +68,26 @@ class Consolidation:
         if any(offer.partition != partition for offer in offers):
             raise RuntimeError("The ranks gave OSS different parameters, or froze different ones before building it.")
         if rank in recipients or any(offer.has_changed for offer in offers):
-            self.snapshot = None
+            self.snapshots.clear()
 
         collected = []
         for source, offer in enumerate(offers):
             if source == rank:
-                _collectives.send(tensors, [other for other in recipients if other != rank], group)
-                if rank in recipients:
-                    collected.append(apply_to_tensors(lambda t: t.detach().to("cpu", copy=True), own))
-            elif rank in recipients:
-                parts, empty = _make_tensors(offer.outline)
-                _collectives.receive(empty, source, group)
-                collected.append(parts)
+                parts, moving = own, tensors
+            else:
+                parts, moving = _make_tensors(offer.outline, "cpu" if rank in recipients else "meta")
+            if recipients != [source]:
+                _collectives.deliver(moving, source, group)
+            moving.clear()  # the walk that filled it leaves a cycle, which would hold the tensors until a collection
+            collected.append(parts)
         if rank in recipients:
-            self.snapshot = _merge(collected, owned, optimizer)
+            collected[rank] = apply_to_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), own)
+            self.snapshots.append(_merge(collected, owned, optimizer))
         self._fingerprint = _fingerprint(optimizer)
 
 
 def _fingerprint(optimizer: Optimizer) -> object:
-    """Shows changes that were made behind OSS's back, through `.optim`."""
+    """A value that changes with the state, also when that is changed behind OSS's back, through `.optim`."""
     state = list(optimizer.state.values())
     return apply_to_type(_is_leaf, lambda x: (id(x), write_count(x) if torch.is_tensor(x) else None), state)
 
@@ -117,11 +118,11 @@ def _take_tensors(parts: Any) -> tuple[Any, list[torch.Tensor]]:
     return apply_to_tensors(take, parts), tensors
 
 
-def _make_tensors(outline: Any) -> tuple[Any, list[torch.Tensor]]:
+def _make_tensors(outline: Any, device: str) -> tuple[Any, list[torch.Tensor]]:
     tensors = []
 
     def make(slot: _Slot) -> torch.Tensor:
-        tensors.append(torch.empty(slot.shape, dtype=slot.dtype, device="cpu"))
+        tensors.append(torch.empty(slot.shape, dtype=slot.dtype, device=device))
         return tensors[-1]
 
     return apply_to_type(lambda item: isinstance(item, _Slot), make, outline), tensors
@@ -154,7 +155,7 @@ def _merge(collected: list[dict[str, Any]], owned: list[list[torch.Tensor]], opt
 
 
 def _common(per_rank: list[dict[Any, Any]]) -> dict[Any, Any]:
-    """State that belongs to no parameter has one place in the file, so the ranks must agree on it."""
+    """The items on which the ranks agree. State that belongs to no parameter has only one place in the file."""
     common = {}
     for key in dict.fromkeys(key for items in per_rank for key in items):
         values = [items[key] for items in per_rank if key in items]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from compat._torch.optim import load_state_dict_hooks
 from compat.checkpoint.errors import CheckpointError
 from compat.checkpoint.layouts import oss as layout
 from compat.checkpoint.layouts.optimizer import Entry, entries, parameter_ids, settings, state_fits, state_shape
@@ -46,6 +47,22 @@ def load_share(optimizer: Optimizer, groups: list[Group], saved: Mapping[str, An
     )
     for index, entry in state.items():
         _undo_casts(optimizer.state[owned[index]], entry)
+
+
+def check_own_share(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+    """A hook on one rank's optimizer, which refuses the share of another rank or of another world size."""
+    if len(load_state_dict_hooks(optimizer)[0]) > 1:  # a later hook may make it fit
+        return
+    try:
+        if [len(g["params"]) for g in saved["param_groups"]] != [len(g["params"]) for g in optimizer.param_groups]:
+            raise ValueError("The groups have other sizes.")
+        _check_shapes(dict(zip(_members(optimizer.param_groups), entries(saved), strict=True)), optimizer)
+    except ValueError as error:
+        raise ValueError(
+            "This state does not fit the parameters that this rank updates. It is another rank's, or was saved at "
+            "another world size. Give OSS a consolidated state dict, or read all ranks' files with "
+            "compat.checkpoint.load."
+        ) from error
 
 
 def _members(groups: list[Group]) -> list[torch.Tensor]:
@@ -114,7 +131,7 @@ def _copy_for(parameter: torch.Tensor, entry: Entry) -> Entry:
 
 
 def _undo_casts(loaded: Entry, given: Entry) -> None:
-    """torch casts state to its parameter's dtype, which would round the float32 moments of a float16 parameter."""
+    """Restore what torch cast to the parameter's dtype, such as the float32 moments of a float16 parameter."""
     for key in (loaded.keys() & given.keys()) - {"step"}:
         if torch.is_tensor(given[key]) and torch.is_tensor(loaded[key]):
             loaded[key] = given[key].to(loaded[key].device)

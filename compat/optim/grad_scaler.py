@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from compat._collectives import message_device, sending_from
+from compat._collectives import combined, current_accelerator
 from compat._imports import mirror_fairscale
 from compat._torch.optim import GradScalerOverrides
 
@@ -23,11 +23,11 @@ class GradScaler(GradScalerOverrides):
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        super().__init__(device.type, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+        device_type = current_accelerator().type
+        super().__init__(device_type, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """An empty dict, which fairscale saves on a machine without CUDA, leaves the scaler as it is."""
+        """Load the state. An empty dict, which fairscale saves on a machine without CUDA, changes nothing."""
         if state_dict:
             super().load_state_dict(state_dict)
 
@@ -47,13 +47,12 @@ class ShardedGradScaler(GradScaler):
         enabled: bool = True,
         process_group: Any = None,
     ) -> None:
+        if isinstance(init_scale, dist.ProcessGroup):
+            raise TypeError("The group was the first argument only up to fairscale 0.3.7. Pass it as `process_group=`.")
         super().__init__(init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self.group = process_group
 
     def _agree_on_overflow(self, overflowed: torch.Tensor) -> torch.Tensor:
         if not dist.is_initialized() or (self.group or dist.group.WORLD).size() == 1:  # type: ignore[union-attr]
             return overflowed
-        with sending_from(overflowed.device):
-            anywhere = overflowed.to(message_device(self.group))
-        dist.all_reduce(anywhere, dist.ReduceOp.MAX, self.group)
-        return anywhere.to(overflowed.device)
+        return combined(overflowed, self.group, dist.ReduceOp.MAX)

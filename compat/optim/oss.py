@@ -17,6 +17,7 @@ from compat.checkpoint.layouts.oss import partition
 from compat.internal.containers import apply_to_tensors
 from compat.optim import _clipping, _construction, _loading
 from compat.optim._consolidation import ALL_RANKS, Consolidation
+from compat.optim._sharing import Sharing
 
 __all__ = ["OSS"]
 
@@ -53,6 +54,7 @@ class OSS(ZeroOverrides, ZeroRedundancyOptimizer):
         self._factory = optim
         self._owners: dict[torch.Tensor, int] = {}
         self._consolidation = Consolidation()
+        self._sharing = Sharing()
         super().__init__(_construction.as_groups(params), optim, self.group, False, False, **default)  # type: ignore[arg-type]
 
     def partition_parameters(self) -> list[list[dict[str, Any]]]:
@@ -64,14 +66,14 @@ class OSS(ZeroOverrides, ZeroRedundancyOptimizer):
         ]
 
     def refresh_trainable(self) -> None:
-        """Optional: freezing, unfreezing and a move to another device are noticed at each step."""
-        self._default_device = self._device
+        """Notice freezing, unfreezing and a move to another device. Each step does that anyway."""
+        self._note_device(self._device)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, and hand its parameters out to the ranks."""
         super().add_param_group(param_group)
         if self.initialized:
-            self._sync_param_groups(self.optim.param_groups[-1:], self.param_groups[-1:])
+            self._copy_settings(self.optim.param_groups[-1:], self.param_groups[-1:])
 
     @torch.no_grad()
     def clip_grad_norm(
@@ -97,10 +99,9 @@ class OSS(ZeroOverrides, ZeroRedundancyOptimizer):
                 "If the groups hold parts of one model, pass `filter_params_fn=list`.",
                 stacklevel=3,
             )
-        dtype = torch.float64 if any(p.dtype == torch.float64 for p in self._owners) else torch.float32
-        norm = _clipping.total_norm(counted, float(norm_type), torch.empty(0, dtype=dtype, device=self._device), group)
-        _clipping.scale_down(self._owners, norm, float(max_norm))
-        return norm
+        return _clipping.clip_by_total_norm(
+            self._owners, float(max_norm), float(norm_type), counted=counted, device=self._device, group=group
+        )
 
     def consolidate_state_dict(self, recipient_rank: int = 0, *, to: int | None = None) -> None:  # type: ignore[override]
         """Copy the whole state to the CPU of `recipient_rank`, a rank within the group, or of all ranks for -1.
@@ -108,7 +109,7 @@ class OSS(ZeroOverrides, ZeroRedundancyOptimizer):
         Ranks may name different recipients, and each of those gets a copy. Earlier recipients keep theirs if the state
         has not changed since. `to` is torch's name for `recipient_rank`.
         """
-        self._sync_param_groups(self.param_groups, self.optim.param_groups)
+        self._copy_settings(self.param_groups, self.optim.param_groups)
         with _collectives.sending_from(self._device):
             self._consolidation.run(self.optim, self._owned(), recipient_rank if to is None else to, self.group)
 
@@ -119,12 +120,12 @@ class OSS(ZeroOverrides, ZeroRedundancyOptimizer):
         """
         if all_ranks:
             self.consolidate_state_dict(ALL_RANKS)
-        snapshot = self._consolidation.snapshot
-        if snapshot is None:
+        if not self._consolidation.snapshots:
             raise RuntimeError(
                 "Optimizer state has not been consolidated on this rank. Call "
                 f"`consolidate_state_dict(recipient_rank={self.rank})` on all ranks first, or use -1 for every rank."
             )
+        snapshot = self._consolidation.snapshots[0]
         live = self.state, self.param_groups
         try:
             if self._consolidation.is_stale(self.optim):
@@ -151,7 +152,7 @@ class OSS(ZeroOverrides, ZeroRedundancyOptimizer):
             state_dict = dict(state_dict)
             state_dict = hook(self, state_dict) or state_dict
         _loading.load_share(self.optim, self.param_groups, state_dict)
-        self._sync_param_groups(self.optim.param_groups, self.param_groups)
+        self._copy_settings(self.optim.param_groups, self.param_groups)
         self._consolidation.note_change()
         for hook in hooks_after:
             hook(self)
@@ -160,14 +161,26 @@ class OSS(ZeroOverrides, ZeroRedundancyOptimizer):
     def _device(self) -> torch.device:
         return next(iter(self._owners)).device
 
+    @property
+    def _all_states(self) -> list[Any]:
+        """The consolidated copy, under fairscale's name. Frameworks free it by assigning an empty list."""
+        return self._consolidation.snapshots
+
+    @_all_states.setter
+    def _all_states(self, states: list[Any] | None) -> None:
+        if not states:
+            self._consolidation.snapshots.clear()
+
     @staticmethod
-    def _sync_param_groups(source: list[dict[str, Any]], destination: list[dict[str, Any]]) -> None:
-        if len(source) != len(destination):
+    def _copy_settings(sources: list[dict[str, Any]], destinations: list[dict[str, Any]]) -> None:
+        if len(sources) != len(destinations):
             raise RuntimeError(
                 "A group was added to `param_groups` or removed from it directly. "
                 "Add one with `add_param_group`. To stop training one, freeze its parameters."
             )
-        ZeroOverrides._sync_param_groups(source, destination)
+        for source, destination in zip(sources, destinations, strict=True):
+            # A rank's groups have fewer members, and so fewer names.
+            destination.update((key, value) for key, value in source.items() if key not in ("params", "param_names"))
 
     def _assign_new_parameters(self) -> None:
         owners = partition(_loading.described(self.param_groups), self.world_size)
@@ -186,30 +199,19 @@ class OSS(ZeroOverrides, ZeroRedundancyOptimizer):
 
     def _build_optimizer(self) -> None:
         self.optim = _construction.build_optimizer(self._factory, self.partition_parameters()[self.rank], self.defaults)
-        self._sync_param_groups(self.optim.param_groups, self.param_groups)
+        if type(self.optim).__module__.startswith("torch.optim."):  # others may lack hooks, or have another format
+            self.optim.register_load_state_dict_pre_hook(_loading.check_own_share)
+        self._copy_settings(self.optim.param_groups, self.param_groups)
         self.defaults = {**getattr(self.optim, "defaults", {}), **self.defaults}  # cyclic schedulers look here
 
     def _share_parameters(self) -> None:
-        """The second half of a step."""
+        """Finish a step, by giving every rank the parameters that the others have updated."""
         self._consolidation.note_change()
         self.refresh_trainable()
-        updated = self._owned()
-        if unchanged := self._frozen_without_gradient():
-            updated = [[p for p in parameters if p not in unchanged] for parameters in updated]
-        _collectives.broadcast(updated, self.group, as_float16=self.broadcast_fp16)
-
-    def _frozen_without_gradient(self) -> set[torch.Tensor]:
-        """Optimizers also move a frozen parameter that still has a gradient, and only its owner knows if it has."""
-        frozen = [p for p in self._owners if not p.requires_grad]
-        if not frozen:
-            return set()
-        flags = [self._owners[p] == self.rank and p.grad is not None for p in frozen]
         with _collectives.sending_from(self._device):
-            moved = torch.tensor(flags, dtype=torch.int32, device=_collectives.message_device(self.group))
-        dist.all_reduce(moved, group=self.group)
-        return {p for p, has_moved in zip(frozen, moved.tolist(), strict=True) if not has_moved}
+            self._sharing.run(self._owned(), self.group, as_float16=self.broadcast_fp16)
 
 
 def _fresh_containers(state: Any) -> Any:
-    """Callers edit the dicts that they get, and that must not reach the snapshot."""
+    """The same tensors in new dicts and lists. Callers edit what they get, and that must not reach the snapshot."""
     return apply_to_tensors(lambda tensor: tensor, state)

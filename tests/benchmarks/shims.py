@@ -1,6 +1,6 @@
-"""The shims beside their peers, on two CPU ranks over gloo. Needs Linux and fairscale.
+"""The shims beside their peers, on four CPU ranks over gloo. Needs Linux and fairscale.
 
-    python tests/benchmarks/shims.py [--rounds N] [--only WORD] [--cpu-time]
+    python -m tests.benchmarks.shims [--ranks N] [--rounds N] [--only WORD] [--cpu-time]
 
 In each round the contenders take turns, and the order changes from round to round. A figure is the median over the
 rounds, for the slower or larger rank. fairscale's FSDP runs on the stand-ins of `compat.testing.fairscale_on_cpu`.
@@ -28,8 +28,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from compat.testing import fairscale_on_cpu, run_ranks
+from tests.nn.traffic import Collective, GradientMemory, count_gathers, recorded_collectives
 
-WORLD_SIZE = 2
+PAIR = ["compat", "fairscale"]
+MEASURES = ["fsdp", "ddp", "tiny", "consolidate", "memory", "gradients", "traffic"]
+MICRO_BATCHES = 4
 MEMORY_ROUNDS = 3
 CONSOLIDATION_ROUNDS = 5
 M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
@@ -66,33 +69,41 @@ class Trainer(NamedTuple):
     optimizer: Any
     size: Size
 
-    def step(self) -> None:
+    def step(self, micro_batches: int = 1) -> None:
         self.model.zero_grad()  # on the wrapper, where fairscale's default buckets survive it
-        self.model(torch.randint(self.size.vocabulary, (self.size.tokens,))).backward()
+        for _ in range(micro_batches - 1):
+            with self.model.no_sync():
+                self.backward()
+        self.backward()
         self.optimizer.step()
 
+    def backward(self) -> None:
+        self.model(torch.randint(self.size.vocabulary, (self.size.tokens,))).backward()
 
-def fsdp(contender: str, size: Size) -> Trainer:
+
+def fsdp(contender: str, size: Size, **options: Any) -> Trainer:
     """Each block in a wrapper, and one around the model."""
     model: Any = Transformer(size)
     if contender == "fully_shard":
-        mesh = init_device_mesh("cpu", (WORLD_SIZE,))
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         for module in (*model.blocks, model):
             fully_shard(module, mesh=mesh)
     else:
         if contender == "fairscale":
             fairscale_on_cpu.install()
-        wrap = importlib.import_module(f"{contender}.nn").FullyShardedDataParallel
+        wrap = functools.partial(importlib.import_module(f"{contender}.nn").FullyShardedDataParallel, **options)
         model.blocks = nn.Sequential(*map(wrap, model.blocks))
         model = wrap(model)
     return Trainer(model, torch.optim.AdamW(model.parameters(), lr=1e-4), size)
 
 
-def sharded_ddp(contender: str, size: Size) -> Trainer:
-    library, _, without_buckets = contender.partition(", ")
+def sharded_ddp(contender: str, size: Size, **options: Any) -> Trainer:
+    """The contender "compat" has `shard_gradients=True`, and "default" is compat without it."""
+    library = "fairscale" if contender == "fairscale" else "compat"
+    if library == "compat":
+        options["shard_gradients"] = contender == "compat"
     model = Transformer(size)
     optimizer = importlib.import_module(f"{library}.optim").OSS(model.parameters(), torch.optim.AdamW, lr=1e-4)
-    options = {"reduce_buffer_size": 0} if without_buckets else {}
     wrap = importlib.import_module(f"{library}.nn").ShardedDataParallel
     return Trainer(wrap(model, optimizer, **options), optimizer, size)
 
@@ -102,97 +113,137 @@ def in_turns(contenders: Sequence[str], rounds: int) -> Iterator[str]:
         yield from reversed(contenders) if index % 2 else contenders
 
 
-def on_ranks(measure: Callable[[], Samples]) -> Samples:
-    ranks = run_ranks(lambda rank: measure(), WORLD_SIZE, timeout=1800)
-    return {name: list(map(max, *(samples[name] for samples in ranks))) for name in ranks[0]}
-
-
-def milliseconds(
-    build: Callable[[str], Trainer],
-    work: Callable[[Trainer], None],
-    contenders: Sequence[str],
-    rounds: int,
-    clock: Callable[[], float],
-) -> Samples:
-    def measure() -> Samples:
-        trainers = {contender: build(contender) for contender in contenders}
-        for trainer in [*trainers.values()] * 2:
-            trainer.step()
-        samples: Samples = {contender: [] for contender in contenders}
-        for contender in in_turns(contenders, rounds):
-            dist.barrier()
-            start = clock()
-            work(trainers[contender])
-            samples[contender].append(1000 * (clock() - start))
-        return samples
-
-    return on_ranks(measure)
-
-
 def resident_mib(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def peak_mib(build: Callable[[str, Size], Trainer], contenders: Sequence[str]) -> Samples:
-    """What building and two steps add to a new rank's resident memory."""
-
-    def measure(contender: str) -> Samples:
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)  # so that a freed tensor goes back to the system at once
-        build(contender, TINY_TENSORS._replace(layers=1)).step()  # loads the code
-        gc.collect()
-        before, trainer = resident_mib("VmRSS"), build(contender, REALISTIC)
-        trainer.step()
-        trainer.step()
-        return {contender: [resident_mib("VmHWM") - before]}
-
-    samples: Samples = {contender: [] for contender in contenders}
-    for contender in in_turns(contenders, MEMORY_ROUNDS):
-        samples[contender] += on_ranks(functools.partial(measure, contender))[contender]
-    return samples
+def row(measure: str, ours: list[float], theirs: list[float], unit: str, target: float | None = None) -> str:
+    ratio = statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
+    figures = " | ".join(f"{statistics.median(samples):,.0f} {unit}".strip() for samples in (ours, theirs))
+    verdict = "" if target is None else f"at most {target}"
+    if target is not None and ratio > target:
+        verdict += ", missed"
+    return f"| {measure} | {figures} | {ratio:.2f} | {verdict} |"
 
 
-def gradient_mib(contender: str) -> list[float]:
-    """The storages behind `.grad` when the optimizer steps. They are the same in every round."""
+class Benchmark(NamedTuple):
+    """Each public method gives rows of the table."""
 
-    def measure() -> Samples:
-        trainer = sharded_ddp(contender, REALISTIC)
-        trainer.step()
-        trainer.step()
-        storages = [p.grad.untyped_storage() for p in trainer.model.parameters() if p.grad is not None]
-        return {contender: [sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) / 2**20]}
+    ranks: int
+    rounds: int
+    clock: Callable[[], float]
 
-    return on_ranks(measure)[contender]
-
-
-def row(measure: str, samples: Samples, peer: str, unit: str, target: float | None = None) -> str:
-    ratio = statistics.median(ours / theirs for ours, theirs in zip(samples["compat"], samples[peer], strict=True))
-    ours, theirs = (f"{statistics.median(samples[name]):.0f} {unit}" for name in ("compat", peer))
-    verdict = "" if target is None else f"at most {target}" + ", missed" * (ratio > target)
-    return f"| {measure} | {peer} | {ours} | {theirs} | {ratio:.2f} | {verdict} |"
-
-
-def rows(only: str | None, rounds: int, clock: Callable[[], float]) -> Iterator[str]:
-    pair = ["compat", "fairscale"]
-    if only in (None, "fsdp"):
+    def fsdp(self) -> Iterator[str]:
         build = functools.partial(fsdp, size=REALISTIC)
-        samples = milliseconds(build, Trainer.step, ["fairscale", "compat", "fully_shard"], rounds, clock)
-        yield row("FSDP step", samples, "fairscale", "ms", 1.15)
-        yield row("FSDP step", samples, "fully_shard", "ms", 1.05)
-    if only in (None, "ddp"):
-        samples = milliseconds(functools.partial(sharded_ddp, size=REALISTIC), Trainer.step, pair, rounds, clock)
-        yield row("ShardedDataParallel with OSS, step", samples, "fairscale", "ms", 1.1)
-    if only in (None, "tiny"):
-        samples = milliseconds(functools.partial(sharded_ddp, size=TINY_TENSORS), Trainer.step, pair, 5 * rounds, clock)
-        yield row("ShardedDataParallel with OSS, step, tiny tensors", samples, "fairscale", "ms", 1.1)
-    if only in (None, "consolidate"):
+        samples = self._milliseconds(build, Trainer.step, ["fairscale", "compat", "fully_shard"], self.rounds)
+        yield row("FSDP step", samples["compat"], samples["fairscale"], "ms", 1.15)
+        yield row("FSDP step, against `fully_shard`", samples["compat"], samples["fully_shard"], "ms", 1.05)
+
+    def ddp(self) -> Iterator[str]:
+        return self._sharded_ddp_steps("ShardedDataParallel step", REALISTIC, self.rounds)
+
+    def tiny(self) -> Iterator[str]:
+        return self._sharded_ddp_steps("ShardedDataParallel step, tiny tensors", TINY_TENSORS, 5 * self.rounds)
+
+    def consolidate(self) -> Iterator[str]:
         build = functools.partial(sharded_ddp, size=REALISTIC)
-        samples = milliseconds(build, lambda t: t.optimizer.consolidate_state_dict(), pair, CONSOLIDATION_ROUNDS, clock)
-        yield row("`consolidate_state_dict`", samples, "fairscale", "ms", 0.5)
-    if only in (None, "memory"):
-        yield row("FSDP peak memory per rank", peak_mib(fsdp, pair), "fairscale", "MiB", 1.1)
-        peers = ["fairscale", "fairscale, `reduce_buffer_size=0`"]
-        samples = {contender: gradient_mib(contender) for contender in ("compat", *peers)}
-        yield from (row("ShardedDataParallel gradient memory", samples, peer, "MiB") for peer in peers)
+        samples = self._milliseconds(build, lambda t: t.optimizer.consolidate_state_dict(), PAIR, CONSOLIDATION_ROUNDS)
+        yield row("`consolidate_state_dict`", samples["compat"], samples["fairscale"], "ms", 0.5)
+
+    def memory(self) -> Iterator[str]:
+        for title, build in (("FSDP", fsdp), ("ShardedDataParallel with `shard_gradients`", sharded_ddp)):
+            samples = self._peak_mib(build)
+            yield row(f"Peak resident memory, {title}", samples["compat"], samples["fairscale"], "MiB", 1.1)
+
+    def gradients(self) -> Iterator[str]:
+        samples = self._gradient_mib([*PAIR, "default"])
+        yield row("Peak gradient memory, default", samples["default"], samples["fairscale"], "MiB")
+        yield row("Peak gradient memory, `shard_gradients`", samples["compat"], samples["fairscale"], "MiB", 1.1)
+        samples = self._gradient_mib(PAIR, reduce_buffer_size=0)
+        yield row("The same, both with `reduce_buffer_size=0`", samples["compat"], samples["fairscale"], "MiB", 1.1)
+
+    def traffic(self) -> Iterator[str]:
+        for passes in (1, MICRO_BATCHES):
+            step = "a step" if passes == 1 else f"a step of {passes} micro-batches"
+            sent = self._collectives(sharded_ddp, passes)
+            yield row(f"Collectives in {step}, `shard_gradients`", *([len(each)] for each in sent), "", 1)
+            yield row("Their size", *([sum(c.nbytes for c in each) / 1024] for each in sent), "KiB", 1)
+            for reshards in (True, False):
+                sent = self._collectives(functools.partial(fsdp, reshard_after_forward=reshards), passes)
+                title = f"Gathers in {step}, FSDP with `reshard_after_forward={reshards}`"
+                yield row(title, *([count_gathers(each)] for each in sent), "", 1)
+
+    def _sharded_ddp_steps(self, title: str, size: Size, rounds: int) -> Iterator[str]:
+        build = functools.partial(sharded_ddp, size=size)
+        samples = self._milliseconds(build, Trainer.step, ["default", "fairscale", "compat"], rounds)
+        yield row(f"{title}, default", samples["default"], samples["fairscale"], "ms", 1.05)
+        yield row(f"{title}, `shard_gradients`", samples["compat"], samples["fairscale"], "ms", 1.05)
+
+    def _on_ranks(self, measure: Callable[[], Samples]) -> Samples:
+        ranks = run_ranks(lambda rank: measure(), self.ranks, timeout=1800)
+        return {name: list(map(max, *(samples[name] for samples in ranks))) for name in ranks[0]}
+
+    def _milliseconds(
+        self, build: Callable[[str], Trainer], work: Callable[[Trainer], None], contenders: Sequence[str], rounds: int
+    ) -> Samples:
+        def measure() -> Samples:
+            trainers = {contender: build(contender) for contender in contenders}
+            for trainer in [*trainers.values()] * 2:
+                trainer.step()
+            samples: Samples = {contender: [] for contender in contenders}
+            for contender in in_turns(contenders, rounds):
+                dist.barrier()
+                start = self.clock()
+                work(trainers[contender])
+                samples[contender].append(1000 * (self.clock() - start))
+            return samples
+
+        return self._on_ranks(measure)
+
+    def _peak_mib(self, build: Callable[[str, Size], Trainer]) -> Samples:
+        """What building and two steps add to a new rank's resident memory."""
+
+        def measure(contender: str) -> Samples:
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)  # a freed tensor goes back to the system at once
+            build(contender, TINY_TENSORS._replace(layers=1)).step()  # loads the code
+            gc.collect()
+            before, trainer = resident_mib("VmRSS"), build(contender, REALISTIC)
+            trainer.step()
+            trainer.step()
+            return {contender: [resident_mib("VmHWM") - before]}
+
+        samples: Samples = {contender: [] for contender in PAIR}
+        for contender in in_turns(PAIR, MEMORY_ROUNDS):
+            samples[contender] += self._on_ranks(functools.partial(measure, contender))[contender]
+        return samples
+
+    def _gradient_mib(self, contenders: Sequence[str], **options: Any) -> Samples:
+        """The peak of each of the first steps, the very first included."""
+
+        def measure() -> Samples:
+            samples: Samples = {contender: [] for contender in contenders}
+            for contender in contenders:
+                trainer = sharded_ddp(contender, REALISTIC, **options)
+                memory = GradientMemory(trainer.model)
+                for _ in range(MEMORY_ROUNDS):
+                    memory.peak_bytes = 0
+                    trainer.step()
+                    samples[contender].append(memory.peak_bytes / 2**20)
+            return samples
+
+        return self._on_ranks(measure)
+
+    def _collectives(self, build: Callable[[str, Size], Trainer], micro_batches: int) -> list[list[Collective]]:
+        """The first rank's collectives in the second step, for compat and for fairscale."""
+
+        def record(contender: str) -> list[Collective]:
+            trainer = build(contender, REALISTIC._replace(tokens=1))
+            trainer.step()
+            with recorded_collectives() as collectives:
+                trainer.step(micro_batches)
+            return collectives
+
+        return run_ranks(lambda rank: list(map(record, PAIR)), self.ranks, timeout=1800)[0]
 
 
 def describe(size: Size) -> str:
@@ -203,17 +254,22 @@ def describe(size: Size) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=15, help="of the timed steps")
-    parser.add_argument("--only", choices=["fsdp", "ddp", "tiny", "consolidate", "memory"])
+    parser.add_argument("--only", choices=MEASURES)
     parser.add_argument("--cpu-time", action="store_true", help="count a rank's CPU time, for a busy machine")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    print(f"torch {torch.__version__}, fairscale {fairscale.__version__}, {WORLD_SIZE} ranks, {os.cpu_count()} cores.")
+    print(
+        f"torch {torch.__version__}, fairscale {fairscale.__version__}, {options.ranks} ranks, {os.cpu_count()} cores."
+    )
     print(f"A transformer of {describe(REALISTIC)}. With tiny tensors: {describe(TINY_TENSORS)}.")
     print(f"Times are {'CPU' if options.cpu_time else 'wall-clock'} times.\n")
-    print("| Measure | Peer | compat | The peer | Ratio | Target |\n|---|---|---|---|---|---|")
-    for line in rows(options.only, options.rounds, time.process_time if options.cpu_time else time.perf_counter):
-        print(line, flush=True)
+    print("| Measure | compat | fairscale | Ratio | Target |\n|---|---|---|---|---|")
+    benchmark = Benchmark(options.ranks, options.rounds, time.process_time if options.cpu_time else time.perf_counter)
+    for measure in [options.only] if options.only else MEASURES:
+        for line in getattr(benchmark, measure)():
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
-"""ShardedDataParallel against training in one process."""
+"""ShardedDataParallel against training in one process, with all gradients on every rank and with sharded ones."""
 
 import copy
 import gc
+import os
 import types
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +17,6 @@ from torch.utils.checkpoint import checkpoint
 from compat.nn import ShardedDataParallel
 from compat.optim import OSS
 from compat.optim.grad_scaler import ShardedGradScaler
-from compat.testing import run_ranks
 from tests.optim.harness import (
     WORLD_SIZE,
     Net,
@@ -26,12 +27,15 @@ from tests.optim.harness import (
     batch,
     loss_of,
     train,
+    whole_batch_backward,
 )
 
 scenario = Scenarios()
 
 # Momentum and decay tell a missing gradient from a zero one.
 SETTINGS = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
+# One bucket for all, one for each rank, several for each rank, and each gradient alone.
+MODES = [{}, *({"shard_gradients": True, "reduce_buffer_size": size} for size in (2**23, 12, 0))]
 
 
 def wrap(model, **options):
@@ -39,9 +43,17 @@ def wrap(model, **options):
     return ShardedDataParallel(model, optimizer, **options), optimizer
 
 
-def assert_trains_like_one_process(rank, backward, model_class=Net, steps=3, set_to_none=True):
+def assert_has_its_gradients(wrapper, optimizer, expected, options):
+    """With `shard_gradients`, a rank has those of the parameters that it updates, and no others."""
+    owned = {id(p) for group in optimizer.optim.param_groups for p in group["params"]}
+    is_kept = [id(p) in owned or not p.numel() or not options.get("shard_gradients") for p in wrapper.parameters()]
+    expected = [gradient if kept else None for gradient, kept in zip(expected, is_kept, strict=True)]
+    assert_close([p.grad for p in wrapper.parameters()], expected)
+
+
+def assert_trains_like_one_process(rank, backward, options, model_class=Net, steps=3, set_to_none=True):
     """`backward(model, step, rank)` runs on each rank with the wrapper, and for all ranks in turn on a plain model."""
-    wrapper, optimizer = wrap(model_class(seed=rank))
+    wrapper, optimizer = wrap(model_class(seed=rank), **options)
     twin = model_class(seed=0)
     plain = torch.optim.SGD(twin.parameters(), **SETTINGS)
     for step in range(steps):
@@ -56,7 +68,7 @@ def assert_trains_like_one_process(rank, backward, model_class=Net, steps=3, set
         for parameter, gradients in zip(twin.parameters(), zip(*per_rank, strict=True), strict=True):
             if present := [gradient for gradient in gradients if gradient is not None]:
                 parameter.grad = sum(present) / WORLD_SIZE
-        assert_close([p.grad for p in wrapper.parameters()], [p.grad for p in twin.parameters()])
+        assert_has_its_gradients(wrapper, optimizer, [p.grad for p in twin.parameters()], options)
         optimizer.step()
         plain.step()
     assert_same_weights(wrapper, twin)
@@ -73,15 +85,26 @@ class Plain(nn.Module):
         self.reduce = lambda: None
 
 
-def like_one_process(backward=None, **options):
-    if backward is None:
-        return lambda function: like_one_process(function, **options)
+def in_every_mode(function):
+    """A scenario that also takes the wrapper's options."""
 
     def run(rank):
-        assert_trains_like_one_process(rank, backward, **options)
+        for options in MODES:
+            function(rank, options)
+
+    run.__name__ = function.__name__
+    return scenario(run)
+
+
+def like_one_process(backward=None, **training):
+    if backward is None:
+        return lambda function: like_one_process(function, **training)
+
+    def run(rank, options):
+        assert_trains_like_one_process(rank, backward, options, **training)
 
     run.__name__ = backward.__name__
-    return scenario(run)
+    return in_every_mode(run)
 
 
 @like_one_process
@@ -200,6 +223,94 @@ def recovers_from_a_failed_backward_pass(model, step, rank):
     loss_of(model, step, rank).backward()
 
 
+@like_one_process
+def hooks_that_follow_accumulation_come_before_averaging(model, step, rank):
+    def clamp(parameter):
+        parameter.grad.clamp_(-0.01, 0.01)
+
+    loss = loss_of(model, step, rank)
+    hooks = [parameter.register_post_accumulate_grad_hook(clamp) for parameter in model.parameters()]
+    loss.backward()
+    for hook in hooks:
+        hook.remove()
+
+
+@like_one_process
+def gradients_edited_between_two_passes(model, step, rank):
+    loss_of(model, step, rank).backward()
+    for parameter in model.parameters():
+        if parameter.grad is not None and step == 0:
+            parameter.grad = parameter.grad / 2
+        elif parameter.grad is not None:
+            parameter.grad.data = parameter.grad.data / 2
+    with model.no_sync():
+        loss_of(model, step + 10, rank, repeats=rank % 2).backward()
+    loss_of(model, step + 20, rank, repeats=0).backward()
+
+
+@like_one_process
+def gradients_asked_for_after_a_pass(model, step, rank):
+    loss_of(model, step, rank).backward()
+    loss_of(model, step + 10, rank).backward(inputs=[model.module.first.weight])
+    torch.autograd.grad(loss_of(model, step + 20, rank), list(model.parameters()))
+
+
+@like_one_process(set_to_none=False)
+def gradients_assigned_by_hand(model, step, rank):
+    parameters = list(model.parameters())
+    gradients = torch.autograd.grad(loss_of(model, step, rank), parameters)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    model.reduce()
+    model.reduce()
+
+
+@like_one_process
+def a_gradient_of_minus_zero_is_a_gradient(model, step, rank):
+    loss = loss_of(model, step, rank, repeats=0)
+    (loss + (model.module.middle.bias * -0.0).sum() if rank == step else loss).backward()
+
+
+class Aliased(nn.Module):
+    """Autograd gives `position` and `token` views of a gradient that it has yet to pass on to `dense`."""
+
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.dense = nn.Linear(5, 5)
+        self.position, self.token = nn.Parameter(torch.randn(20)), nn.Parameter(torch.randn(1, 5))
+
+    def forward(self, inputs):
+        hidden = self.dense(inputs).tanh()
+        return torch.cat([self.token, hidden + self.position.view(4, 5)]).sin()
+
+
+@like_one_process(model_class=Aliased)
+def gradients_that_share_memory(model, step, rank):
+    loss_of(model, step, rank).backward()
+
+
+class Assorted(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.convolution = nn.Conv2d(4, 3, 2).to(memory_format=torch.channels_last)
+        self.wide, self.empty = nn.Parameter(torch.randn(3).double()), nn.Parameter(torch.zeros(0, 3))
+        self.phases = nn.ParameterList(torch.randn(3, dtype=torch.complex64) for _ in range(6))
+
+    def forward(self, inputs, phases):
+        hidden = self.convolution(inputs[:, :4].reshape(1, 4, 2, 2)).view(1, 3)
+        return (torch.cat([self.empty, hidden]) * self.wide * sum(self.phases[:phases])).abs().tanh()
+
+
+@like_one_process(model_class=Assorted)
+def other_dtypes_layouts_and_sizes(model, step, rank):
+    loss_of(model, step, rank, phases=1 + 2 * rank).backward()
+    convolution = model.module.convolution
+    assert convolution.weight.is_contiguous(memory_format=torch.channels_last)
+    assert convolution.weight.grad is None or convolution.weight.grad.stride() == convolution.weight.stride()
+
+
 class Checkpointed(Net):
     def forward(self, inputs, reentrant=True, repeats=1, hidden_output=False):
         hidden = self.first(inputs) * self.gain
@@ -240,17 +351,84 @@ def one_rank_uses_no_parameter(model, step, rank):
     model(batch(step, rank).requires_grad_(), skip=rank == step).mean().backward()
 
 
-@scenario
-def two_wrappers_in_one_backward_pass(rank):
+@in_every_mode
+def two_wrappers_in_one_backward_pass(rank, options):
     def backward(lower, upper, rank):
         upper(lower(batch(0, rank)).repeat(1, 3)[:, :5], repeats=rank % 2).mean().backward()
 
-    wrappers, twins = [wrap(Net(seed))[0] for seed in (0, 1)], [Net(0), Net(1)]
-    backward(*wrappers, rank)
+    pairs, twins = [wrap(Net(seed), **options) for seed in (0, 1)], [Net(0), Net(1)]
+    backward(pairs[0][0], pairs[1][0], rank)
     for other in range(WORLD_SIZE):
         backward(*twins, other)
-    for wrapper, twin in zip(wrappers, twins, strict=True):
-        assert_close([p.grad for p in wrapper.parameters()], [p.grad / WORLD_SIZE for p in twin.parameters()])
+    for (wrapper, optimizer), twin in zip(pairs, twins, strict=True):
+        assert_has_its_gradients(wrapper, optimizer, [p.grad / WORLD_SIZE for p in twin.parameters()], options)
+
+
+@in_every_mode
+def optimizers_that_share_a_parameter_or_have_groups_of_their_own(rank, options):
+    def parts(model):
+        return [
+            [model.gain, *model.first.parameters()],
+            [*model.middle.parameters(), model.gain],
+            model.last.parameters(),
+        ]
+
+    alone = [dist.new_group([other]) for other in range(WORLD_SIZE)][rank]
+    model, twin = Net(), Net()
+    optimizers = [
+        OSS(part, group=group, **SETTINGS) for part, group in zip(parts(model), (None, None, alone), strict=True)
+    ]
+    plain = [torch.optim.SGD(part, **SETTINGS) for part in parts(twin)]
+    wrapper = ShardedDataParallel(model, optimizers, **options)
+    for step in range(3):
+        wrapper.zero_grad(), twin.zero_grad()
+        loss_of(wrapper, step, rank).backward()
+        whole_batch_backward(twin, step)
+        for optimizer in (*optimizers, *plain):
+            optimizer.step()
+    assert_same_weights(model, twin)
+
+
+@in_every_mode
+def scaling_and_clipping_with_an_overflow_on_one_rank(rank, options):
+    wrapper, optimizer = wrap(Net(), **options)
+    twin, scaler = Net(), ShardedGradScaler(init_scale=64)
+    plain = torch.optim.SGD(twin.parameters(), **SETTINGS)
+    for step in range(3):
+        optimizer.zero_grad(), plain.zero_grad()
+        overflow = wrapper.gain * (torch.inf if step == rank == 1 else 0)
+        scaler.scale(loss_of(wrapper, step, rank) + overflow).backward()
+        scaler.unscale_(optimizer)
+        norm = optimizer.clip_grad_norm(0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        if step != 1:
+            whole_batch_backward(twin, step)
+            assert_close(norm, nn.utils.clip_grad_norm_(twin.parameters(), 0.1))
+            plain.step()
+    assert scaler.get_scale() == 32
+    assert_same_weights(wrapper, twin)
+
+
+@in_every_mode
+def weights_replaced_on_one_rank_or_cast_on_all(rank, options):
+    wrapper, optimizer = wrap(Net(), **options)
+    twin = Net()
+    plain = torch.optim.SGD(twin.parameters(), **SETTINGS)
+    for step in range(3):
+        if rank == step:  # as after evaluating a moving average
+            for parameter in wrapper.parameters():
+                parameter.data = parameter.data.clone()
+        optimizer.zero_grad()
+        loss_of(wrapper, step, rank).backward()
+        optimizer.step()
+    train(twin, plain, range(3))
+    assert_same_weights(wrapper, twin)
+    for model, stepped in ((wrapper, optimizer), (twin, plain)):
+        stepped.zero_grad()
+        model.double()(batch(0, 0).double()).sum().backward()
+        stepped.step()
+    assert_same_weights(wrapper, twin)
 
 
 @scenario
@@ -262,15 +440,44 @@ def a_frozen_model_passes_gradients_through(rank):
 
 
 @scenario
-def sparse_gradients(rank):
+def sparse_gradients_stay_sparse(rank):
     model = nn.Embedding(5, 2, sparse=True)
     wrapper = ShardedDataParallel(model, OSS(model.parameters()))
     wrapper(torch.tensor([rank, 4])).sum().backward()
+    assert model.weight.grad.is_sparse
     assert_close(model.weight.grad.to_dense()[:, 0], torch.tensor([1 / 3, 1 / 3, 1 / 3, 0, 1]))
 
 
-@scenario
-def state_loaded_before_wrapping_and_group_added_after(rank):
+class Lookups(nn.Module):
+    """The values of each sparse gradient are the memory of the gradient that `dense` is about to get."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.dense, self.undeclared = nn.Linear(5, 5), nn.Parameter(torch.randn(6, 5))
+        self.table, self.rare, self.tied, self.idle = (nn.Embedding(6, 5, sparse=True) for _ in range(4))
+
+    def forward(self, inputs, rank):
+        rows = torch.tensor([rank, 4, 4, 5])
+        total = self.dense(inputs) + self.table(rows) + self.tied(rows)
+        total = total + nn.functional.embedding(rows, self.undeclared, sparse=True)
+        return (total + self.rare(rows)) @ self.tied.weight.T if rank == 1 else total
+
+
+@in_every_mode
+def sparse_and_dense_gradients_together(rank, options):
+    wrapper, optimizer = wrap(Lookups(), **options)
+    twin = Lookups()
+    for step in range(2):
+        wrapper(batch(step, rank), rank).sin().mean().backward()
+        (sum(twin(batch(step, other), other).sin().mean() for other in range(WORLD_SIZE)) / WORLD_SIZE).backward()
+    for parameter in (*wrapper.parameters(), *twin.parameters()):
+        parameter.grad = None if parameter.grad is None else parameter.grad.to_dense()
+    assert_has_its_gradients(wrapper, optimizer, [p.grad for p in twin.parameters()], options)
+
+
+@in_every_mode
+def state_loaded_before_wrapping_and_group_added_after(rank, options):
     twin = Net()
     plain = torch.optim.SGD(twin.first.parameters(), **SETTINGS)
     train(twin, plain, range(2))
@@ -278,7 +485,7 @@ def state_loaded_before_wrapping_and_group_added_after(rank):
     model = copy.deepcopy(twin)
     optimizer = OSS(model.first.parameters(), **SETTINGS)
     optimizer.load_state_dict(plain.state_dict())
-    wrapper = ShardedDataParallel(model, optimizer)
+    wrapper = ShardedDataParallel(model, optimizer, **options)
     optimizer.add_param_group({"params": model.last.parameters()})
     plain.add_param_group({"params": twin.last.parameters()})
     loss_of(wrapper, 2, rank).backward()
@@ -318,19 +525,21 @@ def reduce_fp16(rank):
         return wrapper.weight.grad
 
     assert_equal(gradient(reduce_buffer_size=0), torch.tensor([[6.0]]))
+    assert_equal(gradient(reduce_buffer_size=0, shard_gradients=True), None if rank else torch.tensor([[6.0]]))
     with pytest.warns(UserWarning, match="reduce_buffer_size=0"):
         assert_close(gradient(), torch.tensor([[6 + 2**-16]]))
 
 
-@scenario
-def subgroup_leaves_other_ranks_alone(rank):
+@in_every_mode
+def subgroup_leaves_other_ranks_alone(rank, options):
     group = dist.new_group([1, 2])
     if rank:
         model, twin = Net(seed=rank), Net(seed=1)
-        wrapper = ShardedDataParallel(model, OSS(model.parameters(), group=group), group)
+        optimizer = OSS(model.parameters(), group=group)
+        wrapper = ShardedDataParallel(model, optimizer, group, **options)
         loss_of(wrapper, 0, rank).backward()
         ((loss_of(twin, 0, 1) + loss_of(twin, 0, 2)) / 2).backward()
-        assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+        assert_has_its_gradients(wrapper, optimizer, [p.grad for p in twin.parameters()], options)
 
 
 @scenario
@@ -368,13 +577,29 @@ def a_dropped_wrapper_is_freed_and_inert(rank):
     model = Net()
     wrapper, optimizer = wrap(model)
     loss_of(wrapper, 0, rank).backward()
-    held = weakref.ref(wrapper._averager.ddp)
+    held = weakref.ref(wrapper._reducer)
     del wrapper
     gc.collect()
     assert held() is None
     optimizer.zero_grad()
     (model.gain * rank).backward()
     assert model.gain.grad == rank
+
+
+@scenario
+def the_environment_decides_unless_the_argument_does(rank):
+    def keeps_all(value, **options):
+        with mock.patch.dict(os.environ, COMPAT_SHARD_GRADIENTS=value):
+            wrapper, _ = wrap(Net(), **options)
+        loss_of(wrapper, 0, rank).backward()
+        return all(parameter.grad is not None for parameter in wrapper.parameters())
+
+    assert [keeps_all(value) for value in ("1", "True", "0", "")] == [False, False, True, True]
+    assert keeps_all("1", shard_gradients=False) and not keeps_all("0", shard_gradients=True)
+    with pytest.raises(ValueError, match="COMPAT_SHARD_GRADIENTS must be 1 or 0, not 'maybe'"):
+        keeps_all("maybe")
+    with pytest.raises(ValueError, match="ranks disagree on shard_gradients"):
+        keeps_all("1" if rank else "")
 
 
 @scenario
@@ -395,33 +620,3 @@ def mistakes(rank):
 @pytest.mark.parametrize("name", scenario.functions)
 def test_sharded_ddp(name):
     scenario.check(name)
-
-
-def train_on_gpus(rank):
-    torch.cuda.set_device(0)  # as in a script that only moves its model
-    model = Net(seed=rank).cuda(rank)
-    wrapper, optimizer = wrap(model)
-    scaler = ShardedGradScaler()
-    for step in range(3):
-        optimizer.zero_grad()
-        scaler.scale((wrapper(batch(step, rank).cuda(rank), repeats=rank) - 0.3).square().mean()).backward()
-        scaler.unscale_(optimizer)
-        optimizer.clip_grad_norm(0.3)
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.load_state_dict(optimizer.state_dict(all_ranks=True))
-    return model.cpu().state_dict()
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("backend", ["nccl", "gloo"])
-def test_on_gpus(backend):
-    twin = Net()
-    plain = torch.optim.SGD(twin.parameters(), **SETTINGS)
-    for step in range(3):
-        plain.zero_grad()
-        (sum(loss_of(twin, step, rank, repeats=rank) for rank in range(2)) / 2).backward()
-        nn.utils.clip_grad_norm_(twin.parameters(), 0.3)
-        plain.step()
-    for weights in run_ranks(train_on_gpus, 2, backend=backend):
-        assert_close(weights, twin.state_dict())

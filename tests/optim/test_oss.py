@@ -254,6 +254,40 @@ def subclass_and_shallow_copy(rank):
     assert_same_state_dict(twin.state_dict(), optimizer.state_dict())
 
 
+class Forwarding:
+    """Like LARC, it touches its optimizer only when it is asked for something."""
+
+    def __init__(self, inner, trust=0.02):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Checking(Forwarding):
+    def __init__(self, base_optimizer, **settings):
+        assert isinstance(base_optimizer, torch.optim.Optimizer)
+
+
+@scenario
+def an_optimizer_wrapper_is_told_what_to_do(rank):
+    model, twin = Net(), Net()
+    old = torch.optim.SGD(model.parameters(), lr=0.1)
+    for wrapper in (Forwarding, Checking):
+        with pytest.raises(TypeError, match=f"{wrapper.__name__} wraps an optimizer.*Pass a function"):
+            OSS(old.param_groups, wrapper, **old.defaults)
+    with pytest.raises(TypeError, match="not a SGD"):
+        OSS(model.parameters(), old)
+    with pytest.raises(TypeError, match=r"params=old\.param_groups"):
+        OSS(old)
+    advised = OSS(
+        model.parameters(), lambda params, **settings: Forwarding(torch.optim.SGD(params, **settings)), lr=0.1
+    )
+    train(model, advised, range(2))
+    train(twin, torch.optim.SGD(twin.parameters(), lr=0.1), range(2))
+    assert_same_weights(model, twin)
+
+
 @pytest.mark.parametrize("name", scenario.functions)
 def test_oss(name):
     scenario.check(name)

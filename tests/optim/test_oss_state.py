@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -221,6 +222,36 @@ def state_dict_hooks_run(rank):
     optimizer.register_load_state_dict_post_hook(lambda _: calls.append("loaded"))
     optimizer.load_state_dict({"wrapped": optimizer.state_dict(all_ranks=True)})
     assert calls == [len(saved["state"]), "loaded"]
+
+
+@scenario
+def frameworks_free_the_copy_under_fairscales_name(rank):
+    model = Net()
+    optimizer = OSS(model.parameters(), Adam)
+    train(model, optimizer, range(1))
+    for free in (lambda: setattr(optimizer, "_all_states", []), lambda: optimizer._all_states.clear()):
+        optimizer.consolidate_state_dict(-1)
+        moments = [weakref.ref(entry["exp_avg"]) for entry in optimizer.state_dict()["state"].values()]
+        assert optimizer._all_states and all(moment() is not None for moment in moments)
+        free()
+        assert not optimizer._all_states and all(moment() is None for moment in moments)
+        with pytest.raises(RuntimeError, match="not been consolidated"):
+            optimizer.state_dict()
+
+
+@scenario
+def a_ranks_own_state_from_another_world_size_is_refused(rank):
+    alone = [dist.new_group([other]) for other in range(WORLD_SIZE)][rank]
+    model = Net()
+    smaller_world, optimizer = OSS(model.parameters(), Adam, alone), OSS(model.parameters(), Adam)
+    train(model, smaller_world, range(1))
+    train(model, optimizer, range(1))
+    own = optimizer.optim.state_dict()
+    optimizer.optim.load_state_dict(own)
+    other_shapes = {**own, "state": {0: {**own["state"][0], "exp_avg": torch.ones(3), "exp_avg_sq": torch.ones(3)}}}
+    for saved in (smaller_world.optim.state_dict(), other_shapes):
+        with pytest.raises(ValueError, match="another world size"):
+            optimizer.optim.load_state_dict(saved)
 
 
 @pytest.mark.parametrize("name", scenario.functions)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from compat._imports import mirror_fairscale
+from compat._tables.arguments import takes_older_arguments
 from compat._torch.modules import is_batch_norm, own_buffers
 from compat._torch.tensors import write_count
 from compat.checkpoint.errors import listing
@@ -43,6 +44,7 @@ def disable_checkpointing() -> contextlib.AbstractContextManager[None]:
     return _flag("disabled")
 
 
+@takes_older_arguments("checkpoint_wrapper")
 def checkpoint_wrapper(module: _Module, offload_to_cpu: bool = False) -> _Module:
     """Make a module recompute its activations in the backward pass, and return that same module.
 
@@ -93,7 +95,7 @@ def _first_run(module: nn.Module, updated: set[str]) -> Iterator[None]:
 
 
 class _Recomputation:
-    """Batch norms have counted this batch already, so they work on copies of their statistics.
+    """The context of the second run. Batch norms have counted this batch already, so they work on copies.
 
     A class, because torch enters it again for each backward pass over a retained graph.
     """

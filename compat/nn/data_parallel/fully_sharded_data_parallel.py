@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from compat._collectives import CPU, sending_from
 from compat._imports import mirror_fairscale
+from compat._tables.arguments import takes_older_arguments
 from compat._torch.autograd import is_in_backward
 from compat._torch.distributed import ranks_averaging
 from compat._torch.modules import is_batch_norm, never_compiled
@@ -19,12 +21,14 @@ from compat.nn.data_parallel._fsdp.checkpoint_methods import (
     finish_loading,
     no_pre_load_state_dict_hook,
 )
-from compat.nn.data_parallel._fsdp.clipping import clip_by_total_norm
-from compat.nn.data_parallel._fsdp.engine import Engine, outside_inference_mode, prepare
+from compat.nn.data_parallel._fsdp.engine import Engine, outside_inference_mode
+from compat.nn.data_parallel._fsdp.family import prepare
 from compat.nn.data_parallel._fsdp.groups import GroupOfOne, Groups
+from compat.nn.data_parallel._fsdp.optimizer_check import watch_optimizers
 from compat.nn.data_parallel._fsdp.reduction import Divisors
 from compat.nn.data_parallel._fsdp.shards import shard_module, unclaimed_parameters, warn_of_late_parameters
 from compat.nn.wrap.auto_wrap import auto_wrap, config_auto_wrap_policy, enable_wrap
+from compat.optim._clipping import clip_by_total_norm
 
 __all__ = [
     "FullyShardedDataParallel",
@@ -46,6 +50,7 @@ class FullyShardedDataParallel(CheckpointMethods):
     fairscale's, and `migration_guide/fsdp.md` says what became of each.
     """
 
+    @takes_older_arguments("FullyShardedDataParallel")
     def __init__(
         self,
         module: nn.Module,
@@ -95,17 +100,21 @@ class FullyShardedDataParallel(CheckpointMethods):
         self.allow_reset_parameters = allow_reset_parameters
         self._check_options(unclaimed_parameters(module))
 
-        self._groups = groups = Groups(process_group)
-        groups.reduce_over(process_group_reduce_scatter)
-        self._fsdp_wrapped_module, shards = shard_module(
-            module, groups, flatten=flatten_parameters, from_first_rank=sync_module_states
-        )
+        with sending_from(self._device_before_wrapping(module)):
+            self._groups = groups = Groups(process_group)
+            groups.reduce_over(process_group_reduce_scatter)
+            self._fsdp_wrapped_module, shards = shard_module(
+                module, groups, flatten=flatten_parameters, from_first_rank=sync_module_states
+            )
         self._engine = Engine(shards, Divisors.averaging(groups.size * groups.replicas, gradient_predivide_factor))
+        self._offload()
         self.register_load_state_dict_post_hook(finish_loading)
+        watch_optimizers()
         for inner in get_fsdp_instances(module):
             inner.no_broadcast_optim_state |= inner._groups.is_alone and not groups.is_alone
         if sync_module_states:
-            self._sync_module_states()
+            with sending_from(self.compute_device):
+                self._sync_module_states()
 
     @property
     def cpu_offload(self) -> bool:
@@ -169,9 +178,13 @@ class FullyShardedDataParallel(CheckpointMethods):
             raise NotImplementedError("clip_grad_norm_ needs all wrappers on the same ranks. Clip by value instead.")
         if any(wrapper._engine.has_unsynced_gradients for wrapper in wrappers):
             raise RuntimeError("the gradients are not reduced yet. Run the last backward pass outside no_sync().")
-        gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
-        device = torch.device("cpu") if self.move_grads_to_cpu else self.compute_device
-        return clip_by_total_norm(gradients, self._groups, device, float(max_norm), float(norm_type))
+        shards = list(self.parameters())
+        device = CPU if self.move_grads_to_cpu else self.compute_device
+        group = None if self.world_size == 1 else self._groups.connected()  # replicas hold equal gradients
+        with sending_from(self.compute_device):
+            return clip_by_total_norm(
+                shards, float(max_norm), float(norm_type), counted=shards, device=device, group=group
+            )
 
     @contextlib.contextmanager
     def summon_full_params(self, recurse: bool = True, volatile: bool = False) -> Iterator[None]:
@@ -252,6 +265,7 @@ class FullyShardedDataParallel(CheckpointMethods):
                     "process_group=(shard_group, replicate_group)."
                 )
         running = [wrapper for wrapper in holders if wrapper.training_state is not TrainingState.SUMMON_FULL_PARAMS]
+        placement.select_device(running)
         with outside_inference_mode():
             for wrapper in running:
                 wrapper._recover()
@@ -273,6 +287,14 @@ class FullyShardedDataParallel(CheckpointMethods):
         if not self._is_root:
             raise RuntimeError(f"{method}() must be called on the outermost wrapper, the root")
 
+    def _device_before_wrapping(self, module: nn.Module) -> torch.device:
+        """The accelerator that this wrapper will use, if the arguments or the module show it, and otherwise the CPU."""
+        if self._compute_device is not None:
+            return self.compute_device
+        shown = [wrapper.compute_device for wrapper in get_fsdp_instances(module)]
+        shown += (parameter.device for parameter in module.parameters())
+        return next((device for device in shown if device.type not in ("cpu", "meta")), CPU)
+
     def _check_options(self, parameters: list[nn.Parameter]) -> None:
         if self.fp32_reduce_scatter and not self.mixed_precision:
             raise ValueError("fp32_reduce_scatter requires mixed_precision=True")
@@ -288,7 +310,7 @@ class FullyShardedDataParallel(CheckpointMethods):
                 raise ValueError(f"mixed_precision=True needs float32 parameters, and found {parameter.dtype}")
 
     def _sync_module_states(self) -> None:
-        """Own parameters were copied within the shard group before they were cut. Inner ones were cut already."""
+        """Make buffers and replicas agree. Within a shard group, parameters were copied before they were cut."""
         for wrapper, holders in placement.survey(self).items():
             buffers = [buffer for module in holders for buffer in module.buffers(recurse=False)]
             wrapper._reshard()

@@ -1,9 +1,10 @@
-"""fairscale's ShardedDataParallel, on a DistributedDataParallel that it holds."""
+"""fairscale's ShardedDataParallel, on torch's collectives."""
 
 import contextlib
 import dataclasses
 import itertools
 import logging
+import os
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,9 +16,13 @@ from torch import nn
 
 from compat import _collectives
 from compat._imports import mirror_fairscale
+from compat._tables.arguments import takes_older_arguments
 from compat._torch.modules import own_parameters
 from compat._torch.tensors import zero_all
-from compat.nn.data_parallel._gradient_averaging import GradientAverager
+from compat.nn.data_parallel._reducer.hooks import weakly
+from compat.nn.data_parallel._reducer.reducer import Reducer
+from compat.nn.data_parallel._reducer.training_loop import TrainingLoop
+from compat.optim.adascale import AdaScale
 from compat.optim.oss import OSS
 
 __all__ = ["ShardedDataParallel"]
@@ -26,16 +31,23 @@ mirror_fairscale(__name__)
 
 _logger = logging.getLogger(__name__)
 
+_VARIABLE = "COMPAT_SHARD_GRADIENTS"
+_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
 
 class ShardedDataParallel(nn.Module):
     """Averages the gradients of the OSS optimizers' parameters over `process_group`, during the backward pass.
 
-    Unlike in fairscale, every rank ends up with every gradient. All ranks must build the wrapper and run each backward
-    pass outside `no_sync`. With `broadcast_buffers` and a model that has buffers, all must run each forward pass too.
+    Unlike in fairscale, every rank ends up with every gradient. With `shard_gradients`, a rank keeps only those of the
+    parameters that it updates. If that is not given, the environment variable COMPAT_SHARD_GRADIENTS decides.
+
+    All ranks must build the wrapper and run each backward pass outside `no_sync`. With `broadcast_buffers` and a model
+    that has buffers, all must run each forward pass too.
 
     It is not a subclass of DistributedDataParallel, because frameworks treat the two differently.
     """
 
+    @takes_older_arguments("ShardedDataParallel")
     def __init__(
         self,
         module: nn.Module,
@@ -49,6 +61,7 @@ class ShardedDataParallel(nn.Module):
         warn_on_trainable_params_changed: bool = True,
         *,
         find_unused_parameters: bool = True,
+        shard_gradients: bool | None = None,
     ) -> None:
         super().__init__()
         self.module = module
@@ -66,16 +79,21 @@ class ShardedDataParallel(nn.Module):
         self.device_type = devices.pop().type
 
         if reduce_fp16 and reduce_buffer_size > 0:
-            warnings.warn("As in fairscale, reduce_fp16 is turned off unless reduce_buffer_size=0.", stacklevel=2)
+            warnings.warn("As in fairscale, reduce_fp16 is turned off unless reduce_buffer_size=0.", stacklevel=3)
             reduce_fp16 = False
+        shards_gradients = _sharding_from_environment() if shard_gradients is None else bool(shard_gradients)
         if sync_models_at_startup:
             self._sync_model()
-        self._training_loop = loop = _TrainingLoop(self._sharded_optimizers)
+            self._check_same_mode(shards_gradients)
+        self._training_loop = loop = TrainingLoop(self._sharded_optimizers, self._process_group, shards_gradients)
         self.register_forward_pre_hook(loop.note_forward)  # for subclasses whose `forward` bypasses this one
         self._trainable_mask = [parameter.requires_grad for parameter in loop.parameters()]
-        self._averager = GradientAverager(
-            module, loop.parameters, loop.wants_averaging, self._process_group, reduce_fp16
+        self._reducer = Reducer(
+            module, loop, self._process_group, bucket_elements=max(reduce_buffer_size, 0), as_float16=reduce_fp16
         )
+        for optimizer in self._sharded_optimizers:
+            handle = optimizer.register_step_post_hook(weakly(self._after_step))
+            weakref.finalize(self, handle.remove)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.enable_broadcast_buffers and not self._training_loop.is_accumulating:
@@ -83,10 +101,10 @@ class ShardedDataParallel(nn.Module):
         if not torch.is_grad_enabled():
             return self.module(*inputs, **kwargs)
         self._check_parameters()
-        self._averager.refresh()
+        self._reducer.refresh()
         with self._training_loop.forward():
             output = self.module(*inputs, **kwargs)
-        self._averager.watch(_tensors_in(output))
+        self._reducer.watch(_tensors_in(output))
         return output
 
     @contextlib.contextmanager
@@ -101,18 +119,20 @@ class ShardedDataParallel(nn.Module):
 
     def reduce(self) -> None:
         """Average the gradients that were accumulated under `no_sync`. Every rank must call it."""
-        self._averager.average_now()
+        self._reducer.average_now()
 
     def sync_buffers(self, blocking: bool = False) -> None:
         """Give every rank the first rank's buffers. Every rank must call it, and it always blocks."""
-        _collectives.broadcast([self.module.buffers()], self._process_group)
+        if buffers := list(self.module.buffers()):
+            with self._sending():
+                _collectives.broadcast([buffers], self._process_group)
 
     def _replica_group(self) -> Any:
         return self._process_group
 
     def refresh_trainable(self) -> None:
-        """Optional: freezing and unfreezing are noticed without it."""
-        self._averager.refresh()
+        """Notice freezing and unfreezing. Each pass does that anyway."""
+        self._reducer.refresh()
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         """Reset the gradients. The default is fairscale's, not torch's."""
@@ -129,6 +149,7 @@ class ShardedDataParallel(nn.Module):
                     parameter.grad = gradient = gradient.detach()
                 gradients.append(gradient)
         zero_all(gradients)
+        self._reducer.averages.forget_all()
 
     def __getattr__(self, name: str) -> Any:
         """Attributes that the wrapper lacks are the model's."""
@@ -145,7 +166,7 @@ class ShardedDataParallel(nn.Module):
         # Not `parameters()` and `buffers()`: a buffer that is left out of the state dict stays each rank's own.
         state = self.module.state_dict(keep_vars=True).values()
         tensors = list(dict.fromkeys(value for value in state if torch.is_tensor(value)))
-        with _collectives.sending_from(next(self.module.parameters()).device):
+        with self._sending():
             layouts = _collectives.gather_objects([(tuple(t.shape), t.dtype) for t in tensors], self._process_group)
         for rank, layout in enumerate(layouts):
             for first, other in itertools.zip_longest(layouts[0], layout):
@@ -153,7 +174,21 @@ class ShardedDataParallel(nn.Module):
                     raise RuntimeError(
                         f"The models differ: where rank 0 has a tensor {first}, rank {rank} has {other}."
                     )
-        _collectives.broadcast([tensors], self._process_group)
+        with self._sending():
+            _collectives.broadcast([tensors], self._process_group)
+
+    def _check_same_mode(self, shards_gradients: bool) -> None:
+        with self._sending():
+            modes = _collectives.gather_objects(shards_gradients, self._process_group)
+        if len(set(modes)) > 1:
+            raise ValueError(f"The ranks disagree on shard_gradients: {modes}. Set {_VARIABLE} on every machine.")
+
+    def _sending(self) -> contextlib.AbstractContextManager[object]:
+        return _collectives.sending_from(next(self.module.parameters()).device)
+
+    def _after_step(self, optimizer: OSS, *_: object) -> None:
+        self._training_loop.note_step(optimizer)
+        self._reducer.averages.note_step()
 
     def _check_parameters(self) -> None:
         parameters = self._training_loop.parameters()
@@ -165,42 +200,17 @@ class ShardedDataParallel(nn.Module):
         self._trainable_mask = mask
 
 
-class _TrainingLoop:
-    """Knows whether a backward pass belongs to the wrapper, or to code that uses the bare model."""
-
-    def __init__(self, optimizers: list[OSS]) -> None:
-        self._optimizers = optimizers
-        self.is_accumulating = False
-        self._forward_depth = 0
-        self._yet_to_step: set[int] = set()
-        yet_to_step = self._yet_to_step  # the hooks must not keep `self` alive
-        for optimizer in optimizers:
-            handle = optimizer.register_step_post_hook(lambda stepped, *_: yet_to_step.discard(id(stepped)))
-            weakref.finalize(self, handle.remove)
-
-    def parameters(self) -> list[torch.Tensor]:
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return list({id(parameter): parameter for group in groups for parameter in group["params"]}.values())
-
-    def note_forward(self, *_: object) -> None:
-        if torch.is_grad_enabled():
-            self._yet_to_step.update(map(id, self._optimizers))
-
-    @contextlib.contextmanager
-    def forward(self) -> Iterator[None]:
-        self.note_forward()
-        self._forward_depth += 1  # Lightning's manual optimization runs whole steps inside `forward`
-        try:
-            yield
-        finally:
-            self._forward_depth -= 1
-
-    def wants_averaging(self, came_through_outputs: bool) -> bool:
-        return not self.is_accumulating and bool(came_through_outputs or self._yet_to_step or self._forward_depth)
+def _sharding_from_environment() -> bool:
+    text = os.environ.get(_VARIABLE, "")
+    word = text.strip().lower()
+    if word not in (*_YES, *_NO):
+        raise ValueError(f"{_VARIABLE} must be 1 or 0, not {text!r}.")
+    return word in _YES
 
 
 def _as_list(optimizers: OSS | Sequence[OSS]) -> list[OSS]:
-    listed = list(optimizers) if isinstance(optimizers, Sequence) else [optimizers]
+    given = list(optimizers) if isinstance(optimizers, Sequence) else [optimizers]
+    listed: list[Any] = [item._optimizer if isinstance(item, AdaScale) else item for item in given]
     for optimizer in listed:
         if not isinstance(optimizer, OSS):
             raise TypeError(

@@ -3,14 +3,15 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from compat._imports import mirror_fairscale
-from compat._torch.modules import own_parameters
+from compat._tables.arguments import takes_older_arguments
+from compat._torch.modules import ModuleOverrides, own_parameters
 from compat.checkpoint.layouts.names import FLATTEN_CHILD, join, unwrapped
 from compat.nn.misc._keys import rename_first_flat_key, replace_prefix
 from compat.nn.misc._packing import Packing, parameter_slots
@@ -58,13 +59,14 @@ class FlatParameter(nn.Parameter):
         return result
 
 
-class FlattenParamsWrapper(nn.Module):
+class FlattenParamsWrapper(ModuleOverrides):
     """Replaces a module's parameters by flat ones. The state dict keeps the module's own keys.
 
     `param_list` chooses the parameters: one list, or a list of lists for several flat parameters. `flat_param_names`
     gives those their suffixes, which are otherwise 0, 1 and so on.
     """
 
+    @takes_older_arguments("FlattenParamsWrapper")
     def __init__(
         self,
         module: nn.Module,
@@ -185,22 +187,21 @@ class FlattenParamsWrapper(nn.Module):
                         stack.enter_context(wrapper.unflatten_params())
             return super().load_state_dict(state_dict, strict)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _before_loading(self, state_dict: dict[str, Any], prefix: str) -> None:
         rename_first_flat_key(state_dict, prefix)
         own_keys = [prefix + name for name in self.flat_param_names]
         replace_prefix(state_dict, prefix, f"{prefix}{FLATTEN_CHILD}.", keep=own_keys)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "FlattenParamsWrapper":
+    @contextlib.contextmanager
+    def _converting(self) -> Iterator[None]:
         before = self.flat_params
-        super()._apply(fn, recurse)
+        yield
         for name, old, new in zip(self.flat_param_names, before, self.flat_params, strict=False):
             if new is not old:  # as after to_empty(), which makes plain parameters
                 flat = FlatParameter([new], new.requires_grad)
                 vars(flat).update(vars(old))
                 self.register_parameter(name, flat)
         self._rest()
-        return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FlattenParamsWrapper":
         for packing in self._packings if self.is_flattened else []:
@@ -238,7 +239,7 @@ def _pack(module: nn.Module, param_list: list[Any]) -> list[Packing]:
 
 
 class _UnevenError(ValueError, AssertionError):
-    """fairscale asserts this, and callers catch that."""
+    """Parameters that cannot be flattened together. fairscale asserts that they can, and callers catch that."""
 
 
 def _check_uniform(packing: Packing) -> None:

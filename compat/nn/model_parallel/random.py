@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
+from compat._collectives import current_accelerator
 from compat._imports import mirror_fairscale
 from compat.nn.model_parallel.initialize import get_model_parallel_rank
 
@@ -19,8 +20,7 @@ _SEED_OFFSET = 2718
 
 
 def _device_type() -> str:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return "cpu" if accelerator is None else accelerator.type
+    return current_accelerator().type
 
 
 def _random_module() -> Any:

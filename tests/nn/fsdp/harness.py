@@ -67,9 +67,9 @@ def adam(parameters):
     return torch.optim.AdamW(parameters, lr=0.01, eps=1e-3, weight_decay=0.1)
 
 
-def loss(model, step, rank):
+def loss(model, step, rank, device="cpu"):
     tokens = torch.randint(11, (2, 5), generator=torch.Generator().manual_seed(100 * step + rank))
-    tokens = tokens.to(next(model.buffers()).device)
+    tokens = tokens.to(device)
     return nn.functional.cross_entropy(model(tokens).float().flatten(0, 1), tokens.flip(1).flatten())
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
+from compat.utils.testing import DummyProcessGroup
 
 from compat.checkpoint.errors import CheckpointError
-from compat.fair_dev.testing.testing import DummyProcessGroup
 from compat.nn import FullyShardedDataParallel as FSDP
 from compat.nn.data_parallel.fsdp_optim_utils import is_singleton_tensor
 from tests.nn.fsdp.harness import (
@@ -179,3 +179,24 @@ def test_what_cannot_be_gathered_raises_on_every_rank():
 
 def test_is_singleton_tensor():
     assert [is_singleton_tensor(x) for x in (torch.tensor(1.0), torch.ones(1), 1.0)] == [True, False, False]
+
+
+@pytest.mark.parametrize("flatten", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [(torch.optim.Adam, {"fused": True}), (torch.optim.SGD, {"momentum": 0.9})]
+)
+def test_a_ranks_own_state_from_another_world_size_stops_the_step(kind, settings, flatten):
+    def stepping(world_size):
+        model = FSDP(torch.nn.Linear(4, 4), DummyProcessGroup(0, world_size), flatten_parameters=flatten)
+        for shard in model.parameters():
+            shard.grad = torch.ones_like(shard)
+        optimizer = kind(model.parameters(), **settings)
+        optimizer.step()
+        return optimizer
+
+    optimizer = stepping(1)
+    optimizer.load_state_dict(stepping(1).state_dict())
+    optimizer.step()
+    optimizer.load_state_dict(stepping(2).state_dict())
+    with pytest.raises(RuntimeError, match="saved at another world size"):
+        optimizer.step()

@@ -2,16 +2,18 @@
 
 import contextlib
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from compat._collectives import current_accelerator
+from compat._torch.modules import ModuleOverrides
 from compat.checkpoint.layouts.fsdp import shard_padding
 from compat.checkpoint.layouts.names import FSDP_CHILD, unwrapped
 from compat.nn.data_parallel._fsdp.engine import Engine
-from compat.nn.data_parallel._fsdp.groups import Groups, current_accelerator
+from compat.nn.data_parallel._fsdp.groups import Groups
 from compat.nn.data_parallel._fsdp.shards import Shard
 from compat.nn.data_parallel._fsdp.weights import whole_parameters
 from compat.nn.misc.flatten_params_wrapper import FlattenParamsWrapper
@@ -27,7 +29,9 @@ class TrainingState(enum.Enum):
     SUMMON_FULL_PARAMS = enum.auto()
 
 
-class WrapperBase(nn.Module):
+class WrapperBase(ModuleOverrides):
+    """A wrapper's settings, and what it passes on to the module inside."""
+
     _fsdp_wrapped_module: FlattenParamsWrapper
     _groups: Groups
     _engine: Engine
@@ -46,6 +50,7 @@ class WrapperBase(nn.Module):
         self._is_root: bool | None = None  # None until the first forward pass, here or in a wrapper above
         self._is_local = False  # state dicts hold shards
         self._loading = contextlib.ExitStack()  # keeps parameters open while torch loads the modules below
+        self._offloaded_from: torch.device | None = None  # the accelerator to which the model was last moved
         # None: follow the parameters
         self._compute_dtype: torch.dtype | None = None
         self._buffer_dtype: torch.dtype | None = None
@@ -127,12 +132,13 @@ class WrapperBase(nn.Module):
             return accelerator if accelerator.type == self._compute_device.type else self._compute_device
         if self._compute_device is not None:
             return self._compute_device
+        if not self.params:
+            inner = (module for module in self.module.modules() if isinstance(module, WrapperBase) and module.params)
+            if (first := next(inner, None)) is not None:
+                return first.compute_device
         if self.move_params_to_cpu:
-            return current_accelerator()
-        if self.params:
-            return self.params[0].device
-        inner = next((module for module in self.module.modules() if isinstance(module, WrapperBase)), None)
-        return next(self.buffers(), torch.empty(0)).device if inner is None else inner.compute_device
+            return self._offloaded_from or current_accelerator()
+        return self.params[0].device if self.params else next(self.buffers(), torch.empty(0)).device
 
     @compute_device.setter
     def compute_device(self, device: torch.device | str | int | None) -> None:
@@ -167,12 +173,13 @@ class WrapperBase(nn.Module):
         return {**vars(self), "_is_root": None, "_loading": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_loading": contextlib.ExitStack()})
+        # Wrappers that were pickled by an earlier release lack `_offloaded_from`.
+        super().__setstate__({"_offloaded_from": None, **state, "_loading": contextlib.ExitStack()})
         for shard in self._own_shards:
             shard.mark(self._groups)  # a copy of a plain parameter has lost its attributes
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        """As in fairscale, names show the wrappers only while this one's parameters are flat."""
+        """The shards. As in fairscale, names show the wrappers only while this one's parameters are flat."""
         self._engine.recover()
         is_flat = self.flatten_parameters and self.training_state is not TrainingState.SUMMON_FULL_PARAMS
         for name, parameter in super().named_parameters(*args, **kwargs):
@@ -187,18 +194,29 @@ class WrapperBase(nn.Module):
                 f"this call needs the wrapper to be in state {names}, and it is in {self.training_state.name}"
             )
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "WrapperBase":
+    @contextlib.contextmanager
+    def _converting(self) -> Iterator[None]:
         self.assert_state(TrainingState.IDLE)
         self._reshard()
         dtypes = [parameter.dtype for parameter in self.params]
-        super()._apply(fn, recurse)
+        yield
         for shard in self._engine.shards:
             shard.parameter = shard.registered()  # to_empty() makes new parameters
             shard.mark(self._groups)
-            shard.hide()
+        self._offload()
         if not self.mixed_precision and dtypes != [parameter.dtype for parameter in self.params]:
             self._compute_dtype = None
-        return self
+
+    def _offload(self) -> None:
+        """Take offloaded shards back to the CPU at once, because an optimizer loads its state to their device."""
+        for shard in self._engine.shards:
+            parameter = shard.parameter
+            if self.move_params_to_cpu and parameter.device.type not in ("cpu", "meta"):
+                self._offloaded_from = parameter.device
+                parameter.data = parameter.data.cpu()
+                if parameter.grad is not None:
+                    parameter.grad.data = parameter.grad.data.cpu()
+            shard.hide()
 
     def _recover(self) -> None:
         """Give the model its shards back, if a load or a backward pass raised."""

@@ -36,6 +36,12 @@ def tensors_with_gradients(value: Any) -> list[torch.Tensor]:
     return [tensor for tensor in tensors_in(value) if tensor.requires_grad] if torch.is_grad_enabled() else []
 
 
+def computed_tensors(output: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors of an output through which a backward pass enters the module."""
+    results = (tensor for tensor in tensors_with_gradients(output) if tensor.grad_fn is not None)
+    return [tensor for tensor in results if not any(tensor is given for given in inputs)]
+
+
 def call_with_hooked_inputs(
     function: Callable[..., Any],
     arguments: tuple[tuple[Any, ...], dict[str, Any]],

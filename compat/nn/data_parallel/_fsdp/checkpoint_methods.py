@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from compat._collectives import sending_from
 from compat.checkpoint.layouts.names import FSDP_CHILD, join, unwrapped
 from compat.checkpoint.protocol import LiveShard
 from compat.nn.data_parallel._fsdp import optimizer_state, weights
@@ -31,7 +32,10 @@ def no_pre_load_state_dict_hook() -> Iterator[None]:
 
 
 class CheckpointMethods(WrapperBase):
-    """Subclasses override `state_dict` to call `local_state_dict`, so the local methods never call the whole ones."""
+    """A wrapper's whole and local state dicts, and its optimizer state.
+
+    Subclasses override `state_dict` to call `local_state_dict`, so the local methods never call the whole ones.
+    """
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The plain model's state dict, in full precision. Every rank must call this."""
@@ -104,7 +108,8 @@ class CheckpointMethods(WrapperBase):
             raise NotGatherableError("gathered optimizer state needs flatten_parameters=True")
         if ignored.get("recipient_rank") not in (None, 0):
             raise ValueError("gathered optimizer state always goes to rank 0")
-        return optimizer_state.gather(optim, self._owners(), list(self.parameters()), self._groups)
+        with sending_from(self.compute_device):
+            return optimizer_state.gather(optim, self._owners(), list(self.parameters()), self._groups)
 
     def get_shard_from_optim_state_dict(self, full_optim_state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """This rank's part of gathered optimizer state, from any world size, for `optimizer.load_state_dict`."""
@@ -169,8 +174,7 @@ class CheckpointMethods(WrapperBase):
             for _, wrapper in reversed(named_wrappers(self)):
                 wrapper._loading.close()
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        """torch calls this on its way down, also when the load began at a plain module above this wrapper."""
+    def _before_loading(self, state_dict: dict[str, Any], prefix: str) -> None:
         self.assert_state(_NOT_SUMMONED if self._is_local else TrainingState.IDLE)
         self._reshard()
         if _keys_have_wrapper_names.get():
@@ -185,7 +189,6 @@ class CheckpointMethods(WrapperBase):
             opened = weights.whole_parameters(self._engine.shards, self._groups, gather_to=None, write_back=True)
             self._loading.enter_context(opened)
         replace_prefix(state_dict, prefix, f"{prefix}{FSDP_CHILD}.")
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def finish_loading(wrapper: WrapperBase, incompatible_keys: Any) -> None:

@@ -1,4 +1,4 @@
-"""Autograd computes gradients for hidden whole parameters. This makes what users ask of the shards apply to those."""
+"""The link from the shards to the hidden whole parameters, which lets hooks and `inputs=` on a shard work."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ def announce_gradient(shard: torch.Tensor) -> None:
 
 
 class _Link(torch.autograd.Function):
-    """Without an edge to the shards, `backward(inputs=shards)` would find nothing to do."""
+    """An edge to the shards, without which `backward(inputs=shards)` would find nothing to do."""
 
     @staticmethod
     def forward(ctx: Any, pairs: list[tuple[torch.Tensor, torch.Tensor]], *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -51,7 +51,7 @@ class _Link(torch.autograd.Function):
 
 
 def _hide_the_edge_from_hooks(shard: torch.Tensor) -> None:
-    """It carries no gradient, and autograd would call them all the same."""
+    """Keep autograd from calling the shard's hooks for the link, which carries no gradient."""
     before, after = gradient_hooks(shard), accumulation_hooks(shard)
     before.update({key: _SkippedForNone(hook) for key, hook in before.items() if not isinstance(hook, _SkippedForNone)})
     after.update({key: _SkippedInThisPass(hook) for key, hook in after.items()})
@@ -85,7 +85,7 @@ def _is_asked_for(shard: torch.Tensor) -> bool:
 
 
 def _run_hooks_of(shard: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
-    """As in fairscale, hooks see this rank's gradient of the whole parameter, before it is averaged."""
+    """Show the shard's hooks this rank's gradient of the whole parameter before it is averaged, as fairscale does."""
     if gradient is None or not (hooks := list(gradient_hooks(shard).values())):
         return None
     numel = shard._orig_size.numel()

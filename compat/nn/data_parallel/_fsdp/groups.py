@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from compat._collectives import broadcast, gather_objects, message_device
 from compat._torch.distributed import group_by_name
 
 
@@ -46,24 +47,29 @@ class Groups:
 
     def reduce_over(self, given: Any) -> None:
         """Use a second group of the same ranks for gradients, so that they overlap with gathering."""
+        if isinstance(given, bool):
+            raise TypeError(
+                "process_group_reduce_scatter must be a group. The third argument was reshard_after_forward only up "
+                "to fairscale 0.4.4: pass it, and all after it, by name."
+            )
         group = None if given is None or given in ("default", "reduce_scatter") else _real_group(given)
         if group is None or self.shard is None or self.size == 1:
             self.reduce_scatter = self.shard
         elif dist.get_process_group_ranks(group) == dist.get_process_group_ranks(self.shard):
             self.reduce_scatter = group
         else:
-            warnings.warn("process_group_reduce_scatter has other ranks than process_group: not used", stacklevel=3)
+            warnings.warn("process_group_reduce_scatter has other ranks than process_group: not used", stacklevel=4)
 
     def mesh(self, device: torch.device) -> DeviceMesh:
         if self.replicate is None:
-            return DeviceMesh.from_group(self._connected(), device.type)
-        groups = [self.replicate, self._connected()]
+            return DeviceMesh.from_group(self.connected(), device.type)
+        groups = [self.replicate, self.connected()]
         return DeviceMesh.from_group(groups, device.type, self.grid, mesh_dim_names=("replicate", "shard"))
 
     def all_gather(self, shard: torch.Tensor) -> torch.Tensor:
         """All ranks' shards end to end, on the device of `shard`."""
-        group = self._connected()
-        mine = shard.detach().to(_transport_device(group, shard.device))
+        group = self.connected()
+        mine = shard.detach().to(message_device(group, shard.device))
         whole = mine.new_empty(self.size, mine.numel())
         dist.all_gather(list(whole), mine, group=group)
         return whole.view(-1).to(shard.device)
@@ -72,40 +78,33 @@ class Groups:
         """A copy on the CPU of all ranks' tensors as rows, for the first rank of the shard group."""
         if self.size == 1:
             return shard.detach().reshape(1, -1).to("cpu", copy=True)
-        group = self._connected()
-        mine = shard.detach().reshape(-1).to(_transport_device(group, shard.device))
+        group = self.connected()
+        mine = shard.detach().reshape(-1).to(message_device(group, shard.device))
         rows = mine.new_empty(self.size, mine.numel()) if self.rank == 0 else None
         dist.gather(mine, None if rows is None else list(rows), group=group, group_dst=0)
         return None if rows is None else rows.cpu()
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        return [value] if self.size == 1 else _all_gather_object(value, self._connected())
-
-    def all_reduce(self, value: torch.Tensor, op: Any) -> torch.Tensor:
-        if self.size == 1:
-            return value
-        group = self._connected()
-        result = value.to(_transport_device(group, value.device))
-        dist.all_reduce(result, op=op, group=group)
-        return result.to(value.device)
+        return [value] if self.size == 1 else gather_objects(value, self.connected())
 
     def copy_from_first_rank(self, tensors: Iterable[torch.Tensor]) -> None:
         """Overwrite tensors with those of the shard group's first rank."""
         if self.size > 1:
-            _broadcast(tensors, self._connected())
+            broadcast([tensors], self.connected())
 
     def copy_from_first_replica(self, tensors: Iterable[torch.Tensor]) -> None:
         if self.replicate is not None:
-            _broadcast(tensors, self.replicate)
+            broadcast([tensors], self.replicate)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Groups":
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """Groups cannot be pickled. An unpickled wrapper gets new ones through its `process_group` attribute."""
+        """The state without the groups, which cannot be pickled. A wrapper gets new ones through `process_group`."""
         return {**vars(self), "given": None, "shard": None, "replicate": None, "reduce_scatter": None}
 
-    def _connected(self) -> dist.ProcessGroup:
+    def connected(self) -> dist.ProcessGroup:
+        """The shard group, if it can communicate."""
         if self.shard is None:
             raise RuntimeError(
                 f"this wrapper's parameters are spread over {self.size * self.replicas} ranks, but it has no group "
@@ -118,7 +117,7 @@ class Groups:
             raise TypeError("hybrid sharding needs two real process groups")
         column = dist.get_process_group_ranks(self.replicate)
         # After both exchanges every rank knows every group, so all ranks reach the same verdict.
-        rows = _all_gather_object(_all_gather_object((dist.get_rank(), column), self.shard), self.replicate)
+        rows = gather_objects(gather_objects((dist.get_rank(), column), self.shard), self.replicate)
         grid = [[rank for rank, _ in row] for row in rows]
         is_grid = all(len(row) == self.size for row in grid) and len(set().union(*grid)) == self.size * self.replicas
         if not is_grid or any(
@@ -144,37 +143,10 @@ def _real_group(group: Any) -> dist.ProcessGroup | None:
 
 
 class GroupOfOne:
-    """One rank never communicates, so it needs no real group, which every rank would have to help create."""
+    """A stand-in for a group of one rank. That never communicates, and every rank would have to help create it."""
 
     def rank(self) -> int:
         return 0
 
     def size(self) -> int:
         return 1
-
-
-def current_accelerator() -> torch.device:
-    """This rank's accelerator, or the CPU if there is none."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
-        return torch.device("cpu")
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
-
-
-def _transport_device(group: dist.ProcessGroup, device: torch.device) -> torch.device:
-    """Models are often wrapped while still on the CPU, where NCCL cannot reach them."""
-    backends = dist.get_backend_config(group)
-    return current_accelerator() if device.type == "cpu" and "cpu" not in backends else device
-
-
-def _all_gather_object(value: Any, group: dist.ProcessGroup) -> list[Any]:
-    values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, value, group=group)
-    return values
-
-
-def _broadcast(tensors: Iterable[torch.Tensor], group: dist.ProcessGroup) -> None:
-    for tensor in tensors:
-        moved = tensor.data.to(_transport_device(group, tensor.device)).contiguous()
-        dist.broadcast(moved, group=group, group_src=0)
-        tensor.data.copy_(moved)

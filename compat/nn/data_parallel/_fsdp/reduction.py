@@ -14,14 +14,14 @@ from compat.nn.data_parallel._fsdp.groups import Groups
 
 @dataclass
 class Divisors:
-    """Gradients are divided before and after they are summed, so that float16 neither overflows nor underflows."""
+    """What gradients are divided by before and after their sum, so that float16 neither overflows nor underflows."""
 
     before: float
     after: float
 
     @classmethod
     def averaging(cls, ranks: int, before: float | None) -> "Divisors":
-        """Unless it is given, the first divisor is a power of two near the square root of the number of ranks."""
+        """The divisors of a mean. Unless it is given, the first is a power of two near the root of `ranks`."""
         if not before:
             before = 1.0
             while ranks % before == 0 and before * before < ranks:

@@ -10,11 +10,12 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from compat._collectives import current_accelerator
 from compat._torch.autograd import is_in_backward
 from compat._torch.distributed import expect_new_forward
 from compat._torch.dtensor import dtensor_around
 from compat.nn.data_parallel._fsdp.gradient_link import announce_gradient
-from compat.nn.data_parallel._fsdp.groups import Groups, current_accelerator
+from compat.nn.data_parallel._fsdp.groups import Groups
 from compat.nn.data_parallel._fsdp.reduction import DividingReduceScatter, Divisors
 
 # Runs the model. It takes the whole units and the hooked inputs, and returns the tensors to hook on the way out.
@@ -23,7 +24,7 @@ Body = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Sequence[torch
 
 @dataclass(frozen=True)
 class Settings:
-    """A runtime is built for these, and built again when they change."""
+    """What a runtime is built for. It is built again when they change."""
 
     groups: Groups
     device: torch.device
@@ -34,7 +35,7 @@ class Settings:
 
 
 class LocalRuntime:
-    """One rank has nothing to gather. It needs no process group, so it works without torch.distributed."""
+    """Plain autograd, for one rank. That has nothing to gather, so it works without torch.distributed."""
 
     def __init__(self, shards: Sequence[nn.Parameter], settings: Settings, divisors: Divisors) -> None:
         self._shards, self._settings, self._divisors = shards, settings, divisors
@@ -61,7 +62,7 @@ class ShardedRuntime:
         if settings.device.type != "cpu" and settings.device != current_accelerator():
             raise RuntimeError(
                 f"the model is on {settings.device}, and torch gathers on {current_accelerator()}. "
-                "Call torch.cuda.set_device() in each rank."
+                "Keep all wrappers of a model on one device."
             )
         groups = settings.groups
         self._shards, self._settings = shards, settings
@@ -102,6 +103,11 @@ class ShardedRuntime:
         self.module(body, *inputs)
         self._set_resharding(self._settings.reshard_after_forward)
 
+    def set_syncing(self, syncs: bool) -> None:
+        """Say whether backward passes reduce. Between those that do not, what stays gathered after a forward stays."""
+        self.module.set_requires_gradient_sync(syncs)
+        self.module.set_reshard_after_backward(syncs or self._settings.reshard_after_forward)
+
     def stay_gathered(self) -> None:
         """Do not reshard at the end of the forward pass that is running."""
         self._set_resharding(False)
@@ -123,7 +129,7 @@ def connect(runtimes: Sequence[ShardedRuntime]) -> None:
     """
     root = _Root(runtime.module for runtime in runtimes)
     fully_shard(root, mesh=runtimes[0].mesh)
-    root()
+    root(None)  # before 2.13, torch fails on an accelerator if a root has no argument
 
 
 class _Root(nn.Module):
@@ -131,7 +137,7 @@ class _Root(nn.Module):
         super().__init__()
         self.members = nn.ModuleList(members)
 
-    def forward(self) -> None:
+    def forward(self, _: None) -> None:
         pass
 
 

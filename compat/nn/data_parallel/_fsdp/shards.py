@@ -101,7 +101,7 @@ class Shard:
                     own.copy_(cut(self._edited_parameters(), groups.size, groups.rank).view_as(own))
 
     def _edited_parameters(self) -> list[torch.Tensor]:
-        """Read from the modules, because users also assign new tensors there."""
+        """The whole parameters as the modules now hold them, because users also assign new tensors there."""
         parameters = self.packing.registered()
         for parameter, shape, slot in zip(parameters, self.packing.shapes, self.packing.owners, strict=True):
             if parameter.shape != shape:
@@ -166,5 +166,5 @@ def _warn_of_broken_ties(names: Iterable[str]) -> None:
         warnings.warn(
             f"{found}: tied to a parameter that another wrapper has flattened. As in fairscale, the two now train "
             "apart. To keep the tie, put both in one wrapper, or give the first flatten_parameters=False.",
-            stacklevel=4,
+            stacklevel=5,
         )

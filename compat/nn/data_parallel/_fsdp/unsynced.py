@@ -9,7 +9,7 @@ from compat._torch.tensors import write_count
 
 
 class Unsynced:
-    """Notices what becomes of the shards' own gradients meanwhile.
+    """Notices what becomes of the shards' own gradients while the real ones wait.
 
     Each starts with a value other than +0.0, if need be with -0.0. So zeroing shows, even through `.data`.
     """

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from compat._torch.modules import saved_versions, set_saved_versions
 from compat.checkpoint.layouts.names import unwrapped
 from compat.nn.data_parallel._fsdp.errors import CONVERT_ADVICE, DoesNotFitError
 from compat.nn.data_parallel._fsdp.groups import Groups
@@ -74,10 +75,10 @@ def check_not_local(state: Mapping[str, Any], flat_keys: Sequence[str]) -> None:
 
 
 def with_versions_for(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A copy in which each module finds its saved version, whatever wrappers the saving model had."""
-    copy: Any = collections.OrderedDict(state)
+    """A copy of the state dict in which each module finds its saved version, whatever wrappers the saving model had."""
+    copy = collections.OrderedDict(state)
     # Wrappers come before the module inside them, so the module's own entry is the one that stays.
-    saved = {unwrapped(path): entry for path, entry in getattr(state, "_metadata", {}).items()}
+    saved = {unwrapped(path): entry for path, entry in saved_versions(state).items()}
     paths = (path for path, _ in model.named_modules(remove_duplicate=False))
-    copy._metadata = {path: dict(saved.get(unwrapped(path), {})) for path in paths}
+    set_saved_versions(copy, {path: dict(saved.get(unwrapped(path), {})) for path in paths})
     return copy

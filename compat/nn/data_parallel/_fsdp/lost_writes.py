@@ -1,0 +1,56 @@
+"""A forward pass computes with gathered copies of the parameters, so what it writes to them would be lost."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from compat._torch.tensors import write_count
+from compat.checkpoint.errors import listing
+from compat.checkpoint.layouts.names import unwrapped
+from compat.nn.data_parallel._fsdp.shards import Shard
+
+Views = dict[Shard, list[torch.Tensor]]  # for each shard, the whole parameters
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class WriteGuard:
+    """Raises when a forward pass changes a parameter.
+
+    Counting writes is free, but misses those through `.data`, and takes a clamp that changes nothing for a change.
+    Comparing values makes the host wait for the device. So they are compared in the first pass of training and of
+    evaluation, and from then on only for a model that has been seen to write.
+    """
+
+    def __init__(self) -> None:
+        self._compared_modes: set[bool] = set()
+        self._model_writes = False
+
+    @contextlib.contextmanager
+    def watching(self, views: Views, *, is_training: bool) -> Iterator[None]:
+        compares = self._model_writes or is_training not in self._compared_modes
+        counts = {shard: write_count(parameters[0]) for shard, parameters in views.items()}  # a unit has one counter
+        sums_before = _checksums(views) if compares else {}
+        yield
+        written = [shard.key for shard, parameters in views.items() if write_count(parameters[0]) != counts[shard]]
+        self._model_writes |= bool(written)
+        if compares:
+            written = [name for name, checksum in _checksums(views).items() if checksum != sums_before[name]]
+        if written:
+            raise RuntimeError(
+                f"{listing(written)}: changed in place during the forward pass, as Embedding(max_norm=) does. The pass "
+                "runs on a gathered copy, so the change would be lost. Make it between steps, inside "
+                "`with model.summon_full_params():`, or train this model with OSS and ShardedDataParallel."
+            )
+        self._compared_modes.add(is_training)
+
+
+def _checksums(views: Views) -> dict[str, int]:
+    """The sum of each parameter's bits, which needs no memory and is exact."""
+    sums = {}
+    for shard, parameters in views.items():
+        for slot, parameter in zip(shard.packing.owners, parameters, strict=True):
+            bits = parameter.detach().view(_INTEGERS[parameter.itemsize])
+            sums[unwrapped(slot.name)] = int(bits.sum(dtype=bits.dtype))
+    return sums

@@ -1,0 +1,1 @@
+"""The averaging of ShardedDataParallel's gradients during the backward pass."""

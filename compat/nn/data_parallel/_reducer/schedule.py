@@ -1,0 +1,81 @@
+"""The buckets of one set of trainable parameters, and the order in which all ranks send them."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compat import _collectives
+from compat.nn.data_parallel._reducer import sparse
+from compat.nn.data_parallel._reducer.bucket import Bucket
+from compat.nn.data_parallel._reducer.layout import Owner
+
+_BYTES_IN_FLIGHT = 8 << 20  # of other ranks' gradients, besides the newest message
+
+
+class Schedule:
+    """Sends buckets in turn. In each pass, `add` parameters as their gradients become final, and then `finish`."""
+
+    def __init__(self, buckets: list[Bucket], sparse_weights: list[tuple[torch.Tensor, Owner]], group: Any) -> None:
+        self._buckets, self._sparse_weights, self._group = buckets, sparse_weights, group
+        self._places = {id(p): (bucket, index) for bucket in buckets for index, p in enumerate(bucket.members)}
+        self._unsent = deque(buckets)
+        self._foreign: deque[Bucket] = deque()  # sent, and holding memory that this rank does not keep
+        self._foreign_bytes = 0
+
+    @property
+    def depends_on_order(self) -> bool:
+        """Whether the order matters. With one bucket for each owner, nearly all are full only when the pass ends."""
+        return len(self._buckets) > len({bucket.owner for bucket in self._buckets})
+
+    def add(self, key: int) -> None:
+        """Take the gradient of the parameter with this id, and send the buckets whose turn has come."""
+        if (place := self._places.get(key)) is None:
+            return
+        bucket, index = place
+        bucket.add(index)
+        while self._unsent and self._unsent[0].is_full:
+            self._send(self._unsent.popleft())
+        while self._foreign and self._foreign[0].has_arrived:
+            self._free_oldest()
+
+    def finish(self, added: set[int]) -> None:
+        """Add all the other parameters, whether they have a gradient or not, and wait for the averages."""
+        for key in [id(member) for bucket in self._unsent for member in bucket.members if id(member) not in added]:
+            self.add(key)
+        while self._foreign:
+            self._free_oldest()
+        for bucket in self._buckets:
+            if bucket.is_kept:
+                bucket.finish()
+        if self._sparse_weights:
+            sparse.average(self._sparse_weights, self._group)
+        self._unsent = deque(self._buckets)
+
+    def agree_on_order(self, arrivals: Sequence[int]) -> list[int]:
+        """The order in which the first rank's buckets filled up, given the ids as they came. Every rank must ask."""
+        times = {key: time for time, key in enumerate(arrivals)}
+        full_at = [max(times.get(id(member), len(times)) for member in bucket.members) for bucket in self._buckets]
+        device = _collectives.message_device(self._group, self._buckets[0].members[0].device)
+        order = torch.tensor(sorted(range(len(full_at)), key=full_at.__getitem__), dtype=torch.int32, device=device)
+        _collectives.broadcast([[order]], self._group)
+        return order.tolist()
+
+    def reorder(self, order: Sequence[int]) -> None:
+        """Send the same buckets in another order. New ones would round otherwise than a resumed run's first step."""
+        self._buckets = [self._buckets[index] for index in order]
+        self._unsent = deque(self._buckets)
+
+    def _send(self, bucket: Bucket) -> None:
+        bucket.send()
+        if not bucket.is_kept:
+            while self._foreign_bytes > _BYTES_IN_FLIGHT:
+                self._free_oldest()
+            self._foreign.append(bucket)
+            self._foreign_bytes += bucket.nbytes
+
+    def _free_oldest(self) -> None:
+        bucket = self._foreign.popleft()
+        self._foreign_bytes -= bucket.nbytes
+        bucket.finish()
