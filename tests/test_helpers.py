@@ -1,6 +1,7 @@
 """The small helpers that frameworks import from fairscale."""
 
 from collections import OrderedDict, namedtuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -96,6 +97,15 @@ def test_cached_groups(tmp_path):
         assert count == 2 and cached(names.reduce_scatter) is not for_gradients
 
     run_ranks(on_rank, 2)
+
+
+def test_a_group_is_validated_on_an_accelerator(accelerators):
+    def on_rank(rank, device):
+        parallel.validate_process_group(device, dist.group.WORLD)
+        with mock.patch.object(dist, "all_reduce"), pytest.raises(AssertionError, match="1 of the group's 2 ranks"):
+            parallel.validate_process_group(device, dist.group.WORLD)
+
+    accelerators.run(on_rank)
 
 
 def test_config_auto_wrap_shows_and_changes_the_context():

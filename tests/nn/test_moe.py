@@ -47,12 +47,12 @@ def in_fsdp(lib, **options):
     return lib.FullyShardedDataParallel(Model(lib, group_of_this_rank(), **options), **options)
 
 
-def train(model, optimizer, steps):
+def train(model, optimizer, steps, device="cpu"):
     losses = []
     for step in steps:
         torch.manual_seed(10 * step + dist.get_rank())
         optimizer.zero_grad()
-        losses.append(model(torch.randn(4, 3, FEATURES)))
+        losses.append(model(torch.randn(4, 3, FEATURES).to(device)))
         losses[-1].backward()
         optimizer.step()
     return torch.stack(losses).detach()
@@ -134,6 +134,17 @@ def check_low_precision():
     losses = train(model, adam(model.parameters()), range(2))
     assert losses.dtype == torch.bfloat16
     torch.testing.assert_close(losses.float(), expected, rtol=0.05, atol=0)
+
+
+def test_on_accelerators(accelerators):
+    def run(device):
+        models = Model(compat.nn).to(device), in_fsdp(compat.nn).to(device)
+        return [train(model, adam(model.parameters()), range(2), device).cpu() for model in models]
+
+    losses = accelerators.run(lambda rank, device: run(device))
+    assert all(loss.isfinite().all() for both in losses for loss in both)
+    if accelerators.are_simulated:  # a GPU draws other second experts than the CPU
+        torch.testing.assert_close(losses, on_ranks(lambda rank: run("cpu"), 2), **CLOSE)
 
 
 def test_on_two_ranks():

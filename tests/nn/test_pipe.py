@@ -94,6 +94,26 @@ def check_parity(kinds, checkpoint, chunks, deferred):
     torch.testing.assert_close(*(pipe.eval()(batch) for pipe, _ in swapped), **CLOSE)
 
 
+def test_partitions_on_accelerators_train_as_on_the_cpu(accelerators):
+    def run(devices, dropout):
+        torch.manual_seed(0)
+        blocks = [nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(dropout)) for _ in devices]
+        pipe = Pipe(nn.Sequential(*blocks), [1] * 3, devices=devices, chunks=6, deferred_batch_norm=True)
+        output = pipe(torch.randn(48, 4).to(pipe.devices[0]))
+        output.square().mean().backward()
+        assert [output.device, *(p[0][1].sum.device for p in pipe.partitions)] == [pipe.devices[-1], *pipe.devices]
+        return [t.cpu() for t in (output, *pipe.buffers(), *(p.grad for p in pipe.parameters()))], torch.rand(1)
+
+    def on_rank(rank, device):
+        dropout = 0.3 if accelerators.are_simulated else 0.0  # a GPU draws other numbers than the CPU
+        torch.testing.assert_close(run([1, "cpu", 0], dropout), run(["cpu"] * 3, dropout), **CLOSE)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        assert balance_by_size(2, model, torch.ones(2, 4)) == balance_by_time(2, model, torch.ones(2, 4), timeout=0)
+        assert [device.index for device in Pipe(model, [1, 1]).devices] == [0, 1]
+
+    accelerators.run(on_rank, 2)
+
+
 def test_micro_batches_start_in_the_pipelines_order():
     runs = []
 

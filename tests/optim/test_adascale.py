@@ -47,7 +47,7 @@ def accumulate(model, step, passes, *, scaled=True):
     for index in range(passes):
         is_early = index < passes - 1 and hasattr(model, "no_sync")
         with model.no_sync() if is_early else contextlib.nullcontext():
-            loss = (model(torch.randn(3, 4)) - 0.5).square().mean()
+            loss = (model(torch.randn(3, 4).to(next(model.parameters()).device)) - 0.5).square().mean()
             (loss / passes if scaled else loss).backward()
 
 
@@ -63,7 +63,7 @@ def train(model, optimizer, steps, passes=2, *, scaled=True, scheduler=None):
         optimizer.step()
         if scheduler is not None:
             scheduler.step()
-    return gains, [parameter.detach().clone() for parameter in model.parameters()]
+    return gains, [parameter.detach().cpu().clone() for parameter in model.parameters()]
 
 
 def through_a_file(state):
@@ -167,6 +167,16 @@ def test_on_two_ranks(libraries):
         check_sharded_wrappers(check_distributed_parity(passes=2))
 
     run_ranks(on_rank, 2)
+
+
+def test_on_accelerators(accelerators):
+    def run(device):
+        sharded = OSS(groups(model := network().to(device)), SGD, **SETTINGS)
+        optimizer = AdaScale(sharded, num_gradients_to_accumulate=2)
+        return train(ShardedDataParallel(model, sharded), optimizer, range(3))
+
+    results = accelerators.run(lambda rank, device: run(device))
+    torch.testing.assert_close(results, run_ranks(lambda rank: run("cpu"), 2), **CLOSE)
 
 
 @pytest.mark.parametrize("loads_first", [False, True])

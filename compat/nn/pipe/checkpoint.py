@@ -1,7 +1,10 @@
 """Run a partition under torch's activation checkpointing, and tell its layers which of the two runs they are in."""
 
+import contextlib
 import contextvars
 import functools
+import threading
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NoReturn
 
@@ -20,6 +23,7 @@ class _Run(Enum):
 
 
 _current: contextvars.ContextVar[_Run | None] = contextvars.ContextVar("pipe_run", default=None)
+_rewinding = threading.RLock()
 
 
 def is_checkpointing() -> bool:
@@ -34,27 +38,61 @@ def is_recomputing() -> bool:
 
 def run_checkpointed(partition: nn.Module, batch: Batch, device: torch.device, name: str) -> Batch:
     """The partition's output. `name` is what errors call the partition."""
-    is_single, next_run = isinstance(batch, torch.Tensor), _Run.FIRST
+    is_single, has_run = isinstance(batch, torch.Tensor), False
+    states = {source: _random_state(source) for source in (torch.device("cpu"), device)}
 
-    def run(_: torch.Tensor, *tensors: torch.Tensor) -> Batch:
-        nonlocal next_run
-        token, next_run = _current.set(next_run), _Run.REPEATED
-        try:
+    def run(*tensors: torch.Tensor) -> Batch:
+        nonlocal has_run
+        with _repeating(states) if has_run else _marked(_Run.FIRST):
+            has_run = True
             return as_batch(partition(tensors[0] if is_single else tensors), f"The output of {name}")
-        finally:
-            _current.reset(token)
 
     inputs = tensors_of(batch)
     counts = [write_count(tensor) for tensor in inputs]
-    on_device = torch.empty(0, device=device)  # torch rewinds the random numbers of its arguments' devices
     with set_checkpoint_early_stop(False):  # the last layers may count their runs, as batch norms do
-        output = checkpoint(run, on_device, *inputs, use_reentrant=False)
+        output = checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False)
     if changed := [tensor for tensor, count in zip(inputs, counts, strict=True) if write_count(tensor) != count]:
         refuse = functools.partial(_refuse_to_recompute, name, any(tensor.requires_grad for tensor in changed))
         for tensor in tensors_of(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(refuse)
     return output
+
+
+@contextlib.contextmanager
+def _marked(run: _Run) -> Iterator[None]:
+    token = _current.set(run)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+@contextlib.contextmanager
+def _repeating(states: dict[torch.device, torch.Tensor]) -> Iterator[None]:
+    """Draw the first run's random numbers again. Each device has a backward thread, and they share the CPU's generator.
+
+    torch's own rewinding takes no lock, so two partitions would disturb each other.
+    """
+    with _rewinding, _marked(_Run.REPEATED):
+        present = {source: _random_state(source) for source in states}
+        _set_random_states(states)
+        try:
+            yield
+        finally:
+            _set_random_states(present)
+
+
+def _random_state(device: torch.device) -> torch.Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_random_states(states: dict[torch.device, torch.Tensor]) -> None:
+    for device, state in states.items():
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
 
 
 def _refuse_to_recompute(name: str, needs_gradient: bool, _: torch.Tensor) -> NoReturn:
