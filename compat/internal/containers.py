@@ -1,5 +1,6 @@
 """Reach the tensors inside nested containers, and take argument lists apart."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,26 +20,23 @@ class _MismatchError(ValueError, AssertionError):
 
 def apply_to_type(type_fn: Callable[[Any], bool], fn: Callable[[Any], Any], container: Any) -> Any:
     """A copy of nested dicts, lists, tuples and sets, with `fn` applied to the items that `type_fn` picks."""
-
-    def visit(item: Any) -> Any:
-        if type_fn(item):
-            return fn(item)
-        if isinstance(item, PackedSequence):  # callers count on getting the same object back
-            visit(item.data)
-            return item
-        if isinstance(item, dict):
-            rebuilt = type(item)() if isinstance(item, OrderedDict) else {}
-            for key, value in item.items():
-                rebuilt[key] = visit(value)
-            return rebuilt
-        if isinstance(item, tuple) and hasattr(item, "_fields"):
-            return type(item)(*map(visit, item))
-        for kind in (list, tuple, set):
-            if isinstance(item, kind):
-                return kind(map(visit, item))
-        return item
-
-    return visit(container)
+    visit = functools.partial(apply_to_type, type_fn, fn)  # a recursive closure would keep `fn` alive in a cycle
+    if type_fn(container):
+        return fn(container)
+    if isinstance(container, PackedSequence):  # callers count on getting the same object back
+        visit(container.data)
+        return container
+    if isinstance(container, dict):
+        rebuilt = type(container)() if isinstance(container, OrderedDict) else {}
+        for key, value in container.items():
+            rebuilt[key] = visit(value)
+        return rebuilt
+    if isinstance(container, tuple) and hasattr(container, "_fields"):
+        return type(container)(*map(visit, container))
+    for kind in (list, tuple, set):
+        if isinstance(container, kind):
+            return kind(map(visit, container))
+    return container
 
 
 def apply_to_tensors(fn: Callable[[torch.Tensor], Any], container: Any) -> Any:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.optim import SGD, Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from compat._collectives import message_device, sending_from
+from compat._collectives import combined, sending_from
 from compat._imports import mirror_fairscale
 from compat._torch.autograd import backward_pass_id
 from compat._torch.optimizer_wrapper import OptimizerWrapper, call_last_in_backward, pass_accumulates_into
@@ -262,9 +262,7 @@ def _sums(squares: _Squares, groups: int, dtype: type[np.floating]) -> np.ndarra
 
 
 def _summed_over(group: Any, values: np.ndarray) -> np.ndarray:
-    message = torch.from_numpy(values).to(message_device(group))
-    dist.all_reduce(message, group=group)
-    return message.cpu().numpy()
+    return combined(torch.from_numpy(values), group).numpy()
 
 
 mirror_fairscale(__name__)

@@ -154,9 +154,10 @@ def check_resuming_with_oss(expected):
 
 
 def check_sharded_wrappers(expected):
-    sharded = OSS(groups(model := network()), SGD, **SETTINGS)
-    optimizer = AdaScale(sharded, num_gradients_to_accumulate=2)
-    torch.testing.assert_close(train(ShardedDataParallel(model, sharded), optimizer, range(3)), expected, **CLOSE)
+    for shard_gradients in (False, True):
+        optimizer = AdaScale(OSS(groups(model := network()), SGD, **SETTINGS), num_gradients_to_accumulate=2)
+        model = ShardedDataParallel(model, optimizer, shard_gradients=shard_gradients)
+        torch.testing.assert_close(train(model, optimizer, range(3)), expected, **CLOSE)
     with pytest.raises(ValueError, match="whole gradients"):
         AdaScale(SGD(FullyShardedDataParallel(network()).parameters()))
 

@@ -44,6 +44,10 @@ class MOELayer(nn.Module):
         returned = self._exchange(torch.cat(answers, dim=1)).reshape(sent.shape)
         return torch.einsum("tes,esf->tf", weights, returned).reshape(input[0].shape)
 
+    def _expert_group(self) -> Any:
+        """The ranks among which `compat.checkpoint` numbers the experts."""
+        return self.group
+
     def _check_input(self, given: tuple[torch.Tensor, ...]) -> None:
         if len(given) != 1 or given[0].dim() != 3:
             raise AssertionError("MOELayer takes one tensor, of shape (sequences, tokens, features).")

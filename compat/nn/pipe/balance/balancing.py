@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from compat._collectives import current_accelerator
 from compat._imports import mirror_fairscale
 from compat.nn.pipe._batches import Batch
 from compat.nn.pipe.balance import blockpartition, profile
@@ -39,9 +40,7 @@ def balance_by_size(
 
 
 def _or_default(device: torch.device | int | str | None) -> torch.device:
-    if device is None:
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    return torch.device(device)
+    return current_accelerator() if device is None else torch.device(device)
 
 
 mirror_fairscale(__name__)
