@@ -14,7 +14,7 @@ from compat.checkpoint.tensors.storage import Storage
 
 if TYPE_CHECKING:
     from compat.checkpoint.plain_model import PlainModel
-    from compat.checkpoint.sources.discovery.part import Part
+    from compat.checkpoint.sources.discovery.part_files import PartFiles
 
 
 class Group(NamedTuple):
@@ -78,7 +78,7 @@ class Origin:
     kind: str = ""
     optimizer_kind: str | None = None
     ranks: int = 1
-    parts: "list[Part]" = field(default_factory=list)
+    parts: "list[PartFiles]" = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     ignored: list[Path] = field(default_factory=list)
     storages: list[Storage] = field(default_factory=list)  # all of the files' storages, used or not

@@ -1,7 +1,7 @@
 """Architectures."""
 
 from compat.checkpoint.models import llama, opt
-from compat.checkpoint.models.plan import Plan, Shapes
+from compat.checkpoint.models.split_rules import Plan, Shapes
 
 
 def part_count(shapes: Shapes) -> int:

@@ -1,6 +1,6 @@
 """Meta's Llama 1, 2 and 3, Code Llama and LLaMA2-Accessory: bare state dicts in `consolidated.NN.pth`."""
 
-from compat.checkpoint.models.plan import REPLICATED, Plan, Shapes, Split, parts_of_square, shape_of
+from compat.checkpoint.models.split_rules import REPLICATED, Plan, Shapes, Split, parts_of_square, shape_of
 
 
 def _embedding(shapes: Shapes) -> Split | None:

@@ -1,6 +1,6 @@
 """OPT, as metaseq splits it."""
 
-from compat.checkpoint.models.plan import REPLICATED, Plan, Shapes, Split, parts_of_square, shape_of
+from compat.checkpoint.models.split_rules import REPLICATED, Plan, Shapes, Split, parts_of_square, shape_of
 
 
 def _recognise(shapes: Shapes) -> bool:

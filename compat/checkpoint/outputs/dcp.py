@@ -15,7 +15,7 @@ from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.outputs.archive import Archive
 from compat.checkpoint.outputs.dcp_optimizer import completed_for_dcp
 from compat.checkpoint.outputs.pickler import pickled
-from compat.checkpoint.outputs.plan import FilePlan, Frames, OutputPlan
+from compat.checkpoint.outputs.plan import Frames, OutputPlan, PlannedFile
 from compat.checkpoint.tensors.boxes import Box, tiles
 from compat.checkpoint.tensors.lazy import LazyTensor, Span
 
@@ -71,8 +71,8 @@ def plan_dcp(checkpoint: Checkpoint) -> OutputPlan:
         folder.add(name, path, leaf)
     extents = [extent for archive in folder.archives for extent in archive.extents]
     files = [
-        FilePlan(_DATA_NAME, folder.size, extents, folder.frames),
-        FilePlan.of_bytes(METADATA_NAME, folder.metadata()),
+        PlannedFile(_DATA_NAME, folder.size, extents, folder.frames),
+        PlannedFile.of_bytes(METADATA_NAME, folder.metadata()),
     ]
     return OutputPlan(files, METADATA_NAME, tree, is_folder=True)
 

@@ -8,7 +8,7 @@ from compat.checkpoint.outputs.dcp import plan_dcp
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.outputs.pt import native_tree, plan_pt
 from compat.checkpoint.outputs.safetensors import parse_size, plan_safetensors
-from compat.checkpoint.sources.own_layout import tree_in_own_layout
+from compat.checkpoint.sources.own_envelope import tree_in_own_envelope
 
 FORMATS = ("pt", "safetensors", "dcp")
 _BY_SUFFIX = {".pt": "pt", ".pth": "pt", ".ckpt": "pt", ".bin": "pt", ".safetensors": "safetensors"}
@@ -40,4 +40,4 @@ class Output:
             return plan_safetensors(checkpoint, self.max_shard_size)
         if self.format == "dcp":
             return plan_dcp(checkpoint)
-        return plan_pt(tree_in_own_layout(checkpoint) if self.keep_layout else native_tree(checkpoint))
+        return plan_pt(tree_in_own_envelope(checkpoint) if self.keep_layout else native_tree(checkpoint))

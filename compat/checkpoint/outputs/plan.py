@@ -17,20 +17,20 @@ class Extent(NamedTuple):
 
 
 @dataclass
-class FilePlan:
+class PlannedFile:
     name: str
     size: int
     extents: list[Extent]
     frames: Callable[[Sequence[int]], Frames]  # from the extents' checksums
 
     @classmethod
-    def of_bytes(cls, name: str, data: bytes) -> "FilePlan":
+    def of_bytes(cls, name: str, data: bytes) -> "PlannedFile":
         return cls(name, len(data), [], lambda checksums: [(0, data)])
 
 
 @dataclass
 class OutputPlan:
-    files: list[FilePlan]
+    files: list[PlannedFile]
     entry: str  # the file that a reader opens
     tree: Any  # what it must then find
     is_folder: bool

@@ -4,7 +4,7 @@ from typing import Any
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.outputs.archive import Archive
-from compat.checkpoint.outputs.plan import FilePlan, OutputPlan
+from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
 
 _NAME = "checkpoint.pt"
 
@@ -18,4 +18,4 @@ def native_tree(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def plan_pt(tree: Any) -> OutputPlan:
     archive = Archive(tree)
-    return OutputPlan([FilePlan(_NAME, archive.size, archive.extents, archive.frames)], _NAME, tree, is_folder=False)
+    return OutputPlan([PlannedFile(_NAME, archive.size, archive.extents, archive.frames)], _NAME, tree, is_folder=False)

@@ -6,7 +6,7 @@ import re
 from compat.checkpoint.containers.safetensors_file import INDEX_SUFFIX, METADATA_KEY
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import UnsupportedError, listing
-from compat.checkpoint.outputs.plan import Extent, FilePlan, OutputPlan
+from compat.checkpoint.outputs.plan import Extent, OutputPlan, PlannedFile
 from compat.checkpoint.tensors.lazy import LazyTensor, Span
 
 _NAME = "model.safetensors"
@@ -50,11 +50,11 @@ def plan_safetensors(checkpoint: Checkpoint, max_shard_size: int | None) -> Outp
         "weight_map": {name: file for file, shard in files.items() for name in shard},
     }
     plans = [_plan_file(file, shard) for file, shard in files.items()]
-    plans.append(FilePlan.of_bytes(_NAME + INDEX_SUFFIX, json.dumps(index, indent=2).encode() + b"\n"))
+    plans.append(PlannedFile.of_bytes(_NAME + INDEX_SUFFIX, json.dumps(index, indent=2).encode() + b"\n"))
     return OutputPlan(plans, plans[-1].name, tensors, is_folder=True)
 
 
-def _plan_file(name: str, tensors: dict[str, LazyTensor]) -> FilePlan:
+def _plan_file(name: str, tensors: dict[str, LazyTensor]) -> PlannedFile:
     starts, size = {}, 0
     for key in sorted(tensors, key=lambda key: -tensors[key].dtype.itemsize):  # wide ones first, so all are aligned
         starts[key] = size
@@ -67,4 +67,4 @@ def _plan_file(name: str, tensors: dict[str, LazyTensor]) -> FilePlan:
     header += b" " * (-len(header) % 8)
     header = len(header).to_bytes(8, "little") + header
     extents = [Extent(tensors[key], len(header) + start) for key, start in starts.items()]
-    return FilePlan(name, len(header) + size, extents, lambda checksums: [(0, header)])
+    return PlannedFile(name, len(header) + size, extents, lambda checksums: [(0, header)])

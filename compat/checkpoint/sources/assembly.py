@@ -11,16 +11,16 @@ from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.options import Reading
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked
-from compat.checkpoint.sources.discovery.part import Part
+from compat.checkpoint.sources.discovery import same_save
+from compat.checkpoint.sources.discovery.part_files import PartFiles
+from compat.checkpoint.sources.discovery.replicas import one_shard_group
 from compat.checkpoint.sources.extra import read_extra
 from compat.checkpoint.sources.optimizer.forms import Surroundings, read_optimizer
 from compat.checkpoint.sources.saved import shard_signs
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights, require_readable
 from compat.checkpoint.sources.saved.plain_data import KeyPath, PlainData, dotted
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, require_sound
-from compat.checkpoint.sources.weights import same_save
 from compat.checkpoint.sources.weights.fsdp_weights import Held, Placed, join_shards, restore_order
-from compat.checkpoint.sources.weights.replicas import one_shard_group
 from compat.checkpoint.sources.weights.whole_weights import take_whole
 
 
@@ -30,7 +30,7 @@ def structures(envelopes: Ranked[Envelope], kind: str, at: KeyPath | None) -> Ra
     return holders.map(lambda envelope: getattr(envelope, kind)[at])
 
 
-def part_weights(part: Part, model: PlainModel | None) -> Ranked[Weights]:
+def part_weights(part: PartFiles, model: PlainModel | None) -> Ranked[Weights]:
     weights = structures(part.main, "weights", part.weights_at)
     if weights.values:
         with blaming(weights.files[0]):
@@ -38,12 +38,12 @@ def part_weights(part: Part, model: PlainModel | None) -> Ranked[Weights]:
     return weights.map(lambda own: shard_signs.without_wrappers(own, model))
 
 
-def part_layouts(part: Part) -> Ranked[Layout] | None:
+def part_layouts(part: PartFiles) -> Ranked[Layout] | None:
     return None if part.layout is None else structures(part.layout.envelopes, "layouts", part.layout.at)
 
 
 def assemble(
-    part: Part, model: PlainModel | None, reading: Reading, findings: Findings, is_one_of_parts: bool = False
+    part: PartFiles, model: PlainModel | None, reading: Reading, findings: Findings, is_one_of_parts: bool = False
 ) -> Checkpoint:
     checkpoint = Checkpoint({}, model=model, findings=findings)
     weights, layouts = part_weights(part, model), part_layouts(part)
@@ -109,7 +109,7 @@ def _leaves_shards_out(layout: Layout, weights: Weights, model: PlainModel) -> b
 
 
 def _without_criterion(
-    checkpoint: Checkpoint, part: Part, saved: Ranked[SavedOptimizer], unit_count: int
+    checkpoint: Checkpoint, part: PartFiles, saved: Ranked[SavedOptimizer], unit_count: int
 ) -> Ranked[SavedOptimizer]:
     """The criterion is not wrapped, and is not part of the model. Like its weights, its state goes to `extra`."""
     envelope, groups = part.main.first, saved.first.plain["param_groups"]
@@ -127,13 +127,13 @@ def _without_criterion(
     return saved.map(shortened)
 
 
-def _require_weights_in_every_file(part: Part, weights: Ranked[Weights]) -> None:
+def _require_weights_in_every_file(part: PartFiles, weights: Ranked[Weights]) -> None:
     for file in (file for file in part.main.files if file not in weights.files):
         cause = f"has no weights at {dotted(part.weights_at or ())}, as {weights.files[0]} has"
         raise MismatchError(cause, file=file, advice=ONE_SAVE)
 
 
-def _compare_unused_optimizers(part: Part) -> None:
+def _compare_unused_optimizers(part: PartFiles) -> None:
     """Where only the weights are wanted, the optimizer beside them is still the best sign of their step."""
     for at in part.main.first.optimizers:
         saved = structures(part.main, "optimizers", at)

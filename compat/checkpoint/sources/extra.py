@@ -5,7 +5,7 @@ from typing import Any
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.ranked import Ranked
-from compat.checkpoint.sources.discovery.part import Part
+from compat.checkpoint.sources.discovery.part_files import PartFiles
 from compat.checkpoint.sources.saved.envelope import Envelope
 from compat.checkpoint.sources.saved.plain_data import KeyPath, PlainData, dotted
 from compat.checkpoint.sources.saved.shard_signs import is_local
@@ -15,7 +15,7 @@ from compat.checkpoint.tensors.lazy import LazyTensor
 _ONE_SHARD = "only one rank's shard of it"
 
 
-def read_extra(checkpoint: Checkpoint, part: Part, shard_sizes: set[int], is_one_of_parts: bool) -> dict[Any, Any]:
+def read_extra(checkpoint: Checkpoint, part: PartFiles, shard_sizes: set[int], is_one_of_parts: bool) -> dict[Any, Any]:
     """`shard_sizes` are the lengths of the weights' shards."""
     extra: dict[Any, Any] = {}
     findings = checkpoint.findings
@@ -42,7 +42,9 @@ def read_extra(checkpoint: Checkpoint, part: Part, shard_sizes: set[int], is_one
 class _Exclusions:
     """Why a value of an envelope is left out of `extra`, in the form that `PlainData` takes."""
 
-    def __init__(self, part: Part, envelopes: Ranked[Envelope], shard_sizes: set[int], is_one_of_parts: bool) -> None:
+    def __init__(
+        self, part: PartFiles, envelopes: Ranked[Envelope], shard_sizes: set[int], is_one_of_parts: bool
+    ) -> None:
         self._envelopes, self._envelope, self._is_one_of_parts = envelopes, envelopes.first, is_one_of_parts
         self._shard_sizes = shard_sizes
         self.shard_paths: list[KeyPath] = []

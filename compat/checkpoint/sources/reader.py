@@ -13,16 +13,16 @@ from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.progress import Advance, unobserved
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.assembly import assemble, compare_with_model, part_layouts, part_weights
+from compat.checkpoint.sources.discovery import same_save
 from compat.checkpoint.sources.discovery.catalog import Catalog
-from compat.checkpoint.sources.discovery.part import Part
+from compat.checkpoint.sources.discovery.part_files import PartFiles
 from compat.checkpoint.sources.discovery.search import Source, find_files, source_paths
 from compat.checkpoint.sources.discovery.selection import select
 from compat.checkpoint.sources.model_factory import plain_model
 from compat.checkpoint.sources.saved import shard_signs
 from compat.checkpoint.sources.saved.saved_optimizer import as_torch_wants
-from compat.checkpoint.sources.weights import same_save
 from compat.checkpoint.tensors.compare import same_value
-from compat.checkpoint.transforms import tensor_parallel
+from compat.checkpoint.transforms import merging as tensor_parallel
 from compat.checkpoint.transforms.casting import cast_weights
 
 
@@ -73,10 +73,10 @@ def _refusing_odd_structures() -> Iterator[None]:
 def _follow_indexes(catalog: Catalog) -> Catalog:
     """A file that only lists shards stands for them."""
     listed: dict[Path, list[Path]] = {}
-    for family in catalog.families:
-        if family.sample is not None and family.sample.framework is not None and not family.sample.weights:
-            for path in (name.path for name in family.names if name.path in catalog.named):
-                listed[path] = family.sample.framework.listed_files(catalog.open(path).tree, path)
+    for series in catalog.all_series:
+        if series.sample is not None and series.sample.framework is not None and not series.sample.weights:
+            for path in (name.path for name in series.names if name.path in catalog.named):
+                listed[path] = series.sample.framework.listed_files(catalog.open(path).tree, path)
     if not any(listed.values()):
         return catalog
     named = [shard for path in catalog.found.named for shard in listed.get(path) or [path]]
@@ -84,7 +84,7 @@ def _follow_indexes(catalog: Catalog) -> Catalog:
     return replace(catalog, found=replace(catalog.found, named=named, nearby=nearby))
 
 
-def _merge(parts: Ranked[Part], model: PlainModel | None, reading: Reading, findings: Findings) -> Checkpoint:
+def _merge(parts: Ranked[PartFiles], model: PlainModel | None, reading: Reading, findings: Findings) -> Checkpoint:
     if len(parts) == 1 and not parts.is_numbered:
         checkpoint = assemble(parts.first, model, reading, findings)
         count = models.part_count({name: tensor.shape for name, tensor in checkpoint.weights.items()})
@@ -132,7 +132,7 @@ def _notice_broken_ties(checkpoint: Checkpoint, model: PlainModel) -> None:
         )
 
 
-def _record_origin(checkpoint: Checkpoint, parts: Ranked[Part], catalog: Catalog) -> None:
+def _record_origin(checkpoint: Checkpoint, parts: Ranked[PartFiles], catalog: Catalog) -> None:
     origin, first = checkpoint.origin, parts.first.main.first
     envelopes = [e for part in parts.values for ranked in part.file_sets for e in ranked.values]
     envelopes += parts.first.side_files.values()

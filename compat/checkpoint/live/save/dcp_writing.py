@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 from compat.checkpoint.containers.dcp_folder import DATA_SUFFIX
 from compat.checkpoint.errors import DestinationError
-from compat.checkpoint.live.save.merging import Part
+from compat.checkpoint.live.save.merging import Chunk
 from compat.checkpoint.live.view import values
 from compat.checkpoint.outputs.dcp import CHUNK_BYTES, KeyPath, stored_items
 from compat.checkpoint.outputs.staging import Stage, reporting
@@ -114,8 +114,8 @@ class _Planner(DefaultSavePlanner):
     def _chunks(self, tensor: LazyTensor) -> Iterator[tuple[Box, int, LazyTensor]]:
         """Each with the rank that writes it."""
         if isinstance(tensor, Mosaic):
-            parts = ((offsets, part) for offsets, part in tensor.tiles if isinstance(part, Part))
-            yield from (((offsets, part.shape), part.writer, part) for offsets, part in parts)
+            chunks = ((offsets, chunk) for offsets, chunk in tensor.tiles if isinstance(chunk, Chunk))
+            yield from (((offsets, chunk.shape), chunk.writer, chunk) for offsets, chunk in chunks)
         elif isinstance(tensor, Zeros):
             for _, box in tiles(tensor.shape, CHUNK_BYTES // tensor.dtype.itemsize):
                 yield box, next(self._turns), Zeros(tensor.dtype, box[1])
@@ -126,6 +126,6 @@ class _Planner(DefaultSavePlanner):
         value = self._values[write_item.index]
         if write_item.type == WriteItemType.BYTE_IO:
             return pickled_bytes(value)
-        if isinstance(value, Part) and isinstance(value.values, torch.Tensor):
+        if isinstance(value, Chunk) and isinstance(value.values, torch.Tensor):
             return value.values.resolve_conj().contiguous()
         return self._zeros(value.dtype.torch, value.shape) if isinstance(value, Zeros) else value.read()

@@ -7,7 +7,7 @@ from pathlib import Path
 from zlib_ng.zlib_ng import crc32
 
 from compat.checkpoint.commands import conversion
-from compat.checkpoint.live.save.merging import Part
+from compat.checkpoint.live.save.merging import Chunk
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.outputs.staging import Stage, reporting
 from compat.checkpoint.ranks.team import Team
@@ -16,10 +16,10 @@ from compat.checkpoint.tensors.lazy import Stored
 from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 
-def write_file(plan: OutputPlan, parts: Sequence[Part], stage: Stage, team: Team) -> None:
-    by_writer: list[list[Part]] = [[] for _ in range(team.size)]
-    for part in parts:
-        by_writer[part.writer].append(part)
+def write_file(plan: OutputPlan, chunks: Sequence[Chunk], stage: Stage, team: Team) -> None:
+    by_writer: list[list[Chunk]] = [[] for _ in range(team.size)]
+    for chunk in chunks:
+        by_writer[chunk.writer].append(chunk)
     paths = [stage.folder / f"pieces-{index}" for index in range(team.size)]
 
     def hand_over() -> list[int]:
@@ -34,11 +34,11 @@ def write_file(plan: OutputPlan, parts: Sequence[Part], stage: Stage, team: Team
     team.on_first(join)
 
 
-def _write_pieces(parts: Sequence[Part], path: Path) -> list[int]:
-    checksums = [0] * len(parts)
+def _write_pieces(chunks: Sequence[Chunk], path: Path) -> list[int]:
+    checksums = [0] * len(chunks)
     with open(path, "xb") as file:
-        for position, part in enumerate(parts):
-            for block in blocks(part):
+        for position, chunk in enumerate(chunks):
+            for block in blocks(chunk):
                 data = block.view("u1").data
                 file.write(data)
                 checksums[position] = crc32(data, checksums[position])
@@ -47,10 +47,10 @@ def _write_pieces(parts: Sequence[Part], path: Path) -> list[int]:
     return checksums
 
 
-def _find_pieces(parts: Sequence[Part], path: Path, checksums: Sequence[int]) -> list[Storage]:
+def _find_pieces(chunks: Sequence[Chunk], path: Path, checksums: Sequence[int]) -> list[Storage]:
     file, offset, storages = SourceFile(path), 0, []
-    for part, checksum in zip(parts, checksums, strict=True):
-        storages.append(Storage(file, offset, part.nbytes, checksum))
-        part.values = Stored(storages[-1], part.dtype, part.shape)
-        offset += part.nbytes
+    for chunk, checksum in zip(chunks, checksums, strict=True):
+        storages.append(Storage(file, offset, chunk.nbytes, checksum))
+        chunk.values = Stored(storages[-1], chunk.dtype, chunk.shape)
+        offset += chunk.nbytes
     return storages

@@ -25,7 +25,7 @@ _NOISE = 1e-3  # a parameter whose gradient is only rounding stays near zero, an
 _IN_STEP = "Nothing was saved. All ranks must build the same optimizer, and take the same steps."
 
 
-class Part(LazyTensor):
+class Chunk(LazyTensor):
     """A piece that one rank writes. `values` is set where they can be reached: in that rank's memory, or in a file."""
 
     __slots__ = ("values", "writer")
@@ -48,7 +48,7 @@ class Merger:
         self._offers, self._own, self._team, self._spread = offers, own, team, spread
         self._loads = [0] * team.size
         self._drifted: list[str] = []
-        self.parts: list[Part] = []
+        self.chunks: list[Chunk] = []
         self.checkpoint = self._merged()
 
     def _merged(self) -> Checkpoint:
@@ -85,10 +85,10 @@ class Merger:
         for box, indices in holders.items():
             is_free = self._are_equal(label, offered, box, indices) and self._spread and not from_first
             writer = min(indices, key=self._loads.__getitem__) if is_free else indices[0]
-            part = Part(dtype, box[1], writer, self._own.views[key, box] if writer == self._team.index else None)
-            self._loads[writer] += part.nbytes
-            self.parts.append(part)
-            tiles.append((box[0], part))
+            chunk = Chunk(dtype, box[1], writer, self._own.views[key, box] if writer == self._team.index else None)
+            self._loads[writer] += chunk.nbytes
+            self.chunks.append(chunk)
+            tiles.append((box[0], chunk))
         return Mosaic(dtype, shape, tiles)
 
     def _are_equal(self, label: str, offered: Mapping[int, Offered], box: Box, indices: list[int]) -> bool:

@@ -63,7 +63,7 @@ def save(
             if output.format == "dcp":
                 write_dcp(planned, stage, team)
             else:
-                write_file(planned, merger.parts, stage, team)
+                write_file(planned, merger.chunks, stage, team)
         team.run(lambda: None)  # the first rank has cleared the stage, so the others may look, or save again
     if team.is_first:
         for notice in (*own.notices, *checkpoint.findings.notices, *checkpoint.findings.not_kept):

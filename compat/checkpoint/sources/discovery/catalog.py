@@ -1,4 +1,4 @@
-"""Group the found files into sets, and tell what each set holds by opening one file of each family."""
+"""Group the found files into sets, and tell what each set holds by opening one file of each series."""
 
 import os
 import re
@@ -27,11 +27,11 @@ _CHECKPOINT_SUFFIX = re.compile(
 )
 _CHECKPOINT_WORD = re.compile(r"optim|meta|model|weight|state|checkpoint|ckpt|shard|rank|consolidated", re.I)
 _METADATA_FILE = re.compile(r"meta.*\.(json|pkl|pickle)$", re.I)
-_TRIES_PER_FAMILY = 3
+_TRIES_PER_SERIES = 3
 
 
 @dataclass
-class Family:
+class Series:
     """Files whose names differ only in numbers, and what one of them holds."""
 
     names: list[Name]
@@ -40,7 +40,7 @@ class Family:
 
     def sets(self, rank_at: int | None = None) -> list[FileSet]:
         labelled = filenames.labelled(self.names, Role.RANK)
-        return filenames.split_family(self.names, rank_at if labelled is None else labelled)
+        return filenames.split_series(self.names, rank_at if labelled is None else labelled)
 
 
 @dataclass
@@ -56,8 +56,8 @@ class Catalog:
     def __post_init__(self) -> None:
         self.named = set(self.found.named)
         self.wanted = {*self.found.named, *self.found.searched}
-        everything = filenames.families([*self.found.named, *self.found.searched, *self.found.nearby])
-        self.families = [self._probe(names) for names in everything if self._has_wanted(names)]
+        everything = filenames.group_by_series([*self.found.named, *self.found.searched, *self.found.nearby])
+        self.all_series = [self._probe(names) for names in everything if self._has_wanted(names)]
         self._nearby = [names for names in everything if not self._has_wanted(names)]
 
     def _has_wanted(self, names: list[Name]) -> bool:
@@ -69,65 +69,65 @@ class Catalog:
             self.advance(1)
         return self._opened[path]
 
-    def _probe(self, names: list[Name]) -> Family:
-        family = Family(names)
-        wanted_sets = [found for found in family.sets() if self._has_wanted(found.names)]
-        for name in [name for found in wanted_sets for name in found.names][:_TRIES_PER_FAMILY]:
+    def _probe(self, names: list[Name]) -> Series:
+        series = Series(names)
+        wanted_sets = [found for found in series.sets() if self._has_wanted(found.names)]
+        for name in [name for found in wanted_sets for name in found.names][:_TRIES_PER_SERIES]:
             try:
-                family.sample = self.open(name.path)
+                series.sample = self.open(name.path)
                 break
             except CheckpointError as error:
-                family.error = family.error or error
-        return family
+                series.error = series.error or error
+        return series
 
-    def nearby_families(self, of: FileSet) -> list[Family]:
+    def nearby_series(self, of: FileSet) -> list[Series]:
         """Families beside a named shard whose names differ from its own only in what they hold."""
         related = []
         for names in self._nearby:
-            family = Family(names)
+            series = Series(names)
             rank_at = None if filenames.labelled(names, Role.RANK) is not None else len(names[0].numbers) - 1
-            for found in (*family.sets(), *(family.sets(rank_at) if names[0].numbers else ())):
+            for found in (*series.sets(), *(series.sets(rank_at) if names[0].numbers else ())):
                 if found.is_named_like(of):
-                    family.names = found.names if len(found.names) > 1 or len(names) == 1 else names
+                    series.names = found.names if len(found.names) > 1 or len(names) == 1 else names
                     try:
-                        family.sample = self.open(found.paths[0])
+                        series.sample = self.open(found.paths[0])
                     except CheckpointError as error:
-                        family.error = error
-                    related.append(family)
+                        series.error = error
+                    related.append(series)
                     break
         return related
 
-    def weight_sets(self, family: Family, is_numbered: bool) -> list[FileSet]:
+    def weight_sets(self, series: Series, is_numbered: bool) -> list[FileSet]:
         """A bare number is a rank only in the names of files that are not complete by themselves."""
-        names, held = family.names, family.sample
+        names, held = series.names, series.sample
         if len(names) == 1 or filenames.labelled(names, Role.RANK) is not None:
-            return self.narrowed(family.sets())
+            return self.narrowed(series.sets())
         part_at = filenames.labelled(names, Role.PART)
         if part_at is not None and filenames.unlabelled_rank(names) is None:
             # FSDP shards can be called consolidated.00.pth too. metaseq's model_part is always a part.
             is_rank = held is not None and bool(held.layouts) and self.is_shard(held)
             is_rank &= "model_part" not in names[0].template[part_at]
-            return self.narrowed(family.sets(part_at if is_rank else None))
-        if not (is_numbered and part_at is None) and not self.holds_shares(family):
-            return self.narrowed(family.sets())
+            return self.narrowed(series.sets(part_at if is_rank else None))
+        if not (is_numbered and part_at is None) and not self.holds_shares(series):
+            return self.narrowed(series.sets())
         wanted = [name for name in names if name.path in self.wanted]
         beside = [name for name in names if name.path.parent == wanted[0].path.parent]
         for evidence in (wanted, beside):  # a folder with a similar name may be another run's
             if (rank_at := filenames.unlabelled_rank(evidence)) is not None and evidence[0].numbers[rank_at] == 0:
-                return self.narrowed(family.sets(rank_at))
-        return self.narrowed(family.sets(filenames.unlabelled_rank(names)))
+                return self.narrowed(series.sets(rank_at))
+        return self.narrowed(series.sets(filenames.unlabelled_rank(names)))
 
     def is_shard(self, envelope: Envelope) -> bool:
         models = [weights for weights in envelope.weights.values() if weights.is_certain]
         return any(is_partial(weights, envelope.layouts.values(), self.model) for weights in models)
 
-    def holds_shares(self, family: Family) -> bool:
+    def holds_shares(self, series: Series) -> bool:
         """Shards of the weights, or else the same whole weights beside each rank's own optimizer state."""
-        if family.sample is None or self.is_shard(family.sample):
-            return family.sample is not None
-        if len(family.names) < 2 or not _has_partial_state(family.sample):
+        if series.sample is None or self.is_shard(series.sample):
+            return series.sample is not None
+        if len(series.names) < 2 or not _has_partial_state(series.sample):
             return False
-        pair = family.names[:2]
+        pair = series.names[:2]
         if pair[0].path.parent != pair[1].path.parent and not all(name.path in self.wanted for name in pair):
             return False  # more likely another run's folder
         try:
@@ -145,15 +145,15 @@ class Catalog:
                 kept.append(FileSet(chosen, found.rank_at, found.part_at) if len(chosen) > 1 else found)
         return kept
 
-    def raise_for_unreadable(self, families: list[Family], *, needs_optimizer: bool) -> None:
+    def raise_for_unreadable(self, all_series: list[Series], *, needs_optimizer: bool) -> None:
         """An unreadable file is passed over only when nothing suggests that it is part of the checkpoint."""
-        for family in families:
-            if family.sample is None and family.error is not None:
-                path = Path(family.error.file or family.names[0].path)
+        for series in all_series:
+            if series.sample is None and series.error is not None:
+                path = Path(series.error.file or series.names[0].path)
                 is_unneeded = not needs_optimizer and "optim" in path.name.lower()
                 is_alone = self.wanted == {path} and path in self.named
-                if is_alone or (not is_unneeded and self._may_matter(path, family.error)):
-                    raise family.error
+                if is_alone or (not is_unneeded and self._may_matter(path, series.error)):
+                    raise series.error
 
     def _may_matter(self, path: Path, error: CheckpointError) -> bool:
         has_word = bool(_CHECKPOINT_WORD.search(path.name))

@@ -9,9 +9,9 @@ from compat.checkpoint.errors import AmbiguousError, MismatchError, listing
 from compat.checkpoint.options import Reading
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery import filenames
-from compat.checkpoint.sources.discovery.catalog import Catalog, Family
+from compat.checkpoint.sources.discovery.catalog import Catalog, Series
 from compat.checkpoint.sources.discovery.filenames import FileSet
-from compat.checkpoint.sources.discovery.part import Part, Place, ranks_as_parts
+from compat.checkpoint.sources.discovery.part_files import PartFiles, Place, ranks_as_parts
 from compat.checkpoint.sources.saved import keys
 from compat.checkpoint.sources.saved.envelope import Envelope
 from compat.checkpoint.sources.saved.shard_signs import without_wrappers
@@ -26,32 +26,32 @@ class Companions:
     catalog: Catalog
     reading: Reading
     findings: Findings
-    parts: Ranked[Part]
+    parts: Ranked[PartFiles]
     chosen: FileSet  # the weights' files
 
     def attach(self) -> None:
-        families, main = self._other_families(), self.parts.first.main
+        all_series, main = self._other_series(), self.parts.first.main
         has_layout = any(envelope.layouts for envelope in main.values)
-        holding = [] if has_layout else [family for family in families if family.sample and family.sample.layouts]
+        holding = [] if has_layout else [series for series in all_series if series.sample and series.sample.layouts]
         for part, envelopes in zip(self.parts.values, self._files_with("metadata", holding), strict=True):
             part.layout = self._layout(part, envelopes)
         if not self.reading.weights_only:
-            self._attach_optimizer(families)
-        self.parts.first.side_files = self._side_files(families)
+            self._attach_optimizer(all_series)
+        self.parts.first.side_files = self._side_files(all_series)
 
-    def _other_families(self) -> list[Family]:
-        families = self.catalog.families
+    def _other_series(self) -> list[Series]:
+        all_series = self.catalog.all_series
         if len(self.chosen.names) > 1 and self.catalog.named & set(self.chosen.paths):
-            nearby = self.catalog.nearby_families(self.chosen)
+            nearby = self.catalog.nearby_series(self.chosen)
             self.catalog.raise_for_unreadable(nearby, needs_optimizer=not self.reading.weights_only)
-            families = families + nearby
-        families = [f for f in families if f.sample and not any(w.is_certain for w in f.sample.weights.values())]
-        return [family for family in families if set(self.chosen.paths).isdisjoint(n.path for n in family.names)]
+            all_series = all_series + nearby
+        all_series = [f for f in all_series if f.sample and not any(w.is_certain for w in f.sample.weights.values())]
+        return [series for series in all_series if set(self.chosen.paths).isdisjoint(n.path for n in series.names)]
 
-    def _attach_optimizer(self, families: list[Family]) -> None:
-        holding = [family for family in families if family.sample and self._has_optimizer(family.sample)]
+    def _attach_optimizer(self, all_series: list[Series]) -> None:
+        holding = [series for series in all_series if series.sample and self._has_optimizer(series.sample)]
         if any(map(self._has_optimizer, self.parts.first.main.values)):
-            holding = [family for family in holding if any(name.path in self.catalog.named for name in family.names)]
+            holding = [series for series in holding if any(name.path in self.catalog.named for name in series.names)]
         for part, envelopes in zip(self.parts.values, self._files_with("optimizer state", holding), strict=True):
             part.optimizer = self._optimizer(part, envelopes)
         found = self.catalog.found
@@ -66,7 +66,7 @@ class Companions:
         key = self.reading.optimizer_key
         return bool(envelope.optimizers if key is None else keys.matching(key, envelope.optimizers))
 
-    def _layout(self, part: Part, envelopes: Ranked[Envelope]) -> Place | None:
+    def _layout(self, part: PartFiles, envelopes: Ranked[Envelope]) -> Place | None:
         holder = _first(envelopes, lambda envelope: envelope.layouts)
         owner = _first(part.main, lambda envelope: part.weights_at in envelope.weights)
         if holder is None or owner is None or part.weights_at is None:
@@ -80,7 +80,7 @@ class Companions:
             return None
         return None if at is None else Place(envelopes, at)
 
-    def _optimizer(self, part: Part, envelopes: Ranked[Envelope]) -> Place | None:
+    def _optimizer(self, part: PartFiles, envelopes: Ranked[Envelope]) -> Place | None:
         holder = _first(envelopes, lambda envelope: envelope.optimizers) or envelopes.first
         key, is_inside = self.reading.optimizer_key, envelopes is part.main
         if key is None and not is_inside and len(keys.model_paths(part.main.first)) > 1:
@@ -93,16 +93,16 @@ class Companions:
         at = keys.choose_optimizer(holder, key, part.weights_at if is_inside else None)
         return None if at is None else Place(envelopes, at)
 
-    def _sets(self, family: Family) -> list[FileSet]:
+    def _sets(self, series: Series) -> list[FileSet]:
         """A bare number is the rank if the weights' names do not need it to say which checkpoint they are."""
-        sets, chosen = family.sets(), self.chosen
+        sets, chosen = series.sets(), self.chosen
         if sets[0].rank_at is None and len(sets[0].identity(chosen).numbers) > len(chosen.identity(sets[0]).numbers):
-            sets = family.sets(filenames.unlabelled_rank(family.names))
+            sets = series.sets(filenames.unlabelled_rank(series.names))
         return self.catalog.narrowed(sets) or [found for found in sets if found.is_named_like(chosen)]
 
-    def _files_with(self, what: str, families: list[Family]) -> list[Ranked[Envelope]]:
-        """For each part, the files to look in: those of one of the families, or else the weights' own."""
-        sets = [found for family in families for found in self._sets(family)]
+    def _files_with(self, what: str, all_series: list[Series]) -> list[Ranked[Envelope]]:
+        """For each part, the files to look in: those of one of the series, or else the weights' own."""
+        sets = [found for series in all_series for found in self._sets(series)]
         if not sets:
             return [part.main for part in self.parts.values]
         loaded = self.catalog.load(self._only(what, sets))
@@ -132,13 +132,13 @@ class Companions:
             + (", or pass --weights-only." if what != "metadata" else "."),
         )
 
-    def _side_files(self, families: list[Family]) -> dict[str, Envelope]:
+    def _side_files(self, all_series: list[Series]) -> dict[str, Envelope]:
         """A scheduler or a scaler in a file of its own, as transformers saves them."""
         side_files: dict[str, Envelope] = {}
-        for family in families:
-            match = _SIDE_FILE.match(family.names[0].path.name)
-            if match and family.sample and not family.sample.optimizers:
-                sets = [found for found in self._sets(family) if found.is_named_like(self.chosen)]
+        for series in all_series:
+            match = _SIDE_FILE.match(series.names[0].path.name)
+            if match and series.sample and not series.sample.optimizers:
+                sets = [found for found in self._sets(series) if found.is_named_like(self.chosen)]
                 side_files |= {match[0].lower(): self.catalog.open(found.paths[0]) for found in sets[:1]}
         return side_files
 

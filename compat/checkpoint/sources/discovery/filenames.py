@@ -68,12 +68,12 @@ def parse_name(path: Path) -> Name:
     return Name(path, texts, numbers, tuple(roles), frozenset(plain))
 
 
-def families(paths: Iterable[Path]) -> list[list[Name]]:
+def group_by_series(paths: Iterable[Path]) -> list[list[Name]]:
     """Files whose paths differ only in their numbers."""
     by_template = defaultdict(list)
     for name in map(parse_name, paths):
         by_template[name.template].append(name)
-    return [sorted(family, key=lambda name: name.numbers) for _, family in sorted(by_template.items())]
+    return [sorted(series, key=lambda name: name.numbers) for _, series in sorted(by_template.items())]
 
 
 class Identity(NamedTuple):
@@ -149,50 +149,50 @@ class FileSet:
         return f"{self.names[0].path}" + (f" (with {more} more file{'s' * (more > 1)})" if more else "")
 
 
-def varying(family: list[Name]) -> list[int]:
-    return [p for p in range(len(family[0].numbers)) if len({name.numbers[p] for name in family}) > 1]
+def varying(series: list[Name]) -> list[int]:
+    return [p for p in range(len(series[0].numbers)) if len({name.numbers[p] for name in series}) > 1]
 
 
-def labelled(family: list[Name], role: Role) -> int | None:
+def labelled(series: list[Name], role: Role) -> int | None:
     """The position of the number that is called a rank, or a part."""
-    name, changing = family[0], varying(family)
+    name, changing = series[0], varying(series)
     positions = [p for p, found in enumerate(name.roles) if found is role]
     return next(
         reversed([p for p in positions if p in changing] or [p for p in positions if p in name.plainly_labelled]), None
     )
 
 
-def unlabelled_rank(family: list[Name]) -> int | None:
+def unlabelled_rank(series: list[Name]) -> int | None:
     """The position of the bare number that counts like a rank, or else of the node's, for one rank on each."""
-    changing, roles = varying(family), family[0].roles
+    changing, roles = varying(series), series[0].roles
     bare = [p for p in changing if roles[p] is Role.UNLABELLED] or [p for p in changing if roles[p] is Role.NODE]
-    values = {p: {name.numbers[p] for name in family} for p in bare}
+    values = {p: {name.numbers[p] for name in series} for p in bare}
     dense = [p for p, seen in values.items() if max(seen) <= 2 * len(seen)]
     dense = [p for p in dense if 0 in values[p]] or dense
-    if len(dense) > 1 and values[dense[-1]] == values[dense[-2]] and len(family) > len(values[dense[-1]]):
+    if len(dense) > 1 and values[dense[-1]] == values[dense[-2]] and len(series) > len(values[dense[-1]]):
         raise AmbiguousError(
-            f"either of two numbers could be the rank in {listing(name.path.name for name in family)}",
-            file=family[0].path.parent,
+            f"either of two numbers could be the rank in {listing(name.path.name for name in series)}",
+            file=series[0].path.parent,
             advice="Move each checkpoint's files to a folder of their own, or put the word rank before that number.",
         )
     return dense[-1] if dense else None
 
 
-def split_family(family: list[Name], rank_at: int | None) -> list[FileSet]:
-    part_at = labelled(family, Role.PART)
+def split_series(series: list[Name], rank_at: int | None) -> list[FileSet]:
+    part_at = labelled(series, Role.PART)
     part_at = None if part_at == rank_at else part_at
     same_save = {rank_at, part_at}
     if rank_at is not None:
-        same_save |= {position for position in varying(family) if _follows_rank(family, position, rank_at)}
+        same_save |= {position for position in varying(series) if _follows_rank(series, position, rank_at)}
     sets = defaultdict(list)
-    for name in family:
+    for name in series:
         sets[tuple(number for p, number in enumerate(name.numbers) if p not in same_save)].append(name)
     return [FileSet(names, rank_at, part_at) for names in sets.values()]
 
 
-def _follows_rank(family: list[Name], position: int, rank_at: int) -> bool:
+def _follows_rank(series: list[Name], position: int, rank_at: int) -> bool:
     """A node, a second spelling of the rank, or something of which each rank has its own, such as a process id."""
-    role, pairs = family[0].roles[position], {(name.numbers[position], name.numbers[rank_at]) for name in family}
+    role, pairs = series[0].roles[position], {(name.numbers[position], name.numbers[rank_at]) for name in series}
     is_one_per_rank = len(pairs) == len({rank for _, rank in pairs})
     if role is not Role.UNLABELLED:
         return role is Role.NODE or (role is Role.RANK and is_one_per_rank)

@@ -9,10 +9,10 @@ from compat.checkpoint.errors import AmbiguousError, MissingError
 from compat.checkpoint.options import Reading
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery import filenames
-from compat.checkpoint.sources.discovery.catalog import Catalog, Family, same_files
+from compat.checkpoint.sources.discovery.catalog import Catalog, Series, same_files
 from compat.checkpoint.sources.discovery.companions import Companions
 from compat.checkpoint.sources.discovery.filenames import FileSet, Role
-from compat.checkpoint.sources.discovery.part import Part, ranks_as_parts
+from compat.checkpoint.sources.discovery.part_files import PartFiles, ranks_as_parts
 from compat.checkpoint.sources.saved import keys
 from compat.checkpoint.sources.saved.bundles import ranks_in
 from compat.checkpoint.sources.saved.envelope import Envelope, explain_absence
@@ -21,7 +21,7 @@ from compat.checkpoint.sources.saved.split_files import join_split_files
 _MOST_LISTED = 12
 
 
-def select(catalog: Catalog, reading: Reading, findings: Findings, source: Path) -> Ranked[Part]:
+def select(catalog: Catalog, reading: Reading, findings: Findings, source: Path) -> Ranked[PartFiles]:
     return _Selection(catalog, reading, findings, source).parts()
 
 
@@ -32,8 +32,8 @@ class _Selection:
     findings: Findings
     source: Path
 
-    def parts(self) -> Ranked[Part]:
-        self.catalog.raise_for_unreadable(self.catalog.families, needs_optimizer=not self.reading.weights_only)
+    def parts(self) -> Ranked[PartFiles]:
+        self.catalog.raise_for_unreadable(self.catalog.all_series, needs_optimizer=not self.reading.weights_only)
         chosen, *supplements = self._weight_sets()
         loaded = self.catalog.load(chosen)
         for supplement in supplements:
@@ -53,11 +53,11 @@ class _Selection:
 
     def _weight_sets(self) -> list[FileSet]:
         """The checkpoint's weights, followed by other files that hold more of the same weights."""
-        families = self._families_with_weights()
-        if not families:
+        all_series = self._series_with_weights()
+        if not all_series:
             return [self._lone_optimizer()]
         sets: list[FileSet] = []
-        for found in (found for family in families for found in self._sets_of(family)):
+        for found in (found for series in all_series for found in self._sets_of(series)):
             if not any(same_files(found, other) for other in sets):
                 sets.append(found)
         for found in list(sets):
@@ -65,7 +65,7 @@ class _Selection:
         rivals = [found for found in sets if not any(_completes(found, other) for other in sets)]
         if len(rivals) == 1:
             return rivals + [found for found in sets if found is not rivals[0]]
-        if (listed := self._as_listed(sets, families)) is not None:
+        if (listed := self._as_listed(sets, all_series)) is not None:
             return [listed]
         more = [f"and {len(rivals) - _MOST_LISTED} more"] if len(rivals) > _MOST_LISTED else []
         raise AmbiguousError(
@@ -76,43 +76,43 @@ class _Selection:
             "If they are ranks of one save, rename them so that only the rank differs.",
         )
 
-    def _sets_of(self, family: Family) -> list[FileSet]:
-        return self.catalog.weight_sets(family, is_numbered=self._are_parts(family.sample))
+    def _sets_of(self, series: Series) -> list[FileSet]:
+        return self.catalog.weight_sets(series, is_numbered=self._are_parts(series.sample))
 
-    def _families_with_weights(self) -> list[Family]:
-        samples = [(family, family.sample) for family in self.catalog.families if family.sample is not None]
-        holding = [(family, sample) for family, sample in samples if sample.weights]
+    def _series_with_weights(self) -> list[Series]:
+        samples = [(series, series.sample) for series in self.catalog.all_series if series.sample is not None]
+        holding = [(series, sample) for series, sample in samples if sample.weights]
         if self.reading.key is not None:
             holding = [(f, s) for f, s in holding if keys.matching(self.reading.key, s.weights)] or holding
-        certain = [family for family, sample in holding if any(w.is_certain for w in sample.weights.values())]
-        return certain or [family for family, sample in holding if not sample.optimizers or len(samples) == 1]
+        certain = [series for series, sample in holding if any(w.is_certain for w in sample.weights.values())]
+        return certain or [series for series, sample in holding if not sample.optimizers or len(samples) == 1]
 
     def _supplements(self, found: FileSet, known: list[FileSet]) -> list[FileSet]:
         """Sets beside a named one that the framework says belong to it."""
         paths = {path for other in known for path in other.paths}
-        nearby = filenames.families(path for path in self.catalog.found.nearby if path not in paths)
-        sets = [other for names in nearby for other in Family(names).sets()]
+        nearby = filenames.group_by_series(path for path in self.catalog.found.nearby if path not in paths)
+        sets = [other for names in nearby for other in Series(names).sets()]
         return [other for other in sets if _completes(other, found) or _completes(found, other)]
 
-    def _as_listed(self, sets: list[FileSet], families: list[Family]) -> FileSet | None:
+    def _as_listed(self, sets: list[FileSet], all_series: list[Series]) -> FileSet | None:
         """Shards whose names have no ranks are taken in the order in which the user names them."""
         paths = [found.paths[0] for found in sets]
         if any(len(found.names) > 1 or found.rank_at is not None for found in sets) or set(paths) - self.catalog.named:
             return None
         names = [filenames.parse_name(path) for path in self.catalog.found.named if path in paths]
-        family = Family(names, families[0].sample)
-        if not self._are_parts(family.sample) and not self.catalog.holds_shares(family):
+        series = Series(names, all_series[0].sample)
+        if not self._are_parts(series.sample) and not self.catalog.holds_shares(series):
             return None
         self.findings.notice("The file names have no ranks, so the files are taken in the order given.")
         return FileSet(names, in_given_order=True)
 
     def _lone_optimizer(self) -> FileSet:
         """A named file of consolidated OSS state converts by itself."""
-        samples = [family.sample for family in self.catalog.families if family.sample is not None]
+        samples = [series.sample for series in self.catalog.all_series if series.sample is not None]
         for sample in samples:
             if error := explain_absence(sample):
                 raise error
-        errors = [family.error for family in self.catalog.families if family.error and family.sample is None]
+        errors = [series.error for series in self.catalog.all_series if series.error and series.sample is None]
         holding = [sample for sample in samples if sample.optimizers]
         if len(holding) == 1 and self.catalog.named == {holding[0].path} and not self.reading.weights_only:
             name = filenames.parse_name(holding[0].path)
@@ -138,9 +138,9 @@ class _Selection:
         self.findings.notice(f"The list of shards in {first.path} is taken as ranks 0 to {len(ranks) - 1}.")
         return ranks
 
-    def _part(self, envelopes: Ranked[Envelope]) -> Part:
+    def _part(self, envelopes: Ranked[Envelope]) -> PartFiles:
         holder = next((envelope for envelope in envelopes.values if envelope.weights), None)
-        return Part(envelopes, None if holder is None else keys.choose_weights(holder, self.reading.key))
+        return PartFiles(envelopes, None if holder is None else keys.choose_weights(holder, self.reading.key))
 
 
 def _completes(supplement: FileSet, main: FileSet) -> bool:

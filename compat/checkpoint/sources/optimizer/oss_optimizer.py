@@ -13,11 +13,11 @@ from compat.checkpoint.layouts import oss
 from compat.checkpoint.layouts.fsdp import Member
 from compat.checkpoint.layouts.optimizer import Entry, entries, state_fits, state_shape
 from compat.checkpoint.ranked import Ranked, first_difference, require_distinct
+from compat.checkpoint.sources.discovery.same_save import require_same_step
 from compat.checkpoint.sources.optimizer.oss_replay import replay
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of, step_of
 from compat.checkpoint.sources.weights import parameters
 from compat.checkpoint.sources.weights.matching import Undecided, only_pairing
-from compat.checkpoint.sources.weights.same_save import require_same_step
 from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.units import counted
 

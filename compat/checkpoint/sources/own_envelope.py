@@ -10,12 +10,12 @@ from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, exchange_leaves
 from compat.checkpoint.sources.assembly import part_layouts, part_weights
-from compat.checkpoint.sources.discovery.part import Part
+from compat.checkpoint.sources.discovery.part_files import PartFiles
 from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, step_of
 
 
-def tree_in_own_layout(checkpoint: Checkpoint) -> Any:
+def tree_in_own_envelope(checkpoint: Checkpoint) -> Any:
     part, findings = checkpoint.origin.parts[0], checkpoint.findings
     envelope = part.main.first
     tree = envelope.tree
@@ -50,7 +50,7 @@ def tree_in_own_layout(checkpoint: Checkpoint) -> Any:
     return tree
 
 
-def _weights(checkpoint: Checkpoint, part: Part) -> Any:
+def _weights(checkpoint: Checkpoint, part: PartFiles) -> Any:
     envelope, at = part.main.first, part.weights_at or ()
     saved, plain = envelope.weights[at], part_weights(part, checkpoint.model).first
     # The loader of a script that saved its DistributedDataParallel wrapper wants that prefix again.
@@ -63,7 +63,9 @@ def _weights(checkpoint: Checkpoint, part: Part) -> Any:
     return weights if isinstance(held, StateDict) else dict(weights)
 
 
-def _optimizer(optimizer: OptimizerState, saved: SavedOptimizer, part: Part, layout: Layout | None) -> dict[str, Any]:
+def _optimizer(
+    optimizer: OptimizerState, saved: SavedOptimizer, part: PartFiles, layout: Layout | None
+) -> dict[str, Any]:
     framework = part.main.first.framework
     if isinstance(next(filter(None, (entry.get("step") for entry in saved.entries)), None), int | float):
         # Optimizers of that time count in numbers, and today's accept one.

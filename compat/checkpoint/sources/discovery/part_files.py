@@ -24,7 +24,7 @@ class Place:
 
 
 @dataclass
-class Part:
+class PartFiles:
     """One tensor-parallel part. Most checkpoints have only one."""
 
     main: Ranked[Envelope]

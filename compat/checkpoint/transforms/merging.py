@@ -13,7 +13,7 @@ from compat.checkpoint import copies, models
 from compat.checkpoint.advice import ONE_SAVE, WEIGHTS_ONLY, ask_for_model
 from compat.checkpoint.contents import Checkpoint, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError, UnsupportedError, listing
-from compat.checkpoint.models.plan import REPLICATED, Plan, Shapes, Split
+from compat.checkpoint.models.split_rules import REPLICATED, Plan, Shapes, Split
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked, first_difference, require_distinct, show
 from compat.checkpoint.tensors.lazy import LazyTensor, concatenate

@@ -6,12 +6,12 @@ from dataclasses import replace
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.layouts.fsdp import Layout, shard_size
 from compat.checkpoint.ranked import Ranked
-from compat.checkpoint.sources.discovery.part import Part, Place
+from compat.checkpoint.sources.discovery.part_files import PartFiles, Place
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights
 from compat.checkpoint.tensors.compare import recorded_checksum
 
 
-def one_shard_group(part: Part, weights: Ranked[Weights], layout: Layout, findings: Findings) -> Part:
+def one_shard_group(part: PartFiles, weights: Ranked[Weights], layout: Layout, findings: Findings) -> PartFiles:
     """The part as it is, unless its files are several equal copies of a whole set of shards."""
     units = [unit for unit in layout.units if unit.key in weights.first.tensors]
     prints = [tuple(recorded_checksum(rank.tensors[unit.key]) for unit in units) for rank in weights.values]
