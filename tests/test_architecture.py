@@ -1,6 +1,7 @@
 """Imports point one way, and the package works outside the checkout."""
 
 import ast
+import graphlib
 import os
 import shutil
 import subprocess
@@ -11,58 +12,79 @@ import pytest
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[1]
-TOP = {"migrate", "run", "testing"}
-BELOW_CHECKPOINT = {"_collectives", "_torch"}
-CHECKPOINT_LAYERS = ["layouts", "tensors", "containers", "frameworks", "sources", "outputs", "live"]
+
+# From the bottom up. A module may import only from its own entry and from earlier ones.
+LAYERS = {
+    "compat": "_torch _collectives _tables _imports checkpoint internal utils optim nn fair_dev migrate run testing",
+    "compat.checkpoint": "errors limits units assumptions progress threads options plain_model stores layouts protocol "
+    "tensors containers contents advice integrity ranked copies joining frameworks transforms models sources outputs "
+    "ranks live commands",
+    "compat.checkpoint.sources": "saved weights discovery optimizer extra assembly parts model_factory model_fit "
+    "own_envelope reader",
+    "compat.checkpoint.live": "view load save",
+}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_name(path): path for path in (ROOT / "compat").rglob("*.py") if "_site" not in path.parts}
 
 
 def imports_of(path):
-    """Absolute names, also those inside functions. Imports for type checking do not count."""
-    tree = ast.parse(path.read_text())
-    typing_only = {
-        id(node)
-        for branch in ast.walk(tree)
-        if isinstance(branch, ast.If) and "TYPE_CHECKING" in ast.unparse(branch.test)
-        for node in ast.walk(branch)
-    }
-    for node in (node for node in ast.walk(tree) if id(node) not in typing_only):
+    """The modules that a file imports, also inside functions and for type checking."""
+    for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             package = path.relative_to(ROOT).parts[: -node.level] if node.level else ()
-            module = [*package, *filter(None, (node.module or "").split("."))]
-            yield from ([*module, alias.name] for alias in node.names)
+            module = ".".join([*package, *filter(None, [node.module])])
+            yield from (f"{module}.{a.name}" if f"{module}.{a.name}" in MODULES else module for a in node.names)
 
 
 def points_up(own, imported):
-    if imported[0] != "compat" or len(imported) == 1:
-        return imported[0] == "fairscale" and own[0] != "testing"
-    if own[0] != "checkpoint":
-        return imported[1] in TOP and own[0] not in TOP
-    if imported[1] != "checkpoint":
-        return imported[1] not in BELOW_CHECKPOINT
-    layers = [CHECKPOINT_LAYERS.index(name) for name in (own[1], *imported[2:3]) if name in CHECKPOINT_LAYERS]
-    return len(layers) == 2 and layers[0] < layers[1]
+    if imported.split(".")[0] == "fairscale":
+        return not own.startswith("compat.testing")
+    for package, layers in LAYERS.items():
+        if own.startswith(f"{package}.") and f"{imported}.".startswith(f"{package}."):
+            if imported == package:  # its `__init__` stands above all that is in it
+                return package != "compat"
+            ours, theirs = (layers.split().index(name[len(package) + 1 :].split(".")[0]) for name in (own, imported))
+            if ours != theirs:
+                return ours < theirs
+    return False
+
+
+def test_every_folder_has_a_layer():
+    for package, layers in LAYERS.items():
+        inside = {name[len(package) + 1 :].split(".")[0] for name in MODULES if name.startswith(f"{package}.")}
+        assert inside == set(layers.split()), package
 
 
 def test_imports_point_one_way():
-    package = ROOT / "compat"
-    edges = [(path.relative_to(package).parts, name) for path in package.rglob("*.py") for name in imports_of(path)]
-    assert len(edges) > 500
-    assert [("/".join(own), ".".join(name)) for own, name in edges if points_up(own, name)] == []
+    edges = [(own, imported) for own, path in MODULES.items() for imported in imports_of(path)]
+    assert edges and [edge for edge in edges if points_up(*edge)] == []
+
+
+def test_there_is_no_import_cycle():
+    graph = {own: set(imports_of(path)) & MODULES.keys() - {own} for own, path in MODULES.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES.keys()
 
 
 @pytest.mark.parametrize(
     ("own", "imported"),
     [
-        ("checkpoint/live/x.py", "compat.nn.wrap"),
-        ("checkpoint/tensors/x.py", "compat.checkpoint.sources.reader"),
-        ("nn/x.py", "compat.testing"),
-        ("optim/x.py", "fairscale.optim"),
+        ("compat.checkpoint.live.load.x", "compat.nn.wrap"),
+        ("compat.checkpoint.tensors.x", "compat.checkpoint.commands.conversion"),
+        ("compat.checkpoint.tensors.x", "compat.checkpoint"),
+        ("compat.checkpoint.sources.saved.x", "compat.checkpoint.sources.discovery.catalog"),
+        ("compat.nn.x", "compat.testing"),
+        ("compat.optim.x", "fairscale.optim"),
     ],
 )
 def test_the_check_sees_a_wrong_import(own, imported):
-    assert points_up(own.split("/"), imported.split("."))
+    assert points_up(own, imported)
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

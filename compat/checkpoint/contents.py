@@ -1,46 +1,49 @@
 """The one form between sources and outputs."""
 
+import enum
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from compat.checkpoint.containers.kinds import TORCH_ZIP, ContainerKind
 from compat.checkpoint.containers.objects import StateDict, tensors_in
 from compat.checkpoint.errors import printable
 from compat.checkpoint.layouts.optimizer import Entry
+from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.tensors.storage import Storage
 
-if TYPE_CHECKING:
-    from compat.checkpoint.plain_model import PlainModel
-    from compat.checkpoint.sources.discovery.part_files import PartFiles
-
 
 class Group(NamedTuple):
+    """A parameter group of an optimizer, without its members."""
+
     settings: dict[str, Any]
     size: int
 
 
 @dataclass
 class OptimizerState:
-    """`entries` and `names` run through the groups in the plain optimizer's order."""
+    """A plain optimizer's state. `entries` and `names` run through the groups in the plain optimizer's order."""
 
     groups: list[Group]
     entries: list[Entry]
     names: list[str] | None = None
     positional: bool = False  # keyed by position in `pt`, as ZeroRedundancyOptimizer needs it
 
-    def split(self, values: Sequence[Any]) -> list[list[Any]]:
-        """One value per parameter, as one list per group."""
+    def by_group(self, values: Sequence[Any]) -> list[list[Any]]:
+        """Turn one value per parameter into one list per group."""
         remaining = iter(values)
         return [list(itertools.islice(remaining, group.size)) for group in self.groups]
 
     def state_dict(self, *, positional: bool, with_param_names: bool) -> dict[str, Any]:
         keys = range(len(self.entries)) if positional or self.names is None else self.names
-        groups = [{**group.settings, "params": own} for group, own in zip(self.groups, self.split(keys), strict=True)]
+        groups = [
+            {**group.settings, "params": own} for group, own in zip(self.groups, self.by_group(keys), strict=True)
+        ]
         if with_param_names and self.names is not None:
-            for group, names in zip(groups, self.split(self.names), strict=True):
+            for group, names in zip(groups, self.by_group(self.names), strict=True):
                 group["param_names"] = names
         state = {key: entry for key, entry in zip(keys, self.entries, strict=True) if entry}
         return {"state": state, "param_groups": groups}
@@ -73,19 +76,73 @@ class Findings:
             self.checks.pop(0)()
 
 
+class WeightsForm(enum.Enum):
+    """How the files hold the weights. The values are only for reports."""
+
+    ABSENT = "optimizer state without weights"
+    WHOLE = "whole weights"
+    GATHERED = "whole weights from FSDP"
+    FLAT = "flat parameters, from FlattenParamsWrapper or FSDP on one rank"
+    FSDP_SHARDS = "FSDP shards"
+
+
+class OptimizerForm(enum.Enum):
+    """How the files hold the optimizer state. The values are only for reports."""
+
+    BY_NAME = "state by name"
+    BY_POSITION = "state by position, from consolidated OSS or a plain optimizer"
+    GATHERED = "gathered FSDP state"
+    FLAT = "flat state"
+    FSDP_SHARDS = "FSDP shards"
+    OSS_CONSOLIDATED = "consolidated OSS state of {ranks} ranks, generation {generation}"
+    OSS_SHARES = "OSS state of {ranks} ranks"
+    ONE_RANK_ONLY = "one rank's shard only"
+
+
+@dataclass
+class OptimizerOrigin:
+    """What the files held of the optimizer."""
+
+    form: OptimizerForm
+    ranks: int = 1  # only of OSS
+    generation: int = 4  # of OSS's state dict
+    saved_ids: int = 0  # in one file; fewer than the parameters if those were flattened
+    surplus: list[str] = field(default_factory=list)  # keys that belong to no parameter, and are in `extra`
+
+    def __str__(self) -> str:
+        return self.form.value.format(ranks=self.ranks, generation=self.generation)
+
+
 @dataclass
 class Origin:
-    kind: str = ""
-    optimizer_kind: str | None = None
+    """Where a checkpoint came from, and in which form."""
+
+    weights_form: WeightsForm = WeightsForm.WHOLE
+    optimizer: OptimizerOrigin | None = None
     ranks: int = 1
-    parts: "list[PartFiles]" = field(default_factory=list)
-    files: list[Path] = field(default_factory=list)
-    ignored: list[Path] = field(default_factory=list)
+    parts: int = 1  # of tensor parallelism
+    files: list[Location] = field(default_factory=list)
+    members: list[Location] = field(default_factory=list)  # further files, which an index among those lists
+    ignored: list[Location] = field(default_factory=list)
     storages: list[Storage] = field(default_factory=list)  # all of the files' storages, used or not
-    shard_paths: list[tuple] = field(default_factory=list)  # in the first file, of shards that were not joined
-    format: str = "pt"
+    container: ContainerKind = TORCH_ZIP  # of the first file
+    weights_at: tuple[Any, ...] = ()  # the keys that lead to the weights in it
+    shard_paths: list[tuple[Any, ...]] = field(default_factory=list)  # those that lead to shards that were not joined
     framework: str | None = None
+    without_fairscale: str | None = None  # the framework's advice for files that need no conversion
     is_native: bool = False  # stock torch can use it as it is
+    # The inverse of reading: a checkpoint's content in the envelope that this source has.
+    in_own_envelope: "Callable[[Checkpoint], Any] | None" = None
+
+    @property
+    def optimizer_form(self) -> OptimizerForm | None:
+        return None if self.optimizer is None else self.optimizer.form
+
+    @property
+    def kind(self) -> str:
+        """The form of the weights, in words."""
+        each = f"{self.parts} tensor-parallel parts, each of " if self.parts > 1 else ""
+        return each + self.weights_form.value
 
 
 @dataclass
@@ -99,9 +156,13 @@ class Checkpoint:
     buffers: set[str] = field(default_factory=set)  # the weights that are known not to be parameters
     module_state: dict[str, Any] = field(default_factory=dict)  # from `get_extra_state`
     module_versions: dict[str, Any] = field(default_factory=dict)  # a state dict's `_metadata`
-    model: "PlainModel | None" = None
+    model: PlainModel | None = None
     origin: Origin = field(default_factory=Origin)
     findings: Findings = field(default_factory=Findings)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.weights.items()}
 
     def state_dict(self) -> StateDict:
         state = StateDict({**self.weights, **self.module_state})
@@ -109,10 +170,21 @@ class Checkpoint:
             state.attributes = {"_metadata": StateDict(self.module_versions)}
         return state
 
-    def storages(self) -> Iterator[Storage]:
+    def tensors(self) -> list[LazyTensor]:
+        """Every tensor of the content, each once."""
+        held: list[object] = [self.weights, self.module_state, self.extra]
+        if self.optimizer is not None:
+            held += [self.optimizer.entries, [group.settings for group in self.optimizer.groups]]
+        return list(tensors_in(held))
+
+    def storages(self) -> list[Storage]:
         """The storages that the content comes from, each once."""
-        held = [self.weights, self.module_state, self.extra]
-        held += (
-            [*self.optimizer.entries, *(group.settings for group in self.optimizer.groups)] if self.optimizer else []
-        )
-        return iter(dict.fromkeys(storage for tensor in tensors_in(held) for storage in tensor.storages()))
+        return list(dict.fromkeys(storage for tensor in self.tensors() for storage in tensor.storages()))
+
+
+def step_of(entry: Entry) -> float | None:
+    """The step count in one parameter's state, if it has one."""
+    step = entry.get("step")
+    if isinstance(step, LazyTensor):
+        return step.item() if step.numel == 1 else None
+    return step if isinstance(step, int | float) else None

@@ -1,17 +1,19 @@
 """Tensors that every rank or part holds whole. They should be equal, and are compared."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import CheckpointError, MismatchError, listing
 from compat.checkpoint.layouts.names import join
 from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import distance, known_to_differ, same_bits
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 Copies = Ranked[dict[str, LazyTensor]]
-Refusal = Callable[[str, Path, Path], CheckpointError]  # from the name, the file that differs, and the first file
+Refusal = Callable[
+    [str, Location, Location], CheckpointError
+]  # from the name, the file that differs, and the first file
 
 
 def _is_known_unequal(copies: Copies, name: str) -> bool:
@@ -24,7 +26,7 @@ def is_unequal(copies: Copies, name: str) -> bool:
 
 
 def compare_buffers(copies: Copies, names: Iterable[str], findings: Findings) -> None:
-    """Nothing keeps buffers in step, so batch-norm statistics differ between ranks."""
+    """Name the buffers that differ, as batch-norm statistics do: nothing keeps them in step."""
     names = list(names)
 
     def check() -> None:
@@ -37,7 +39,7 @@ def compare_buffers(copies: Copies, names: Iterable[str], findings: Findings) ->
 
 
 def compare_weights(copies: Copies, names: Iterable[str], findings: Findings, drift: float, refusal: Refusal) -> None:
-    """`drift` is the difference that passes with a notice, as a fraction of the tensor's largest magnitude."""
+    """Refuse copies that differ by more than `drift`, a fraction of their largest value. Less gets a notice."""
     names = list(names) if len(copies) > 1 else []
 
     def check(names: list[str]) -> None:
@@ -65,7 +67,7 @@ def compare_weights(copies: Copies, names: Iterable[str], findings: Findings, dr
     findings.check(lambda: check([name for name in names if not is_shown[name]]))
 
 
-def expert_refusal(name: str, file: Path, first: Path) -> CheckpointError:
+def expert_refusal(name: str, file: Location, first: Location) -> CheckpointError:
     return MismatchError(
         f"{name} differs from its copy in {first}: each rank has an expert of its own there",
         file=file,
@@ -75,5 +77,5 @@ def expert_refusal(name: str, file: Path, first: Path) -> CheckpointError:
 
 
 def expert_name(name: str, path: str, rank: int) -> str:
-    """`path` is the expert's module."""
+    """The name that `keep_experts` gives one rank's tensor. `path` is the expert's module."""
     return join(path, f"rank_{rank}", name[len(path) :].lstrip("."))

@@ -1,5 +1,6 @@
 """Refusals. Each names the file, the cause and the next step."""
 
+import errno
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,10 @@ def listing(items: Iterable[object], most: int = 4) -> str:
     return ", ".join(texts[:most]) + rest
 
 
+def _spelled(file: object) -> str:
+    return os.fspath(file) if isinstance(file, os.PathLike) else str(file)
+
+
 class CheckpointError(Exception):
     """A checkpoint cannot be read, converted or written correctly."""
 
@@ -26,13 +31,13 @@ class CheckpointError(Exception):
         self,
         cause: str,
         *,
-        file: str | os.PathLike[str] | None = None,
+        file: object = None,
         advice: str | None = None,
         details: Iterable[str] = (),
     ) -> None:
         super().__init__(cause)
         self.cause = cause
-        self.file = None if file is None else os.fspath(file)
+        self.file = None if file is None else _spelled(file)
         self.advice = self.default_advice if advice is None else advice
         self.details = list(details)
 
@@ -70,10 +75,27 @@ class DestinationError(CheckpointError):
 
 
 @contextmanager
-def blaming(file: str | os.PathLike[str]) -> Iterator[None]:
+def blaming(file: object) -> Iterator[None]:
     """Name the file in refusals from code that does not know it."""
     try:
         yield
     except CheckpointError as error:
-        error.file = error.file or os.fspath(file)
+        error.file = error.file or _spelled(file)
         raise
+
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def writing_to(destination: object) -> Iterator[None]:
+    """Turn the system's errors into refusals that name the destination."""
+    try:
+        with blaming(destination):
+            yield
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            cause = f"cannot be written, because the disk is full or allows no more space ({error.strerror})"
+            raise DestinationError(cause, file=destination, advice="Free some space, or choose another disk.") from None
+        advice = "Check the path and its permissions, or choose another."
+        raise DestinationError(f"cannot be written: {error.strerror}", file=destination, advice=advice) from None

@@ -20,5 +20,13 @@ class PlainModel:
     must_match: bool = True  # False for a live model, which only helps to read and is compared afterwards
 
     @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: parameter.shape for name, parameter in self.parameters.items()}
+
+    @property
+    def ties(self) -> dict[str, str]:
+        return {name: parameter.owner for name, parameter in self.parameters.items() if parameter.owner != name}
+
+    @property
     def owners(self) -> list[str]:
         return [name for name, parameter in self.parameters.items() if parameter.owner == name]

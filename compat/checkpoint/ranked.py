@@ -4,13 +4,13 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from compat.checkpoint import limits
 from compat.checkpoint.advice import ONE_SAVE
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, listing
+from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import is_constant, recorded_checksum, same_bits, same_value, sample
 from compat.checkpoint.tensors.lazy import LazyTensor
 
@@ -23,7 +23,7 @@ _SAMPLED_TENSORS = 4
 @dataclass(frozen=True)
 class Ranked(Generic[T]):
     values: list[T]
-    files: list[Path]
+    files: list[Location]
     numbers: list[int]
     total: int | None = None  # as the names promise
     is_numbered: bool = False  # the names have ranks
@@ -48,7 +48,7 @@ class Ranked(Generic[T]):
         )
 
     def require_complete(self) -> None:
-        """Numbers that count from 0, or from 1 up to a promised total."""
+        """Require numbers that count from 0, or from 1 up to a promised total."""
         if self.numbers != list(range(self.total or len(self))) and self.numbers != list(
             range(1, (self.total or 0) + 1)
         ):
@@ -87,7 +87,7 @@ class Ranked(Generic[T]):
     def require_same(
         self, key: Callable[[T], Any], describe: Callable[[Any, Any], str], advice: str = ONE_SAVE
     ) -> None:
-        """`describe` gets the odd value and the usual one."""
+        """Require one `key` of all values. `describe` gets the odd one and the usual one."""
         if found := self.odd_one(key):
             odd, usual = found
             difference = describe(key(self.values[odd]), key(self.values[usual]))

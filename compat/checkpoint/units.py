@@ -1,4 +1,8 @@
-"""Quantities as a person reads them."""
+"""Quantities as a person reads and types them."""
+
+import re
+
+_SIZE = re.compile(r"\s*([0-9]+\.?[0-9]*)\s*(?:([KMGT])(i?))?B?\s*", re.I)
 
 
 def in_bytes(count: float) -> str:
@@ -10,4 +14,13 @@ def in_bytes(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number or from text such as 5GB or 512MiB."""
+    match = _SIZE.fullmatch(str(size))
+    unit = (1024 if match[3] else 1000) ** " KMGT".index((match[2] or " ").upper()) if match else 0
+    if not match or float(match[1]) * unit < 1:
+        raise ValueError(f"{size!r} is not a size such as 5GB or 512MiB")
+    return int(float(match[1]) * unit)

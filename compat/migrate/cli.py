@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import functools
 import json
 import os
 import signal
@@ -10,15 +9,18 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import compat
 from compat import checkpoint
+from compat.checkpoint.commands.conversion import convert_on
 from compat.checkpoint.errors import CheckpointError
 from compat.checkpoint.options import Reading
+from compat.checkpoint.outputs.format import Writing
 from compat.checkpoint.outputs.formats import FORMATS, Output
 from compat.checkpoint.ranks import torchrun
+from compat.checkpoint.ranks.team import Team
+from compat.checkpoint.stores import Location, locate
 from compat.checkpoint.tensors.dtypes import cast_target
 from compat.migrate import imports, text
 
@@ -31,21 +33,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command == "imports":
         return imports.run(arguments)
     if arguments.command != "convert" or not torchrun.started_this_process("compat.migrate"):
-        return _report(arguments, checkpoint.convert)
-    from compat.checkpoint.commands.shared_conversion import convert_together, torchrun_team
+        return _report(arguments, Team())
+    from compat.checkpoint.ranks.torchrun_team import torchrun_team  # it imports torch
 
     try:
         with torchrun_team(sys.argv[1:]) as team:
-            return _report(arguments, functools.partial(convert_together, team))
+            return _report(arguments, team)
     except CheckpointError as error:
         _refuse(error, arguments)
         return 1
 
 
-def _report(arguments: argparse.Namespace, convert: Callable[..., Any]) -> int:
+def _report(arguments: argparse.Namespace, team: Team) -> int:
     try:
         with _terminating_like_ctrl_c():
-            result = _run(arguments, convert)
+            result = _run(arguments, team)
     except CheckpointError as error:
         _refuse(error, arguments)
         return 1
@@ -63,14 +65,20 @@ def _report(arguments: argparse.Namespace, convert: Callable[..., Any]) -> int:
     return 0 if ok else 1
 
 
-def _run(arguments: argparse.Namespace, convert: Callable[..., Any]) -> Any:
+def _run(arguments: argparse.Namespace, team: Team) -> Any:
     reading = {option.name: getattr(arguments, option.name) for option in fields(Reading)}
     if arguments.command == "inspect":
         return checkpoint.inspect(arguments.source, **reading)
     if arguments.command == "verify":
         return checkpoint.verify(arguments.source, arguments.dest, **reading)
-    writing = {name: getattr(arguments, name) for name in ("format", "keep_layout", "max_shard_size", "overwrite")}
-    return convert(arguments.source, arguments.dest, **writing, **reading)
+    destination = locate(arguments.dest)
+    output = _output(arguments, destination)
+    return convert_on(team, arguments.source, destination, Reading(**reading), output, arguments.overwrite)
+
+
+def _output(arguments: argparse.Namespace, destination: Location) -> Output:
+    writing = {option.name: getattr(arguments, option.name) for option in fields(Writing)}
+    return Output.choose(destination, arguments.format, **writing)
 
 
 def _refuse(error: CheckpointError, arguments: argparse.Namespace) -> None:
@@ -138,7 +146,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         if arguments.dtype is not None:
             cast_target(arguments.dtype)
         if arguments.command == "convert":
-            Output.choose(Path(arguments.dest), arguments.format, arguments.max_shard_size, arguments.keep_layout)
+            with contextlib.suppress(CheckpointError):  # it is raised again by the run, and reported as a refusal
+                _output(arguments, locate(arguments.dest))
     except ValueError as error:
         own.error(str(error))
     return arguments

@@ -4,6 +4,7 @@ from typing import Any
 
 from compat.checkpoint.commands.reports import Description, Report, Summary, Verdict
 from compat.checkpoint.errors import listing, printable
+from compat.checkpoint.outputs.formats import FORMATS
 from compat.checkpoint.units import counted, in_bytes
 
 _MOST_LINES = 20
@@ -40,7 +41,7 @@ def _source_rows(summary: Summary) -> list[tuple[str, str]]:
         ("optimizer", _optimizer(summary.optimizer) if summary.optimizer else "none"),
         ("extra", listing(summary.extra, 12)),
     ]
-    is_weights_only = isinstance(summary, Report) and summary.format == "safetensors"
+    is_weights_only = isinstance(summary, Report) and FORMATS[summary.format].holds_only_weights
     return [row for row in rows if row[1] and not (is_weights_only and row[0] in ("optimizer", "extra"))]
 
 

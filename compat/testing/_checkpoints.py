@@ -2,7 +2,6 @@
 
 import contextlib
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from compat.checkpoint.commands.differences import comparable, differences
@@ -14,6 +13,7 @@ from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.dcp_optimizer import completed_for_dcp
 from compat.checkpoint.sources.discovery.search import Source, source_paths
 from compat.checkpoint.sources.reader import read
+from compat.checkpoint.stores import Location
 from compat.testing._verdict import failure, tolerance_of
 
 
@@ -51,7 +51,7 @@ def assert_same_checkpoint(
         raise failure(f"{name_a} and {name_b} have no tensors to compare.", [])
 
 
-def _read_both(a: list[Path], b: list[Path], reading: Reading) -> tuple[Checkpoint, Checkpoint, Reading]:
+def _read_both(a: list[Location], b: list[Location], reading: Reading) -> tuple[Checkpoint, Checkpoint, Reading]:
     """Beside safetensors the optimizer state is of no use, so it need not be readable."""
     if not reading.weights_only:
         weights_only = replace(reading, weights_only=True)
@@ -70,10 +70,10 @@ def _read_both(a: list[Path], b: list[Path], reading: Reading) -> tuple[Checkpoi
 
 
 def _has_safetensors(*checkpoints: Checkpoint) -> bool:
-    return any(checkpoint.origin.format == "safetensors" for checkpoint in checkpoints)
+    return any(checkpoint.origin.container.holds_only_weights for checkpoint in checkpoints)
 
 
-def _read_pair(a: list[Path], b: list[Path], reading: Reading) -> tuple[Checkpoint, Checkpoint]:
+def _read_pair(a: list[Location], b: list[Location], reading: Reading) -> tuple[Checkpoint, Checkpoint]:
     """Options that pick or merge need not fit a converted side, where that is done already. They must fit the other."""
     as_converted = replace(reading, key=None, optimizer_key=None, tensor_parallel=None)
     checkpoints, refusals = [], []
@@ -94,8 +94,8 @@ def _read_pair(a: list[Path], b: list[Path], reading: Reading) -> tuple[Checkpoi
     return checkpoints[0], checkpoints[1]
 
 
-def _is_inside(path: Path, folder: Path) -> bool:
-    return folder.resolve() in path.resolve().parents
+def _is_inside(path: Location, folder: Location) -> bool:
+    return path.resolved().parent.is_within(folder.resolved()) and path != folder
 
 
 def _trees(

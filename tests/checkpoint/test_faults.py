@@ -14,7 +14,8 @@ import torch
 
 from compat.checkpoint import DamagedError, DestinationError, convert, threads, verify
 from compat.checkpoint.commands import conversion
-from compat.checkpoint.outputs import staging, writer
+from compat.checkpoint.outputs import readback, writer
+from compat.checkpoint.stores import local_stage
 from compat.migrate.cli import main
 from tests.checkpoint.support import language_ranks, refusal, save_all, snapshot
 
@@ -24,9 +25,9 @@ STAGES = [
     (writer, "create_files"),
     (writer, "_write_checked"),
     (writer, "write_frames"),
-    (conversion, "require_as_planned"),
+    (readback, "require_as_planned"),
     (writer, "sync_files"),
-    (staging.Stage, "_replace"),
+    (local_stage.LocalStage, "_replace"),
 ]
 
 
@@ -101,7 +102,10 @@ def test_ctrl_c_while_the_replaced_output_is_deleted(source, tmp_path, monkeypat
             raise KeyboardInterrupt
 
     after(
-        staging.Stage, "commit", lambda: after(os, "unlink", interrupt_once, monkeypatch.setattr), monkeypatch.setattr
+        local_stage.LocalStage,
+        "commit",
+        lambda: after(os, "unlink", interrupt_once, monkeypatch.setattr),
+        monkeypatch.setattr,
     )
     with pytest.raises(KeyboardInterrupt):
         convert(source, tmp_path / "out", overwrite=True)
@@ -137,7 +141,7 @@ def test_a_kill_between_two_renames_is_undone_by_the_next_run(source, tmp_path):
     convert(source, tmp_path / "out")
 
     def killed():
-        staging._rename_with = lambda *arguments: False  # a file system that cannot exchange two folders
+        local_stage._rename_with = lambda *arguments: False  # a file system that cannot exchange two folders
         after(os, "rename", lambda: os.kill(os.getpid(), signal.SIGKILL))
         convert(source, tmp_path / "out", overwrite=True, dtype="half")
 
@@ -147,16 +151,20 @@ def test_a_kill_between_two_renames_is_undone_by_the_next_run(source, tmp_path):
     assert verify(source, tmp_path / "out") and sorted(os.listdir(tmp_path)) == ["out", "source"]
 
 
-@pytest.mark.parametrize(("call", "successes"), [("pwrite", 0), ("pwrite", 5), ("pwrite", 26), ("fsync", 0)])
-def test_a_full_disk(call, successes, source, old, monkeypatch):
-    real, calls = getattr(os, call), iter(range(1000))
+@pytest.mark.parametrize(("call", "share"), [("pwrite", 0), ("pwrite", 0.5), ("pwrite", 1), ("fsync", 0)])
+def test_a_full_disk(call, share, source, old, tmp_path, monkeypatch):
+    """The disk fills up at the first call, half way through, or at the last."""
+    real, calls, last = getattr(os, call), [], float("inf")
 
     def failing(*arguments):
-        if next(calls) >= successes:
+        calls.append(call)
+        if len(calls) > last:
             raise OSError(errno.ENOSPC, "No space left on device")
         return real(*arguments)
 
     monkeypatch.setattr(os, call, failing)
+    convert(source, tmp_path / old.name)
+    last = len(calls) + int(share * (len(calls) - 1))
     assert "disk is full" in refusal(source, old.parent, old.name, overwrite=True)
 
 
@@ -178,9 +186,7 @@ def test_too_little_room_is_refused_before_writing(source, tmp_path, monkeypatch
 @pytest.mark.parametrize("name", NAMES)
 def test_a_disk_that_stores_other_bytes(name, source, tmp_path, monkeypatch):
     real = os.pwrite
-    monkeypatch.setattr(
-        os, "pwrite", lambda file, data, at: real(file, bytes(len(data)) if len(data) == 52 else data, at)
-    )
+    monkeypatch.setattr(os, "pwrite", lambda file, data, at: real(file, bytes(len(data)) if at else data, at))
     assert "does not read back" in refusal(source, tmp_path, name)
 
 

@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from compat.checkpoint import convert, inspect, verify
-from compat.checkpoint.outputs import archive, dcp_optimizer, writer
+from compat.checkpoint.layouts import algorithms
+from compat.checkpoint.outputs import archive, writer
 from compat.checkpoint.outputs import dcp as dcp_output
 from compat.checkpoint.tensors.dtypes import DTYPES
 from tests.checkpoint import models, support
@@ -99,7 +100,7 @@ def test_dcp_has_chunks_and_extra_and_does_not_need_compat(run, tmp_path, monkey
 def test_dcp_gives_old_groups_the_keys_of_todays_torch(name):
     today = getattr(torch.optim, name)([torch.nn.Parameter(torch.ones(1))]).defaults
     later = ("maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay")
-    added = dcp_optimizer.kind_of({key: today[key] for key in today if key not in later}).later_keys
+    added = algorithms.algorithm_of({key: today[key] for key in today if key not in later}).later_keys
     assert {key: added[key] for key in later[:-1] if key in today} == {
         key: today[key] for key in later[:-1] if key in today
     }

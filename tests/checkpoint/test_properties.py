@@ -10,6 +10,7 @@ from torch import nn
 
 from compat.checkpoint import AmbiguousError, MissingError, convert, verify
 from compat.checkpoint.containers.any_file import read_file
+from compat.checkpoint.stores import locate
 from compat.checkpoint.tensors import lazy
 from tests.checkpoint import support
 from tests.checkpoint.support import assert_matches, assert_same_bits, converted, save_all, trained
@@ -130,7 +131,7 @@ def test_any_box_of_any_view(seed, tmp_path, monkeypatch):
         tuple(slice(rng.randint(0, 1), None, rng.randint(1, 2)) for _ in range(dims))
     ]
     torch.save([view, view.contiguous(), view[:1].expand_as(view)], tmp_path / "views.pt")
-    parts, dim = read_file(tmp_path / "views.pt").tree, rng.randrange(dims)
+    parts, dim = read_file(locate(tmp_path / "views.pt")).tree, rng.randrange(dims)
     whole = torch.cat([view, view, view[:1].expand_as(view)], dim)
     joined = lazy.concatenate(parts, dim)
     for tensor, expected in (

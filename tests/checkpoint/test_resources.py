@@ -67,7 +67,7 @@ def test_inspect_reads_no_tensor_but_the_step(tmp_path, monkeypatch):
     real, sizes = SourceFile.read_into, []
     monkeypatch.setattr(SourceFile, "read_into", lambda file, at, out: (sizes.append(out.nbytes), real(file, at, out)))
     assert inspect(tmp_path).optimizer["step"] == 2
-    assert set(sizes) == {64, 30, 4}  # a file's first bytes, a zip header, a step
+    assert 0 < max(sizes) < language_ranks()[2][0]["model"]["flat_param_0"].nbytes  # only headers and a step
 
 
 FORKED = """

@@ -154,7 +154,7 @@ def test_another_model_needs_a_plan(pattern, tmp_path):
     plan.write_text(json.dumps({"*.qkv": {"dim": 0, "blocks": 3}}))
     message = refusal(source, tmp_path, tensor_parallel=plan)
     start = json.loads(message[message.index("{") : message.rindex("}") + 1])
-    assert start == {"blocks.*.gain": "? of [4]", "blocks.*.down.weight": "? of [4, 3]"}
+    assert start == {**json.loads(plan.read_text()), "blocks.*.gain": "? of [4]", "blocks.*.down.weight": "? of [4, 3]"}
     for rules, words in (
         (start, "is no rule"),
         ({"*": 1}, "does not fit its rule"),

@@ -2,21 +2,23 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from compat.checkpoint.commands.reports import Report, summarise
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import blaming
-from compat.checkpoint.integrity import check_storages, source_storages
+from compat.checkpoint.errors import MismatchError, blaming
+from compat.checkpoint.integrity import source_storages
 from compat.checkpoint.options import Reading
-from compat.checkpoint.outputs import staging, writer
+from compat.checkpoint.outputs.destination import may_be_a_source, require_apart
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan
-from compat.checkpoint.outputs.readback import require_as_planned
 from compat.checkpoint.progress import progress_bar
+from compat.checkpoint.ranks import checks
+from compat.checkpoint.ranks.team import Team
+from compat.checkpoint.ranks.writing import shared_stage, write_plan
 from compat.checkpoint.sources.discovery.search import Source, source_paths
 from compat.checkpoint.sources.reader import read
+from compat.checkpoint.stores import Location, locate
 from compat.checkpoint.tensors.storage import Storage
 
 
@@ -37,47 +39,57 @@ def convert(
     `weights_only`, `dtype`, `tensor_parallel` and `keep_experts`. A refusal raises a `CheckpointError`, and leaves
     `dest` as it was.
     """
-    destination, sources, reading = Path(dest), source_paths(source), Reading(**reading_options)
-    output = Output.choose(destination, format, max_shard_size, keep_layout)
-    staging.require_apart(destination, sources)
-    with staging.Stage(destination, overwrite) as stage:
-        checkpoint, plan = prepare(sources, destination, reading, output, progress)
-        write(plan, stage, source_storages(checkpoint, unused_too=not reading.weights_only), progress)
-    return Report(**summarise(checkpoint), destination=str(destination), format=output.format, bytes_written=plan.size)
+    destination = locate(dest)
+    output = Output.choose(destination, format, keep_layout=keep_layout, max_shard_size=max_shard_size)
+    return convert_on(Team(), source, destination, Reading(**reading_options), output, overwrite, progress)
 
 
-def prepare(
-    sources: list[Path], destination: Path, reading: Reading, output: Output, progress: bool, run_checks: bool = True
+def convert_on(
+    team: Team,
+    source: Source,
+    destination: Location,
+    reading: Reading,
+    output: Output,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Report:
+    """Convert on the ranks of a team, which share a file system. The output does not depend on their number."""
+    sources = source_paths(source)
+    team.run(lambda: require_apart(destination, sources))
+    with shared_stage(destination, overwrite, team) as stage:
+        checkpoint, plan = team.run(lambda: _prepare(sources, destination, reading, output, progress and team.is_first))
+        storages = team.run(lambda: source_storages(checkpoint, unused_too=not reading.weights_only))
+        if team.size > 1:
+            _require_same_work(checkpoint, plan, storages, team)
+        for notices in team.gather(lambda: checks.run_share_of_checks(checkpoint, team.index, team.size)):
+            for notice in (*notices, *stage.notices):
+                checkpoint.findings.notice(notice)
+        write_plan(plan, stage, team, storages, progress)
+    return Report(
+        **summarise(checkpoint), destination=str(destination), format=output.format.name, bytes_written=plan.size
+    )
+
+
+def _prepare(
+    sources: list[Location], destination: Location, reading: Reading, output: Output, progress: bool
 ) -> tuple[Checkpoint, OutputPlan]:
-    """All that can be refused before the first write. Ranks that divide the checks run them afterwards."""
-    if output.format == "safetensors":
+    """Do all that needs no tensor's bytes."""
+    if output.format.holds_only_weights:
         reading = replace(reading, weights_only=True)
     with progress_bar("reading", None, progress, unit=" files") as advance:
-        exclude = None if staging.may_be_a_source(destination) else destination
+        exclude = None if may_be_a_source(destination) else destination
         checkpoint = read(sources, reading, exclude=exclude, advance=advance)
-    staging.require_apart(destination, [*checkpoint.origin.files, *checkpoint.origin.ignored])
-    with blaming(checkpoint.origin.files[0]):
-        plan = output.plan(checkpoint)
-        if run_checks:
-            checkpoint.findings.run_checks()
-    return checkpoint, plan
+    origin = checkpoint.origin
+    require_apart(destination, [*origin.files, *origin.members, *origin.ignored])
+    with blaming(origin.files[0]):
+        return checkpoint, output.plan(checkpoint)
 
 
-def write(plan: OutputPlan, stage: staging.Stage, sources: list[Storage], progress: bool) -> None:
-    """`sources` are checked before the commit. Most are read in full on the way, and cost nothing more."""
-    total = sum(extent.tensor.nbytes for planned in plan.files for extent in planned.extents)
-    with staging.reporting(stage.destination):
-        stage.require_room(plan.size)
-        writer.create_files(plan, stage.folder)
-        with progress_bar("converting", total, progress) as advance:
-            written = writer.write_blocks(plan, stage.folder, writer.blocks_of(plan), advance)
-        check_storages(sources, progress)
-        finish(plan, stage, written)
+def _require_same_work(checkpoint: Checkpoint, plan: OutputPlan, storages: list[Storage], team: Team) -> None:
+    def digest() -> str:
+        files = [(file.name, file.size, file.extents) for file in plan.files]
+        return checks.digest((files, [(str(own.file.path), own.nbytes, own.crc) for own in storages]))
 
-
-def finish(plan: OutputPlan, stage: staging.Stage, written: dict[writer.Block, int]) -> None:
-    checksums = writer.extent_checksums(plan, written)
-    writer.write_frames(plan, stage.folder, checksums)
-    require_as_planned(plan, stage.folder, checksums)
-    writer.sync_files(plan, stage.folder)
-    stage.commit(None if plan.is_folder else plan.entry)
+    if not checks.reads_same_files(checkpoint, team) or len(set(team.gather(digest))) > 1:
+        advice = "Put the source on a file system that all ranks share, at one path."
+        raise MismatchError("is not the same on every rank", file=checkpoint.origin.files[0], advice=advice)

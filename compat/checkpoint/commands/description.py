@@ -3,7 +3,6 @@
 import os
 import shlex
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from compat.checkpoint.commands.reports import Description, summarise
@@ -12,6 +11,7 @@ from compat.checkpoint.options import Reading
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.sources.discovery.search import Source, source_paths
 from compat.checkpoint.sources.reader import read
+from compat.checkpoint.stores import Location
 
 
 def inspect(source: Source, *, progress: bool = True, **reading_options: Any) -> Description:
@@ -28,7 +28,7 @@ def inspect(source: Source, *, progress: bool = True, **reading_options: Any) ->
     )
 
 
-def _next_step(checkpoint: Checkpoint, sources: list[Path], reading: Reading) -> str:
+def _next_step(checkpoint: Checkpoint, sources: list[Location], reading: Reading) -> str:
     words = ["python", "-m", "compat.migrate", "convert", *map(str, sources)]
     for option in fields(reading):
         value = getattr(reading, option.name)
@@ -38,6 +38,5 @@ def _next_step(checkpoint: Checkpoint, sources: list[Path], reading: Reading) ->
     command = shlex.join([*words, "-o", name])
     if not checkpoint.origin.is_native:
         return command
-    framework = checkpoint.origin.parts[0].main.first.framework
-    advice = framework.without_fairscale if framework else None
+    advice = checkpoint.origin.without_fairscale
     return f"{advice or 'Stock torch can load it as it is.'} For another format: {command}"

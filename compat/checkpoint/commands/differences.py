@@ -17,28 +17,37 @@ def differences(
 ) -> Iterator[str]:
     """Compare trees of plain data and tensors: to the bit, or with a tolerance for floating-point values."""
     if isinstance(expected, LazyTensor) and isinstance(actual, LazyTensor):
-        if not alike(expected, actual):
-            yield f"{path} is {actual!r}, not {expected!r}"
-        elif not (same_bits(expected, actual, advance) or (tolerance and tolerance.covers(expected, actual))):
-            values = f": it is {show(actual)}, not {show(expected)}" if expected.numel == 1 else ""
-            yield f"{path} differs, by up to {distance(expected, actual).largest:.3g}{values}"
+        yield from _of_tensors(expected, actual, path, advance, tolerance)
     elif isinstance(expected, dict) and isinstance(actual, dict):
-        for key, value in expected.items():
-            if key in actual:
-                allowed = None if key in _EXACT_KEYS else tolerance
-                yield from differences(value, actual[key], f"{path}.{key}", advance, allowed)
-            else:
-                yield f"{path}.{key} is missing"
-        yield from (f"{path}.{key} is not expected" for key in actual if key not in expected)
+        yield from _of_dicts(expected, actual, path, advance, tolerance)
     elif isinstance(expected, list | tuple) and isinstance(actual, list | tuple) and len(expected) == len(actual):
-        for position, pair in enumerate(zip(expected, actual, strict=True)):
-            yield from differences(pair[0], pair[1], f"{path}.{position}", advance, tolerance)
+        yield from _of_dicts(dict(enumerate(expected)), dict(enumerate(actual)), path, advance, tolerance)
     elif not (same_value(expected, actual) or (tolerance and tolerance.covers(expected, actual))):
         yield f"{path} is {show(actual)}, not {show(expected)}"
 
 
+def _of_tensors(
+    expected: LazyTensor, actual: LazyTensor, path: str, advance: Advance, tolerance: Tolerance | None
+) -> Iterator[str]:
+    if not alike(expected, actual):
+        yield f"{path} is {actual!r}, not {expected!r}"
+    elif not (same_bits(expected, actual, advance) or (tolerance and tolerance.covers(expected, actual))):
+        values = f": it is {show(actual)}, not {show(expected)}" if expected.numel == 1 else ""
+        yield f"{path} differs, by up to {distance(expected, actual).largest:.3g}{values}"
+
+
+def _of_dicts(expected: dict, actual: dict, path: str, advance: Advance, tolerance: Tolerance | None) -> Iterator[str]:
+    for key, value in expected.items():
+        if key in actual:
+            allowed = None if key in _EXACT_KEYS else tolerance
+            yield from differences(value, actual[key], f"{path}.{key}", advance, allowed)
+        else:
+            yield f"{path}.{key} is missing"
+    yield from (f"{path}.{key} is not expected" for key in actual if key not in expected)
+
+
 def comparable(first: OptimizerState, second: OptimizerState) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Both as state dicts with the same kind of key: names if both have them, or else positions."""
+    """Two optimizers as state dicts with the same kind of key: names if both have them, or else positions."""
     positional = first.names is None or second.names is None
     return (
         first.state_dict(positional=positional, with_param_names=False),

@@ -4,9 +4,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.outputs.dcp_optimizer import kind_of
-from compat.checkpoint.sources.saved.saved_optimizer import step_of
+from compat.checkpoint.contents import Checkpoint, step_of
+from compat.checkpoint.layouts.algorithms import algorithm_of
 
 
 @dataclass(kw_only=True)
@@ -65,12 +64,12 @@ def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     """The fields of a `Summary`."""
     origin, weights = checkpoint.origin, checkpoint.weights
     counted = [t for name, t in weights.items() if name not in checkpoint.ties and name not in checkpoint.buffers]
-    has_checksums = origin.format in ("pt", "dcp") and all(storage.crc is not None for storage in origin.storages)
+    has_checksums = origin.container.has_checksums and all(storage.crc is not None for storage in origin.storages)
     return {
         "kind": origin.kind,
         "framework": origin.framework,
         "ranks": origin.ranks,
-        "parts": len(origin.parts),
+        "parts": origin.parts,
         "files": list(map(str, origin.files)),
         "ignored_files": list(map(str, origin.ignored)),
         "tensors": len(weights),
@@ -91,8 +90,8 @@ def _optimizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
         return None
     step = next(filter(None, map(step_of, optimizer.entries)), None)
     return {
-        "kind": checkpoint.origin.optimizer_kind,
-        "algorithm": kind_of(optimizer.groups[0].settings if optimizer.groups else {}).name,
+        "kind": str(checkpoint.origin.optimizer),
+        "algorithm": algorithm_of(optimizer.groups[0].settings if optimizer.groups else {}).name,
         "groups": [group.size for group in optimizer.groups],
         "state": list(dict.fromkeys(str(key) for entry in optimizer.entries for key in entry)),
         "step": step if step is not None and 0 < step < float("inf") else None,

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from compat.checkpoint.commands.differences import comparable, differences
@@ -12,23 +11,24 @@ from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import AmbiguousError, blaming, printable
 from compat.checkpoint.integrity import check_storages, source_storages
 from compat.checkpoint.options import Reading
-from compat.checkpoint.outputs.dcp_optimizer import completed_for_dcp
+from compat.checkpoint.outputs.formats import format_of
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.sources.discovery.search import Source, source_paths
-from compat.checkpoint.sources.reader import read
+from compat.checkpoint.sources.reader import OpenSource, read
+from compat.checkpoint.stores import Location, locate
 
 
 def verify(source: Source, dest: str | os.PathLike[str], *, progress: bool = True, **reading_options: Any) -> Verdict:
     """Compare `dest` with what converting `source` gives, to the bit. Pass the reading options of that conversion."""
-    destination, sources, reading = Path(dest), source_paths(source), Reading(**reading_options)
+    destination, sources, reading = locate(dest), source_paths(source), Reading(**reading_options)
     output = _read_output(destination, reading)
-    holds_only_weights = output.origin.format == "safetensors"
-    wanted = replace(reading, weights_only=reading.weights_only or holds_only_weights)
+    format = format_of(output.origin)
+    wanted = replace(reading, weights_only=reading.weights_only or format.holds_only_weights)
     with progress_bar("reading", None, progress, unit=" files") as advance:
         checkpoint = read(sources, wanted, exclude=destination, advance=advance)
     with blaming(checkpoint.origin.files[0]):
         checkpoint.findings.run_checks()
-        expected, actual = _trees(checkpoint, output, wanted)
+        expected, actual = _trees(format.as_stored(checkpoint, output), output, wanted)
     with progress_bar("comparing", sum(tensor.nbytes for tensor in tensors_in(expected)), progress) as advance:
         found = [text for key in expected for text in differences(expected[key], actual[key], key, advance)]
     storages = source_storages(checkpoint, unused_too=not reading.weights_only)
@@ -36,27 +36,21 @@ def verify(source: Source, dest: str | os.PathLike[str], *, progress: bool = Tru
     return Verdict(**summarise(checkpoint), destination=str(destination), differences=list(map(printable, found)))
 
 
-def _read_output(destination: Path, reading: Reading) -> Checkpoint:
+def _read_output(destination: Location, reading: Reading) -> Checkpoint:
     """An output of --keep-layout has the source's envelope, and may need its keys."""
+    output = OpenSource(destination, alone=True)
     try:
-        return read(destination, Reading(), alone=True)
+        return output.read(Reading())
     except AmbiguousError:
-        return read(destination, replace(reading, dtype=None, tensor_parallel=None), alone=True)
+        return output.read(replace(reading, dtype=None, tensor_parallel=None))
 
 
 def _trees(source: Checkpoint, output: Checkpoint, reading: Reading) -> tuple[dict[str, Any], dict[str, Any]]:
     """What the output should hold, and what it holds."""
-    if output.origin.format == "safetensors":
-        return {"model": source.weights}, {"model": output.weights}
     expected: dict[str, Any] = {"model": source.state_dict(), "extra": source.extra}
     actual: dict[str, Any] = {"model": output.state_dict(), "extra": output.extra}
     if source.optimizer is not None and output.optimizer is not None:
-        optimizer = source.optimizer
-        if output.origin.format == "dcp" and source.origin.format != "dcp":
-            names = optimizer.names or output.optimizer.names or []
-            if len(names) == len(optimizer.entries) and set(names) <= source.weights.keys():
-                optimizer = completed_for_dcp(replace(source, optimizer=replace(optimizer, names=names))) or optimizer
-        expected["optimizer"], actual["optimizer"] = comparable(optimizer, output.optimizer)
+        expected["optimizer"], actual["optimizer"] = comparable(source.optimizer, output.optimizer)
     elif not reading.weights_only:
         expected["optimizer"], actual["optimizer"] = ("there" if c.optimizer else "absent" for c in (source, output))
     return expected, actual

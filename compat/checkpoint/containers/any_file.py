@@ -1,13 +1,15 @@
 """Tell the containers apart by their first bytes."""
 
 import pickle
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from compat.checkpoint.containers import dcp_folder, metadata_file, safetensors_file, torch_file
+from compat.checkpoint.containers import dcp_folder, kinds, metadata_file, safetensors_file, torch_file
+from compat.checkpoint.containers.kinds import ContainerKind
 from compat.checkpoint.containers.repeats import Repeats
 from compat.checkpoint.errors import DamagedError, blaming
-from compat.checkpoint.tensors.storage import SourceFile
+from compat.checkpoint.stores import Location
+from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 _LFS_POINTER = b"version https://git-lfs"
 _PICKLES = tuple(pickle.PROTO + bytes([protocol]) for protocol in range(2, 6))
@@ -15,33 +17,48 @@ _ARCHIVES = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5
 
 
 class Container(NamedTuple):
+    """What a file holds."""
+
     tree: Any
-    format: str  # pt, old pt, safetensors, dcp or metadata
+    kind: ContainerKind
     file: SourceFile
+    members: Sequence[SourceFile] = ()  # the files that hold the tensors, if this one is an index
+
+    @property
+    def storages(self) -> list[Storage]:
+        return [storage for file in (self.file, *self.members) for storage in file.storages]
 
 
-def read_file(path: Path, repeats: Repeats | None = None) -> Container:
+def read_file(path: Location, repeats: Repeats | None = None) -> Container:
     file = SourceFile(path)
     with blaming(path):
         if path.name == dcp_folder.METADATA_NAME:
-            return Container(dcp_folder.read_dcp(file), "dcp", file)
+            tree, data_files = dcp_folder.read_dcp(file)
+            return Container(tree, kinds.DCP, file, data_files)
         if path.name.endswith(safetensors_file.INDEX_SUFFIX):
-            tree = safetensors_file.read_index(file, lambda shard: _read_single(SourceFile(shard)).tree)
-            return Container(tree, "safetensors" if ".safetensors" in path.name else "pt", file)
+            return _read_indexed(file)
     return _read_single(file, repeats)
+
+
+def _read_indexed(index: SourceFile) -> Container:
+    paths = safetensors_file.indexed_files(index)
+    members = {path: _read_single(SourceFile(path)) for path in dict.fromkeys(paths.values())}
+    tree = safetensors_file.indexed_tensors(index, paths, {path: member.tree for path, member in members.items()})
+    kind = next((member.kind for member in members.values()), kinds.SAFETENSORS)
+    return Container(tree, kind, index, [member.file for member in members.values()])
 
 
 def _read_single(file: SourceFile, repeats: Repeats | None = None) -> Container:
     head = file.read(0, min(file.size, 64))
     with blaming(file.path):
         if head.startswith(torch_file.ZIP_MAGIC):
-            return Container(torch_file.read_zip(file, repeats=repeats), "pt", file)
+            return Container(torch_file.read_zip(file, repeats=repeats), kinds.TORCH_ZIP, file)
         if torch_file.is_old_container(head):
-            return Container(torch_file.read_old_container(file), "old pt", file)
+            return Container(torch_file.read_old_container(file), kinds.OLD_TORCH, file)
         if safetensors_file.is_safetensors(head):
-            return Container(safetensors_file.read_safetensors(file), "safetensors", file)
+            return Container(safetensors_file.read_safetensors(file), kinds.SAFETENSORS, file)
         if metadata_file.is_metadata(file):
-            return Container(metadata_file.read_metadata(file), "metadata", file)
+            return Container(metadata_file.read_metadata(file), kinds.SHARD_METADATA, file)
         if head.startswith(_LFS_POINTER):
             raise DamagedError(
                 "is a Git LFS pointer, not the file itself", advice="Run `git lfs pull` in its repository."

@@ -1,9 +1,8 @@
 """A folder that torch.distributed.checkpoint wrote. torch's own reader would run its `.metadata` as a pickle."""
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +25,18 @@ DATA_SUFFIX = ".distcp"
 _LONGEST_LIST = 1_000_000
 
 
-def read_dcp(file: SourceFile) -> dict[str, Any]:
-    """The nested state dict that was saved. `file` is the folder's `.metadata`."""
-    with file.open() as stream:
+def read_dcp(file: SourceFile) -> tuple[dict[str, Any], list[SourceFile]]:
+    """The nested state dict that was saved, and the files with its data. `file` is the folder's `.metadata`."""
+    with file.stream() as stream:
         metadata = unpickle(stream)
-    data_file = functools.cache(lambda name: SourceFile(file.path.parent / name))
-    tree: dict[str, Any] = {}
+    data_files: dict[str, SourceFile] = {}
+
+    def data_file(name: str) -> SourceFile:
+        if name not in data_files:
+            data_files[name] = SourceFile(file.path.with_name(name))
+        return data_files[name]
+
+    items = []
     try:
         fields = metadata.attributes
         readers = {}
@@ -42,10 +47,11 @@ def read_dcp(file: SourceFile) -> dict[str, Any]:
         for name, entry in fields["state_dict_metadata"].items():
             is_tensor = entry.kind.endswith("TensorStorageMetadata")
             value = _tensor(name, entry.attributes, readers) if is_tensor else readers[name, None]()
-            _insert(tree, (fields.get("planner_data") or {}).get(name, (name,)), value)
+            items.append(((fields.get("planner_data") or {}).get(name, (name,)), value))
+        tree = nested(items)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise DamagedError(f"is corrupt ({type(error).__name__}: {str(error)[:100]})") from None
-    return tree
+    return tree, list(data_files.values())
 
 
 def _item_reader(place: dict[str, Any], data_file: Callable[[str], SourceFile]) -> Callable[[], Any]:
@@ -89,6 +95,14 @@ def _cover(chunks: list[Box], shape: Shape) -> bool:
             if boxes.overlap(chunk, other):
                 return False
     return sum(math.prod(sizes) for _, sizes in chunks) == math.prod(shape)
+
+
+def nested(items: Iterable[tuple[tuple[str | int, ...], Any]]) -> dict[str, Any]:
+    """The tree that has each value at its path."""
+    tree: dict[str, Any] = {}
+    for path, value in items:
+        _insert(tree, path, value)
+    return tree
 
 
 def _insert(tree: Any, path: tuple[str | int, ...], value: object) -> None:

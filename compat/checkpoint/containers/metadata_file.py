@@ -18,7 +18,7 @@ def is_metadata(file: SourceFile) -> bool:
 
 def read_metadata(file: SourceFile) -> Any:
     if file.read(0, 1) == pickle.PROTO:
-        with file.open() as stream:
+        with file.stream() as stream:
             return unpickle(stream)
     try:
         return read_json(file, 0, file.size)

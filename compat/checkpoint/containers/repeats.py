@@ -38,7 +38,7 @@ class Repeats:
 
 
 def _copier(value: Any) -> Copier | None:
-    """None for a value without tensors, which the files can share."""
+    """A function that makes the value over other storages. None if it has no tensors, and files can share it."""
     if isinstance(value, Stored):
         return lambda new: value.over(new[value.storage])
     if type(value) not in (dict, StateDict, list, tuple):

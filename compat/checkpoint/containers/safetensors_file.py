@@ -1,7 +1,6 @@
 """safetensors files, and Hugging Face's index over several."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from compat.checkpoint import limits
 from compat.checkpoint.containers.rebuild import counts
 from compat.checkpoint.containers.unpickler import past_limit
 from compat.checkpoint.errors import DamagedError, MismatchError, UnsupportedError
+from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.dtypes import DTYPES
 from compat.checkpoint.tensors.lazy import LazyTensor, Stored
 from compat.checkpoint.tensors.storage import SourceFile, Storage
@@ -49,7 +49,7 @@ def read_safetensors(file: SourceFile) -> dict[str, LazyTensor]:
     return tensors
 
 
-def indexed_files(index: SourceFile) -> dict[str, Path]:
+def indexed_files(index: SourceFile) -> dict[str, Location]:
     """The file of each tensor. An index can name only files beside it."""
     try:
         weight_map = read_json(index, 0, index.size)["weight_map"]
@@ -60,12 +60,11 @@ def indexed_files(index: SourceFile) -> dict[str, Path]:
     return {tensor: index.path.parent / name for tensor, name in weight_map.items()}
 
 
-def read_index(index: SourceFile, read: Callable[[Path], Any]) -> dict[str, LazyTensor]:
-    files = indexed_files(index)
-    contents = {path: read(path) for path in dict.fromkeys(files.values())}
-    listed = set(files.items())
+def indexed_tensors(index: SourceFile, files: dict[str, Location], contents: dict[Location, Any]) -> dict[str, Any]:
+    """The tensors that an index lists. Its files must hold exactly those."""
     held = {(name, path) for path, tensors in contents.items() if isinstance(tensors, dict) for name in tensors}
-    for name, path in sorted(listed ^ held, key=str)[:1]:
+    if odd := held.symmetric_difference(files.items()):
+        name, path = min(odd, key=str)
         advice = "Use the index and the files of one save."
         raise MismatchError(f"disagrees with {index.path.name} about {name}", file=path, advice=advice)
     return {name: contents[path][name] for name, path in files.items()}

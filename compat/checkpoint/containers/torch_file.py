@@ -6,7 +6,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any
 
 from compat.checkpoint import limits
 from compat.checkpoint.containers.objects import Foreign, Global
@@ -14,6 +14,7 @@ from compat.checkpoint.containers.rebuild import counts
 from compat.checkpoint.containers.repeats import Repeats
 from compat.checkpoint.containers.unpickler import past_limit, unpickle
 from compat.checkpoint.errors import DamagedError, UnsupportedError
+from compat.checkpoint.stores.range_stream import RangeStream
 from compat.checkpoint.tensors.dtypes import DTYPES, DType
 from compat.checkpoint.tensors.lazy import Stored
 from compat.checkpoint.tensors.storage import SourceFile, Storage
@@ -40,8 +41,8 @@ def is_old_container(head: bytes) -> bool:
 
 def read_zip(file: SourceFile, start: int = 0, length: int | None = None, repeats: Repeats | None = None) -> Any:
     """The object in a zip that fills the file or, as in a dcp folder, a part of it."""
-    with file.open(buffering=0) as stream:
-        window = _Window(stream, start, file.size if length is None else length)
+    with file.reader() as reader:
+        window = _ZipStream(reader, start, file.size if length is None else length)
         try:
             with zipfile.ZipFile(window) as archive:
                 records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
@@ -92,7 +93,7 @@ def _behind_header(file: SourceFile, header: int) -> int:
 
 def read_old_container(file: SourceFile) -> Any:
     storages = _Storages(lambda key, nbytes: Storage(file, 0, nbytes))
-    with file.open() as stream:
+    with file.stream() as stream:
         _magic, _version, system = (unpickle(stream) for _ in range(3))
         _require_little_endian(not isinstance(system, dict) or bool(system.get("little_endian", True)))
         value, keys = unpickle(stream, storages.load), unpickle(stream)
@@ -139,25 +140,12 @@ class _Storages:
         return self.by_key[key] if self.by_key[key].dtype == dtype else Stored(self.by_key[key].storage, dtype, [0])
 
 
-class _Window(io.RawIOBase):
-    """A part of a file, as a file."""
-
-    def __init__(self, stream: BinaryIO, start: int, length: int) -> None:
-        self._stream, self._start, self.length, self._position = stream, start, length, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = min(max(offset + (0, self._position, self.length)[whence], 0), self.length)
-        return self._position
+class _ZipStream(RangeStream):
+    """A stream that refuses the huge read which a damaged zip directory asks for."""
 
     def read(self, size: int = -1) -> bytes:
-        left = self.length - self._position
+        left = self.length - self.tell()
         size = left if size < 0 else min(size, left)
         if size > limits.PICKLE_BYTES + 1:
             raise past_limit(f"{limits.PICKLE_BYTES >> 20} MiB for a zip directory")
-        self._stream.seek(self._start + self._position)
-        data = self._stream.read(size)
-        self._position += len(data)
-        return data
+        return super().read(size) or b""

@@ -3,23 +3,22 @@
 import functools
 import importlib
 import pkgutil
-from pathlib import Path
-from typing import Any
 
 from compat.checkpoint.frameworks.framework import Framework, Tree
+from compat.checkpoint.stores import Location
 
 __all__ = ["Framework", "main_file", "recognise"]
 
 
 @functools.cache
-def _collect(table: str) -> list[Any]:
+def _frameworks() -> list[Framework]:
     modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
-    return [entry for module in modules for entry in getattr(module, table, ())]
+    return [entry for module in modules for entry in getattr(module, "FRAMEWORKS", ())]
 
 
 def recognise(tree: Tree) -> Framework | None:
-    return next((framework for framework in _collect("FRAMEWORKS") if framework.recognise(tree)), None)
+    return next((framework for framework in _frameworks() if framework.recognise(tree)), None)
 
 
-def main_file(path: Path) -> Path | None:
-    return next(filter(None, (framework.main_file(path) for framework in _collect("FRAMEWORKS"))), None)
+def main_file(path: Location) -> Location | None:
+    return next(filter(None, (framework.main_file(path) for framework in _frameworks())), None)

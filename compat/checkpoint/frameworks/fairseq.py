@@ -1,14 +1,14 @@
 """fairseq, its mixture-of-experts branches, and metaseq, which is a fork of it."""
 
 import re
-from pathlib import Path
 
 from compat.checkpoint.frameworks.framework import Framework
+from compat.checkpoint.stores import Location
 
 _EXPERT_FILE = re.compile(r"(.*)-rank-0(-shard0)?(\.pt)")
 
 
-def _shared_file(path: Path) -> Path | None:
+def _shared_file(path: Location) -> Location | None:
     match = _EXPERT_FILE.fullmatch(path.name)
     return path.with_name(f"{match[1]}-shared{match[2] or ''}{match[3]}") if match else None
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
+
+from compat.checkpoint.stores import Location
 
 Tree = dict[Any, Any]
 
@@ -14,9 +15,11 @@ class Framework:
     recognise: Callable[[Tree], bool]  # by a file's top-level dict
     weights_at: tuple[str, ...] | None = None  # where the file holds other weights too
     criterion_at: tuple[str, ...] | None = None  # a module whose parameters follow the model's in the optimizer
-    prepare: Callable[[Tree, Path], Tree] = lambda tree, path: tree  # into one state dict with one set of metadata
+    prepare: Callable[[Tree, Location], Tree] = lambda tree, path: tree  # into one state dict with one set of metadata
     restore: Callable[[Tree], Tree] = lambda tree: tree  # the way back, for --keep-layout
-    listed_files: Callable[[Tree, Path], list[Path]] = lambda tree, path: []  # if the file is an index
-    main_file: Callable[[Path], Path | None] = lambda path: None  # if the file holds only part of a rank's model
+    listed_files: Callable[[Tree, Location], list[Location]] = lambda tree, path: []  # if the file is an index
+    main_file: Callable[[Location], Location | None] = lambda path: (
+        None
+    )  # if the file holds only part of a rank's model
     gathers_optimizer: bool = False  # its loader wants FSDP state as gather_full_optim_state_dict gives it
     without_fairscale: str | None = None  # what to change where the files need no conversion

@@ -1,13 +1,14 @@
 """VISSL and SEER. A file holds the trunk and each head as shard sets of their own, under one optimizer."""
 
 import hashlib
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from compat.checkpoint.containers.any_file import read_file
 from compat.checkpoint.containers.objects import StateDict
 from compat.checkpoint.frameworks.framework import Framework, Tree
 from compat.checkpoint.layouts.names import join
+from compat.checkpoint.stores import Location
 
 _MODEL = ("classy_state_dict", "base_model", "model")
 
@@ -33,7 +34,7 @@ def _sets(by_part: Any) -> dict[str, Any]:
     return {"trunk": by_part.get("trunk") or {}, **listed}
 
 
-def _prepare(tree: Tree, path: Path) -> Tree:
+def _prepare(tree: Tree, path: Location) -> Tree:
     if _kind(tree) == "slice_list":
         return {"type": "consolidated", **_with_base_model({}, {"model": _slices(tree, path)})}
     if _kind(tree) == "slice":
@@ -58,9 +59,9 @@ def _prepare(tree: Tree, path: Path) -> Tree:
     )
 
 
-def _slices(tree: Tree, path: Path) -> StateDict:
+def _slices(tree: Tree, path: Location) -> StateDict:
     """The list has the saving machine's paths. Each slice's file is named after a hash of the tensor's name."""
-    folder = path.resolve().with_name(f"{path.resolve().stem}_layers")
+    folder = path.resolved().with_name(f"{path.resolved().path.stem}_layers")
     files = {name: folder / f"{hashlib.sha1(name.encode()).hexdigest()}.torch" for name in tree["layers"]}
     return StateDict((name, read_file(file).tree["weight"]) for name, file in files.items())
 
@@ -74,10 +75,10 @@ def _restore(tree: Tree) -> Tree:
     return _with_base_model(tree, {**base, "model": model}) | {"type": "consolidated"}
 
 
-def _shards(tree: Tree, path: Path) -> list[Path]:
+def _shards(tree: Tree, path: Location) -> list[Location]:
     """Only the last component of a listed path counts: shards lie beside their index, wherever that was moved."""
     listed = tree["shards"] if _kind(tree) == "shard_list" else ()
-    folder = path.resolve().parent if path.is_symlink() else path.parent
+    folder = path.resolved().parent if path.is_link() else path.parent
     return [folder / PurePosixPath(str(shard).replace("\0", "")).name for shard in listed]
 
 

@@ -81,8 +81,13 @@ class Layout:
     def units(self) -> list[Unit]:
         return [unit for wrapper in self.wrappers for unit in wrapper.units]
 
+    @property
+    def members_by_key(self) -> list[tuple[str, tuple[Member, ...]]]:
+        """What the ranks of one model all record."""
+        return [(unit.key, unit.members) for unit in self.units]
+
     def without_padding(self) -> "Layout":
-        """What is the same on all ranks."""
+        """The layout as all ranks have it."""
         wrappers = (replace(w, units=tuple(replace(unit, padding=None) for unit in w.units)) for w in self.wrappers)
         return replace(self, wrappers=tuple(wrappers))
 

@@ -1,6 +1,6 @@
 """How tensor parallelism divides a tensor among the parts of a model."""
 
-from typing import NamedTuple
+from typing import Final, Literal, NamedTuple
 
 
 class Split(NamedTuple):
@@ -19,3 +19,7 @@ class Split(NamedTuple):
             raise ValueError(f"{whole_length} does not divide into {self.blocks} block(s) for {parts} rank(s)")
         starts = [(block * parts + part) * length for block in range(self.blocks)]
         return [range(start, start + length) for start in starts]
+
+
+REPLICATED: Final = "replicated"  # every part has all of the tensor
+Rule = Split | Literal["replicated"]

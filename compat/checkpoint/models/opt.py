@@ -1,6 +1,10 @@
 """OPT, as metaseq splits it."""
 
-from compat.checkpoint.models.split_rules import REPLICATED, Plan, Shapes, Split, parts_of_square, shape_of
+from typing import Any
+
+from compat.checkpoint.layouts.splits import REPLICATED, Rule, Split
+from compat.checkpoint.models.family import Family, parts_of_square, shape_of
+from compat.checkpoint.models.split_rules import Shapes, SplitRules
 
 
 def _recognise(shapes: Shapes) -> bool:
@@ -8,33 +12,33 @@ def _recognise(shapes: Shapes) -> bool:
     return all(shape_of(shapes, s) for s in suffixes) and any(name.startswith("decoder.layers.") for name in shapes)
 
 
-def _output_projection(shapes: Shapes) -> Split | None:
+def _output_projection(shapes: Shapes) -> Rule | None:
     """It follows the embedding if it has that shape, as a tied one has. Otherwise every part has all of it."""
     projection, embedding = shape_of(shapes, "output_projection.weight"), shape_of(shapes, "embed_tokens.weight")
     return Split(0) if projection == embedding else REPLICATED
 
 
-PLANS = [
-    Plan(
-        name="opt",
-        recognise=_recognise,
-        part_count=lambda shapes: parts_of_square(shape_of(shapes, "self_attn.out_proj.weight")),
-        rules={
-            "*.qkv_proj.*": Split(0, blocks=3),
-            "*.embed_tokens.weight": Split(0),
-            "*.[qkv]_proj.*": Split(0),
-            "*.fc1.*": Split(0),
-            "*.ffn_layernorm.*": Split(0),
-            "*.fc2.weight": Split(1),
-            "*.out_proj.weight": Split(1),
-            "*.fc2.bias": REPLICATED,
-            "*.out_proj.bias": REPLICATED,
-            "*.output_projection.weight": _output_projection,
-            "*layer_norm*": REPLICATED,
-            "*.embed_positions.*": REPLICATED,
-            "*.version": REPLICATED,
-        },
-        next_step="The output keeps metaseq's names, so it is not a transformers model. To get one, convert with "
-        "--keep-layout and run transformers' convert_opt_original_pytorch_checkpoint_to_pytorch.py on the result.",
-    )
-]
+_RULES: dict[str, Any] = {
+    "*.qkv_proj.*": Split(0, blocks=3),
+    "*.embed_tokens.weight": Split(0),
+    "*.[qkv]_proj.*": Split(0),
+    "*.fc1.*": Split(0),
+    "*.ffn_layernorm.*": Split(0),
+    "*.fc2.weight": Split(1),
+    "*.out_proj.weight": Split(1),
+    "*.fc2.bias": REPLICATED,
+    "*.out_proj.bias": REPLICATED,
+    "*.output_projection.weight": _output_projection,
+    "*layer_norm*": REPLICATED,
+    "*.embed_positions.*": REPLICATED,
+    "*.version": REPLICATED,
+}
+
+FAMILY = Family(
+    name="opt",
+    recognise=_recognise,
+    part_count=lambda shapes: parts_of_square(shape_of(shapes, "self_attn.out_proj.weight")),
+    split_rules=SplitRules("opt", _RULES),
+    next_step="The output keeps metaseq's names, so it is not a transformers model. To get one, convert with "
+    "--keep-layout and run transformers' convert_opt_original_pytorch_checkpoint_to_pytorch.py on the result.",
+)

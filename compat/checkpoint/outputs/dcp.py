@@ -1,148 +1,168 @@
-"""A folder for torch.distributed.checkpoint.
+"""A folder for torch.distributed.checkpoint: a data file from each rank that writes, and `.metadata`.
 
 torch's writer holds every tensor in memory, and newer releases write a `.metadata` that older ones cannot read.
 This writes the form that all releases from 2.10 read.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from compat.checkpoint.containers.dcp_folder import DATA_SUFFIX, METADATA_NAME
+from compat.checkpoint.containers import kinds
+from compat.checkpoint.containers.dcp_folder import DATA_SUFFIX, METADATA_NAME, nested
 from compat.checkpoint.containers.objects import Foreign, Global, Size
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.outputs.archive import Archive
+from compat.checkpoint.outputs.dcp_items import Items, dcp_tree, stored_items
 from compat.checkpoint.outputs.dcp_optimizer import completed_for_dcp
+from compat.checkpoint.outputs.format import Format, Writing
 from compat.checkpoint.outputs.pickler import pickled
 from compat.checkpoint.outputs.plan import Frames, OutputPlan, PlannedFile
-from compat.checkpoint.tensors.boxes import Box, tiles
-from compat.checkpoint.tensors.lazy import LazyTensor, Span
+from compat.checkpoint.stores import Location
+from compat.checkpoint.tensors.boxes import Shape, tiles
+from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic, Span
 
 CHUNK_BYTES = 32 * 2**20  # dcp.load reads a whole chunk to get any part of it
-_DATA_NAME = f"__0_0{DATA_SUFFIX}"
 _ALIGNMENT = 64
-
-KeyPath = tuple[str | int, ...]
-
-
-def dcp_tree(checkpoint: Checkpoint) -> dict[str, Any]:
-    tree: dict[str, Any] = {"model": dict(checkpoint.state_dict())}
-    if (optimizer := completed_for_dcp(checkpoint)) is not None:
-        tree["optimizer"] = optimizer.state_dict(positional=False, with_param_names=True)
-    return tree | {"extra": checkpoint.extra}
+_OWN_FILE = re.compile(rf"__\d+_\d+\{DATA_SUFFIX}|(__\d+)?\{METADATA_NAME}")
 
 
-def dcp_items(tree: dict[str, Any]) -> dict[str, tuple[KeyPath, Any]]:
-    """What the folder stores under each name, with its place in the tree."""
-    items: dict[str, tuple[KeyPath, Any]] = {}
-    for key, value in tree.items():
-        for path, leaf in [((key,), value)] if key == "extra" else _leaves(value, (key,)):
-            name = ".".join(map(str, path))
-            if items.setdefault(name, (path, leaf))[0] != path:
-                raise UnsupportedError(f"two items would both be called {name} in dcp", advice="Convert to pt.")
-    return items
+class Place(NamedTuple):
+    """Where one saved object lies in the folder."""
+
+    relative_path: str
+    offset: int
+    length: int
 
 
-def stored_items(tree: dict[str, Any]) -> dict[str, tuple[KeyPath, Any]]:
-    return dcp_items(tree) | _unflattened(tree)
+Places = dict[tuple[str, Shape | None], Place]  # by an item's name and, for a tensor, the corner of a chunk
 
 
-def _unflattened(tree: dict[str, Any]) -> dict[str, tuple[KeyPath, Any]]:
-    """A value that flattening would change goes in once more, as one item. Stock `dcp.load` passes over it."""
-    holders: dict[KeyPath, dict[str, Any]] = {("model",): tree["model"]}
-    if (optimizer := tree.get("optimizer")) is not None:
-        holders |= {("optimizer", "state", name): entry for name, entry in optimizer["state"].items()}
-        holders |= {("optimizer", "param_groups", i): group for i, group in enumerate(optimizer["param_groups"])}
-    found = (((*path, str(key)), value) for path, holder in holders.items() for key, value in holder.items())
-    # Under its plain name, stock `dcp.load` would take the folder for one of torch 2.3.
-    return {".".join(map(str, path)) + " (whole)": (path, value) for path, value in found if _is_changed(value)}
+def in_chunks(tensor: LazyTensor) -> Mosaic:
+    """The tensor, cut into chunks of a moderate size."""
+    boxes = tiles(tensor.shape, CHUNK_BYTES // tensor.dtype.itemsize)
+    return Mosaic(tensor.dtype, tensor.shape, [(box[0], Span(tensor, box[1], start)) for start, box in boxes])
 
 
-def _is_changed(value: Any) -> bool:
-    if isinstance(value, dict):
-        return not value or any(not isinstance(key, str) or _is_changed(item) for key, item in value.items())
-    return isinstance(value, list) and any(map(_is_changed, value))
+class DataFile:
+    """The chunks and the objects that one rank writes."""
+
+    def __init__(self, rank: int) -> None:
+        self.places: Places = {}
+        self._name = f"__{rank}_0{DATA_SUFFIX}"
+        self._archives: list[Archive] = []
+        self._size = 0
+        self._stored: dict[LazyTensor, Place] = {}  # tied names share their bytes
+
+    def add_object(self, name: str, value: Any) -> None:
+        self.places[name, None] = self._store(value)
+
+    def add_chunks(self, name: str, chunks: Iterable[tuple[Shape, LazyTensor]]) -> None:
+        for corner, chunk in chunks:
+            if chunk not in self._stored:
+                self._stored[chunk] = self._store(chunk)
+            self.places[name, corner] = self._stored[chunk]
+
+    def planned(self) -> PlannedFile:
+        extents = [extent for archive in self._archives for extent in archive.extents]
+        return PlannedFile(self._name, self._size, extents, self._frames)
+
+    def _store(self, value: Any) -> Place:
+        archive = Archive(value, self._size + -self._size % _ALIGNMENT)
+        self._archives.append(archive)
+        self._size = archive.start + archive.size
+        return Place(self._name, archive.start, archive.size)
+
+    def _frames(self, checksums: Sequence[int]) -> Frames:
+        remaining = iter(checksums)
+        for archive in self._archives:
+            yield from archive.frames(list(itertools.islice(remaining, len(archive.extents))))
 
 
-def plan_dcp(checkpoint: Checkpoint) -> OutputPlan:
-    tree, folder = dcp_tree(checkpoint), _Folder()
-    for name, (path, leaf) in stored_items(tree).items():
-        folder.add(name, path, leaf)
-    extents = [extent for archive in folder.archives for extent in archive.extents]
-    files = [
-        PlannedFile(_DATA_NAME, folder.size, extents, folder.frames),
-        PlannedFile.of_bytes(METADATA_NAME, folder.metadata()),
-    ]
-    return OutputPlan(files, METADATA_NAME, tree, is_folder=True)
+def planned_metadata(items: Items, places: Places) -> PlannedFile:
+    """The folder's index. Each tensor among the items is a `Mosaic` of its chunks."""
+    entries, storage_data = {}, {}
+    for name, (_, value) in items.items():
+        if not isinstance(value, Mosaic):
+            entries[name] = _torch_object("BytesStorageMetadata")
+            storage_data[_torch_object("MetadataIndex", {"fqn": name, "index": None})] = _storage_info(
+                places[name, None]
+            )
+            continue
+        chunks = []
+        for position, (corner, chunk) in enumerate(value.tiles):
+            offsets = Size(corner)
+            chunks.append(_torch_object("ChunkStorageMetadata", {"offsets": offsets, "sizes": Size(chunk.shape)}))
+            index = _torch_object("MetadataIndex", {"fqn": name, "index": position, "offset": offsets})
+            storage_data[index] = _storage_info(places[name, corner])
+        fields = {"properties": _properties(value), "size": Size(value.shape), "chunks": chunks}
+        entries[name] = _torch_object("TensorStorageMetadata", fields)
+    origin = _torch_object("StorageMeta", {"checkpoint_id": None, "save_id": None, "load_id": None, "modules": []})
+    metadata = {
+        "state_dict_metadata": entries,
+        "planner_data": {name: path for name, (path, _) in items.items()},
+        "storage_data": storage_data,
+        "storage_meta": origin,
+        "version": "1.0.0",
+    }
+    return PlannedFile.of_bytes(METADATA_NAME, pickled(_torch_object("Metadata", metadata))[0])
 
 
-def _leaves(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
-    """As torch flattens a state dict: through every dict, and through lists that hold tensors or dicts."""
-    if isinstance(value, dict):
-        for key, member in value.items():
-            yield from _leaves(member, (*path, str(key)))
-    elif isinstance(value, list) and _is_nested(value):
-        for position, member in enumerate(value):
-            yield from _leaves(member, (*path, position))
-    else:
-        yield path, value
+def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
+    items, data = stored_items(dcp_tree(checkpoint)), DataFile(0)
+    chunked: dict[LazyTensor, Mosaic] = {}
+    for name, (path, value) in items.items():
+        if isinstance(value, LazyTensor):
+            if value not in chunked:
+                chunked[value] = in_chunks(value)
+            items[name] = path, chunked[value]
+            data.add_chunks(name, chunked[value].tiles)
+        else:
+            data.add_object(name, value)
+    files = [data.planned(), planned_metadata(items, data.places)]
+    return OutputPlan(files, {METADATA_NAME: nested(items.values())}, is_folder=True)
 
 
-def _is_nested(values: list) -> bool:
-    return any(isinstance(v, dict | LazyTensor) or (isinstance(v, list) and _is_nested(v)) for v in values)
+def _storage_info(place: Place) -> Foreign:
+    return _torch_object("_StorageInfo", place._asdict(), "filesystem")
 
 
 def _torch_object(name: str, state: Any = None, module: str = "metadata") -> Foreign:
     return Foreign(Global(f"torch.distributed.checkpoint.{module}", name), by_new=True, state=state)
 
 
-class _Folder:
-    def __init__(self) -> None:
-        self.archives: list[Archive] = []
-        self.size = 0
-        self._chunks: dict[int, list[tuple[Box, Foreign]]] = {}  # by tensor: tied names share their bytes
-        self._entries: dict[str, Foreign] = {}
-        self._paths: dict[str, KeyPath] = {}
-        self._places: dict[Foreign, Foreign] = {}
-
-    def add(self, name: str, path: KeyPath, value: Any) -> None:
-        self._paths[name] = path
-        if not isinstance(value, LazyTensor):
-            self._entries[name] = _torch_object("BytesStorageMetadata")
-            self._places[_torch_object("MetadataIndex", {"fqn": name, "index": None})] = self._store(value)
-            return
-        if id(value) not in self._chunks:
-            pieces = tiles(value.shape, CHUNK_BYTES // value.dtype.itemsize)
-            self._chunks[id(value)] = [(box, self._store(Span(value, box[1], start))) for start, box in pieces]
-        chunks = []
-        for index, ((offsets, sizes), place) in enumerate(self._chunks[id(value)]):
-            chunks.append(_torch_object("ChunkStorageMetadata", {"offsets": Size(offsets), "sizes": Size(sizes)}))
-            self._places[_torch_object("MetadataIndex", {"fqn": name, "index": index, "offset": Size(offsets)})] = place
-        fields = {"properties": _properties(value), "size": Size(value.shape), "chunks": chunks}
-        self._entries[name] = _torch_object("TensorStorageMetadata", fields)
-
-    def _store(self, value: Any) -> Foreign:
-        archive = Archive(value, self.size + -self.size % _ALIGNMENT)
-        self.archives.append(archive)
-        self.size = archive.start + archive.size
-        place = {"relative_path": _DATA_NAME, "offset": archive.start, "length": archive.size}
-        return _torch_object("_StorageInfo", place, "filesystem")
-
-    def frames(self, checksums: Sequence[int]) -> Frames:
-        remaining = iter(checksums)
-        for archive in self.archives:
-            yield from archive.frames(list(itertools.islice(remaining, len(archive.extents))))
-
-    def metadata(self) -> bytes:
-        fields = {"state_dict_metadata": self._entries, "planner_data": self._paths, "storage_data": self._places}
-        origin = _torch_object("StorageMeta", {"checkpoint_id": None, "save_id": None, "load_id": None, "modules": []})
-        return pickled(_torch_object("Metadata", {**fields, "storage_meta": origin, "version": "1.0.0"}))[0]
-
-
 _STRIDED = Foreign(Global("torch.serialization", "_get_layout"), ("torch.strided",))
+
+
 _CONTIGUOUS = Foreign(Global("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"), (0,))
 
 
 def _properties(tensor: LazyTensor) -> Foreign:
     return _torch_object("TensorProperties", (Global("torch", tensor.dtype.name), _STRIDED, False, _CONTIGUOUS, False))
+
+
+def _as_stored(source: Checkpoint, output: Checkpoint) -> Checkpoint:
+    """The source with the settings and the state that stock `dcp.load` demands."""
+    if source.optimizer is None or output.optimizer is None or source.origin.container == kinds.DCP:
+        return source
+    names = source.optimizer.names or output.optimizer.names or []
+    if len(names) != len(source.optimizer.entries) or not set(names) <= source.weights.keys():
+        return source
+    named = replace(source, optimizer=replace(source.optimizer, names=names))
+    return replace(source, optimizer=completed_for_dcp(named))
+
+
+def _files_in(folder: Location) -> set[str]:
+    return set(filter(_OWN_FILE.fullmatch, folder.names()))
+
+
+FORMAT = Format(
+    name="dcp",
+    plan=_plan,
+    has_a_file_for_each_rank=True,
+    recognise=lambda origin: origin.container == kinds.DCP,
+    files_in=_files_in,
+    as_stored=_as_stored,
+)

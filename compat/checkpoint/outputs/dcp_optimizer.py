@@ -1,42 +1,14 @@
 """Stock `dcp.load` demands every key and every state that a fresh optimizer of today's torch has."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, UnsupportedError, listing
+from compat.checkpoint.layouts.algorithms import ADAM, DECOUPLED, SGD, algorithm_of
 from compat.checkpoint.layouts.optimizer import Entry
 from compat.checkpoint.tensors.dtypes import FLOAT32
 from compat.checkpoint.tensors.lazy import LazyTensor, Zeros
-
-_DECOUPLED = "decoupled_weight_decay"
-_ADAM = "Adam or AdamW"
-_EVERY = {"maximize": False, "foreach": None, "differentiable": False}
-_CAPTURABLE = {**_EVERY, "capturable": False}
-
-
-class _Kind(NamedTuple):
-    name: str
-    oldest_keys: set[str]  # which tell it from those below it
-    later_keys: dict[str, Any]  # with the values that change nothing
-
-
-KINDS = (
-    _Kind("NAdam", {"betas", "momentum_decay"}, {**_CAPTURABLE, _DECOUPLED: False}),
-    _Kind(_ADAM, {"betas", "eps", "amsgrad"}, {**_CAPTURABLE, "fused": None, _DECOUPLED: False}),
-    _Kind("SGD", {"momentum", "dampening", "nesterov"}, {**_EVERY, "fused": None}),
-    _Kind("RMSprop", {"momentum", "alpha", "centered"}, _CAPTURABLE),
-    _Kind("Adagrad", {"lr_decay", "initial_accumulator_value"}, {**_EVERY, "fused": None}),
-    _Kind("Adadelta", {"rho", "eps"}, _CAPTURABLE),
-    _Kind("ASGD", {"lambd", "t0"}, _CAPTURABLE),
-    _Kind("Rprop", {"etas", "step_sizes"}, _CAPTURABLE),
-    _Kind("RAdam, Adamax or an Adam from outside torch", {"betas", "eps"}, {**_CAPTURABLE, _DECOUPLED: False}),
-)
-_UNKNOWN = _Kind("an optimizer from outside torch", set(), {})
-
-
-def kind_of(settings: dict[str, Any]) -> _Kind:
-    return next((kind for kind in KINDS if kind.oldest_keys <= settings.keys()), _UNKNOWN)
 
 
 def completed_for_dcp(checkpoint: Checkpoint) -> OptimizerState | None:
@@ -52,20 +24,20 @@ def completed_for_dcp(checkpoint: Checkpoint) -> OptimizerState | None:
     groups = [_with_todays_keys(checkpoint, index, group) for index, group in enumerate(optimizer.groups)]
     entries = []
     for group, names, own in zip(
-        groups, optimizer.split(optimizer.names), optimizer.split(optimizer.entries), strict=True
+        groups, optimizer.by_group(optimizer.names), optimizer.by_group(optimizer.entries), strict=True
     ):
         entries += _with_state_for_all(checkpoint, group.settings, dict(zip(names, own, strict=True)))
     return replace(optimizer, groups=groups, entries=entries)
 
 
 def _with_todays_keys(checkpoint: Checkpoint, index: int, group: Group) -> Group:
-    added = dict(kind_of(group.settings).later_keys)
+    added = dict(algorithm_of(group.settings).later_keys)
     given = checkpoint.model.group_settings if checkpoint.model else []
     own = given[min(index, len(given) - 1)] if given else {}
     added |= {key: value for key, value in own.items() if isinstance(value, bool | int | float | str | tuple | None)}
-    if _DECOUPLED in added and _DECOUPLED not in {*own, *group.settings} and group.settings.get("weight_decay"):
+    if DECOUPLED in added and DECOUPLED not in {*own, *group.settings} and group.settings.get("weight_decay"):
         checkpoint.findings.notice(
-            f"The files do not say whether weight decay was decoupled, so the output has {_DECOUPLED}=False. That is "
+            f"The files do not say whether weight decay was decoupled, so the output has {DECOUPLED}=False. That is "
             "right for Adam and for AdamW, which sets it when it loads. For Adam with that option, or for AdamW inside "
             "ZeroRedundancyOptimizer, pass --model with the optimizer."
         )
@@ -74,20 +46,9 @@ def _with_todays_keys(checkpoint: Checkpoint, index: int, group: Group) -> Group
 
 def _with_state_for_all(checkpoint: Checkpoint, settings: dict[str, Any], state: dict[str, Entry]) -> list[Entry]:
     """A parameter that never had a gradient gets the state from which its first step comes out the same."""
-    kind = kind_of(settings).name
-    if kind == _ADAM:
-        keys = ["step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(settings["amsgrad"])]
-    elif kind == "SGD" and not (settings["momentum"] and settings["dampening"]):
-        keys = ["momentum_buffer"] * bool(settings["momentum"])
-    else:
-        known = checkpoint.model.parameters if checkpoint.model else {}
-        lacking = [name for name, entry in state.items() if not entry and (name not in known or known[name].trainable)]
-        if lacking:
-            raise UnsupportedError(
-                f"dcp needs optimizer state for every parameter, {listing(lacking)} had none, and for "
-                f"{'SGD with dampening' if kind == 'SGD' else kind} no made-up state is exact",
-                advice="Convert to pt. If those parameters are frozen, pass --model with them frozen.",
-            )
+    keys = _keys_that_start_as_zeros(settings)
+    if keys is None:
+        _require_state_for_trained(checkpoint, settings, state)
         return list(state.values())
     moments = (entry[keys[-1]] for entry in state.values() if keys and isinstance(entry.get(keys[-1]), LazyTensor))
     dtype = next((moment.dtype for moment in moments), None)
@@ -99,3 +60,24 @@ def _with_state_for_all(checkpoint: Checkpoint, settings: dict[str, Any], state:
         }
 
     return [entry or zeros(name) for name, entry in state.items()]
+
+
+def _keys_that_start_as_zeros(settings: dict[str, Any]) -> list[str] | None:
+    """The keys of a parameter's state, or None for an algorithm whose first step differs from one after zeros."""
+    algorithm = algorithm_of(settings)
+    if algorithm is ADAM:
+        return ["step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if settings["amsgrad"] else [])]
+    if algorithm is SGD and not settings["momentum"]:
+        return []
+    return ["momentum_buffer"] if algorithm is SGD and not settings["dampening"] else None
+
+
+def _require_state_for_trained(checkpoint: Checkpoint, settings: dict[str, Any], state: dict[str, Entry]) -> None:
+    known = checkpoint.model.parameters if checkpoint.model else {}
+    if lacking := [name for name, entry in state.items() if not entry and (name not in known or known[name].trainable)]:
+        algorithm = algorithm_of(settings)
+        raise UnsupportedError(
+            f"dcp needs optimizer state for every parameter, {listing(lacking)} had none, and for "
+            f"{'SGD with dampening' if algorithm is SGD else algorithm.name} no made-up state is exact",
+            advice="Convert to pt. If those parameters are frozen, pass --model with them frozen.",
+        )

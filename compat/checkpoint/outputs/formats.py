@@ -1,43 +1,63 @@
-"""Which format a destination gets, and the plan for it."""
+"""The output formats, and which one a destination gets. A new one is a module with a `Format`, listed here."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, fields
 
-from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.outputs.dcp import plan_dcp
+from compat.checkpoint.contents import Checkpoint, Origin
+from compat.checkpoint.outputs import dcp, pt, safetensors
+from compat.checkpoint.outputs.format import Format, Writing
 from compat.checkpoint.outputs.plan import OutputPlan
-from compat.checkpoint.outputs.pt import native_tree, plan_pt
-from compat.checkpoint.outputs.safetensors import parse_size, plan_safetensors
-from compat.checkpoint.sources.own_envelope import tree_in_own_envelope
+from compat.checkpoint.stores import Location
+from compat.checkpoint.units import parse_size
 
-FORMATS = ("pt", "safetensors", "dcp")
-_BY_SUFFIX = {".pt": "pt", ".pth": "pt", ".ckpt": "pt", ".bin": "pt", ".safetensors": "safetensors"}
+FORMATS = {format.name: format for format in (pt.FORMAT, safetensors.FORMAT, dcp.FORMAT)}
+_DEFAULT = dcp.FORMAT
 
 
 @dataclass(frozen=True)
 class Output:
-    format: str
-    max_shard_size: int | None = None
-    keep_layout: bool = False
+    """A format with its options."""
+
+    format: Format
+    writing: Writing
 
     @classmethod
     def choose(
-        cls, destination: Path, format: str | None, max_shard_size: int | str | None = None, keep_layout: bool = False
+        cls,
+        destination: Location,
+        format: str | None = None,
+        *,
+        keep_layout: bool = False,
+        max_shard_size: int | str | None = None,
     ) -> "Output":
         """Raises ValueError for options that contradict each other."""
-        implied = "pt" if keep_layout else "dcp" if max_shard_size is None else "safetensors"
-        format = format or _BY_SUFFIX.get(destination.suffix.lower(), implied)
-        if format not in FORMATS:
-            raise ValueError(f"unknown format {format!r}: choose from {', '.join(FORMATS)}")
-        if max_shard_size is not None and format != "safetensors":
-            raise ValueError(f"--max-shard-size is for safetensors, and the format is {format}")
-        if keep_layout and format != "pt":
-            raise ValueError(f"--keep-layout writes pt, and the format is {format}")
-        return cls(format, None if max_shard_size is None else parse_size(max_shard_size), keep_layout)
+        size = None if max_shard_size is None else parse_size(max_shard_size)
+        writing = Writing(keep_layout=keep_layout, max_shard_size=size)
+        given = [option.name for option in fields(writing) if getattr(writing, option.name)]
+        chosen = _named(format) if format else _implied(destination, given)
+        for option in given:
+            if option not in chosen.options:
+                takers = " and ".join(own.name for own in FORMATS.values() if option in own.options)
+                raise ValueError(f"--{option.replace('_', '-')} is for {takers}, and the format is {chosen.name}")
+        return cls(chosen, writing)
 
     def plan(self, checkpoint: Checkpoint) -> OutputPlan:
-        if self.format == "safetensors":
-            return plan_safetensors(checkpoint, self.max_shard_size)
-        if self.format == "dcp":
-            return plan_dcp(checkpoint)
-        return plan_pt(tree_in_own_envelope(checkpoint) if self.keep_layout else native_tree(checkpoint))
+        return self.format.plan(checkpoint, self.writing)
+
+
+def format_of(origin: Origin) -> Format:
+    """The format of an output that was read."""
+    return next((format for format in FORMATS.values() if format.recognise(origin)), pt.FORMAT)
+
+
+def _named(name: str) -> Format:
+    if name not in FORMATS:
+        raise ValueError(f"unknown format {name!r}: choose from {', '.join(FORMATS)}")
+    return FORMATS[name]
+
+
+def _implied(destination: Location, options: list[str]) -> Format:
+    """The format of the destination's suffix, or else the first that takes the options."""
+    for format in FORMATS.values():
+        if destination.suffix.lower() in format.suffixes:
+            return format
+    return next((format for format in (_DEFAULT, *FORMATS.values()) if set(options) <= set(format.options)), _DEFAULT)

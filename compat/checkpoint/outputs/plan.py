@@ -18,6 +18,8 @@ class Extent(NamedTuple):
 
 @dataclass
 class PlannedFile:
+    """One file of an output."""
+
     name: str
     size: int
     extents: list[Extent]
@@ -31,9 +33,9 @@ class PlannedFile:
 @dataclass
 class OutputPlan:
     files: list[PlannedFile]
-    entry: str  # the file that a reader opens
-    tree: Any  # what it must then find
+    trees: dict[str, Any]  # what a reader must find in each file that it opens; the other files are reached from these
     is_folder: bool
+    key: str | None = None  # where the weights are, if the tree may hold other models too
 
     @property
     def size(self) -> int:

@@ -4,75 +4,111 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from compat.checkpoint.containers.any_file import read_file
+from compat.checkpoint.containers.any_file import Container, read_file
+from compat.checkpoint.containers.objects import children
 from compat.checkpoint.errors import CheckpointError, DestinationError
 from compat.checkpoint.outputs.plan import OutputPlan
+from compat.checkpoint.outputs.writer import Checksums
+from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import alike, same_value
-from compat.checkpoint.tensors.lazy import LazyTensor
+from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic
 
 
-def require_as_planned(plan: OutputPlan, folder: Path, checksums: list[list[int]]) -> None:
-    """The tensors' bytes were read back as they were written, so only their places are left to check."""
-    written = {
-        (planned.name, extent.offset): (extent.tensor, checksum)
-        for planned, own in zip(plan.files, checksums, strict=True)
-        for extent, checksum in zip(planned.extents, own, strict=True)
-        if extent.tensor.numel
-    }
+def require_as_planned(plan: OutputPlan, folder: Location, checksums: Checksums) -> list[Container]:
+    """Check every file of the plan, and return those that a reader opens.
+
+    The tensors' bytes were read back as they were written, so only their places are left to check.
+    """
+    written = _Written(plan, checksums)
     try:
-        problem = next(_problems(plan.tree, read_file(folder / plan.entry).tree, "", written, set()), None)
-        _open_with_safetensors([folder / planned.name for planned in plan.files])
+        containers = [read_file(folder / name) for name in plan.trees]
+        problem = next(_problems(plan, folder, containers, written), None)
     except CheckpointError as error:
         problem = error.cause
     if problem is not None:
         raise DestinationError(
             f"does not read back as it was written: {problem}", advice="Check the disk, or use another."
         )
+    return containers
 
 
-def _problems(
-    want: Any, got: Any, path: str, written: dict[Any, tuple[LazyTensor, int]], seen: set[int]
-) -> Iterator[str]:
+def _problems(plan: OutputPlan, folder: Location, containers: list[Container], written: "_Written") -> Iterator[str]:
+    for planned in plan.files:
+        if (folder / planned.name).status().size != planned.size:
+            yield f"{planned.name} has another size"
+    for container, tree in zip(containers, plan.trees.values(), strict=True):
+        yield from _differences(tree, container.tree, "", written, set())
+    for name in written.unreached_files:
+        yield f"nothing leads to the tensors in {name}"
+    for planned in plan.files:
+        yield from _objections_of_safetensors(folder / planned.name)
+
+
+class _Written:
+    """The tensors that this process wrote, by their file and offset."""
+
+    def __init__(self, plan: OutputPlan, checksums: Checksums) -> None:
+        self._at = {
+            (planned.name, extent.offset): (extent.tensor, checksum)
+            for planned, own in zip(plan.files, checksums, strict=True)
+            for extent, checksum in zip(planned.extents, own, strict=True)
+            if extent.tensor.numel
+        }
+        self._tensors = {tensor for tensor, _ in self._at.values()}
+        self.unreached_files = {name for name, _ in self._at}
+
+    def leads_to(self, got: LazyTensor, want: LazyTensor) -> bool:
+        """Whether a tensor that was read lies where `want` was written. Other ranks answer for their own chunks."""
+        if want in self._tensors or not want.numel:
+            return self._lies_at(got, want)
+        if not isinstance(got, Mosaic) or not isinstance(want, Mosaic):
+            return False
+        chunks = dict(got.tiles)
+        own = [(corner, chunk) for corner, chunk in want.tiles if chunk in self._tensors]
+        return all(corner in chunks and self._lies_at(chunks[corner], chunk) for corner, chunk in own)
+
+    def _lies_at(self, got: LazyTensor, want: LazyTensor) -> bool:
+        storages = [storage for storage in got.storages() if storage.nbytes]
+        for storage in storages:
+            place = storage.file.path.name, storage.offset
+            tensor, checksum = self._at.get(place, (None, None))
+            if tensor is not want or storage.crc not in (None, checksum):
+                return False
+            self.unreached_files.discard(place[0])
+        return sum(storage.nbytes for storage in storages) == want.nbytes
+
+
+def _differences(want: Any, got: Any, path: str, written: _Written, seen: set[int]) -> Iterator[str]:
     if isinstance(want, LazyTensor):
-        if not isinstance(got, LazyTensor) or not alike(want, got) or not _holds(got, want, written):
+        if not isinstance(got, LazyTensor) or not alike(want, got) or not written.leads_to(got, want):
             yield f"{path} is not the tensor that was written"
-    elif isinstance(want, dict | list | tuple) and id(want) not in seen:
+    elif isinstance(want, str | int | float | bytes | None):
+        if not same_value(want, got):
+            yield f"{path} has another value"
+    elif id(want) not in seen:
         seen.add(id(want))
-        members, found = (_members(value) for value in (want, got))
-        for key, member in members.items():
-            yield from _problems(member, found.get(key), f"{path}.{key}".lstrip("."), written, seen)
-    elif isinstance(want, str | int | float | bytes | None) and not same_value(want, got):
-        yield f"{path} has another value"
+        found = _members(got)
+        for key, member in _members(want).items():
+            yield from _differences(member, found.get(key), f"{path}.{key}".lstrip("."), written, seen)
 
 
 def _members(value: Any) -> dict[Any, Any]:
-    """dcp makes every key text."""
-    pairs = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
-    members: dict[Any, Any] = {}
-    for key, member in pairs:
-        members.setdefault(str(key), member)
-    return members
+    """The members of a container or an object, by name where they have a plain one, and otherwise by position."""
+    if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
+        return value
+    return {} if isinstance(value, set | frozenset) else dict(enumerate(children(value)))
 
 
-def _holds(got: LazyTensor, want: LazyTensor, written: dict[Any, tuple[LazyTensor, int]]) -> bool:
-    nbytes = 0
-    for storage in (storage for storage in got.storages() if storage.nbytes):
-        tensor, checksum = written.get((storage.file.path.name, storage.offset), (None, None))
-        if tensor is None or want not in (tensor, getattr(tensor, "base", None)) or storage.crc not in (None, checksum):
-            return False
-        nbytes += storage.nbytes
-    return nbytes == want.nbytes
+def _objections_of_safetensors(file: Location) -> Iterator[str]:
+    """Its own library has the last word on whether a local file is valid."""
+    if file.suffix != ".safetensors" or not isinstance(file.path, Path):
+        return
+    import safetensors
 
-
-def _open_with_safetensors(paths: list[Path]) -> None:
-    """Its own library has the last word on whether a file is valid."""
-    for path in (path for path in paths if path.suffix == ".safetensors"):
-        import safetensors
-
-        try:
-            with safetensors.safe_open(path, "numpy"):
-                pass
-        except safetensors.SafetensorError as error:
-            raise CheckpointError(str(error)) from None
-        except (MemoryError, OSError):
-            return  # it maps the whole file, which a limit on address space or the file system may forbid
+    try:
+        with safetensors.safe_open(file.path, "numpy"):
+            pass
+    except safetensors.SafetensorError as error:
+        yield str(error)
+    except (MemoryError, OSError):
+        return  # it maps the whole file, which a limit on address space or the file system may forbid

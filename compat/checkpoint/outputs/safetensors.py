@@ -1,41 +1,43 @@
 """safetensors: one file, or several with Hugging Face's index. The library's writer needs all tensors in memory."""
 
 import json
-import re
+from dataclasses import replace
 
-from compat.checkpoint.containers.safetensors_file import INDEX_SUFFIX, METADATA_KEY
+from compat.checkpoint.containers import kinds
+from compat.checkpoint.containers.safetensors_file import INDEX_SUFFIX, METADATA_KEY, indexed_files
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import UnsupportedError, listing
+from compat.checkpoint.errors import CheckpointError, UnsupportedError, listing
+from compat.checkpoint.outputs.format import Format, Writing
 from compat.checkpoint.outputs.plan import Extent, OutputPlan, PlannedFile
+from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.lazy import LazyTensor, Span
+from compat.checkpoint.tensors.storage import SourceFile
 
 _NAME = "model.safetensors"
-_SIZE = re.compile(r"\s*([0-9]+\.?[0-9]*)\s*(?:([KMGT])(i?))?B?\s*", re.I)
+_INDEX = _NAME + INDEX_SUFFIX
 
 
-def parse_size(size: int | str) -> int:
-    """Bytes, from a number or from text such as 5GB or 512MiB."""
-    match = _SIZE.fullmatch(str(size))
-    unit = (1024 if match[3] else 1000) ** " KMGT".index((match[2] or " ").upper()) if match else 0
-    if not match or float(match[1]) * unit < 1:
-        raise ValueError(f"{size!r} is not a size such as 5GB or 512MiB")
-    return int(float(match[1]) * unit)
-
-
-def plan_safetensors(checkpoint: Checkpoint, max_shard_size: int | None) -> OutputPlan:
-    if not checkpoint.weights:
-        raise UnsupportedError("there are no weights, and safetensors holds nothing else", advice="Convert to pt.")
-    for name, tensor in checkpoint.weights.items():
-        if tensor.dtype.safetensors is None or name == METADATA_KEY or not name.isprintable():
-            raise UnsupportedError(f"safetensors cannot hold {name}, of dtype {tensor.dtype}", advice="Convert to pt.")
+def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
+    _require_storable(checkpoint.weights)
     for left_out in (checkpoint.module_state, checkpoint.extra):
         if left_out:
             checkpoint.findings.drop(listing(left_out, 8), "safetensors holds only weights; pt and dcp keep this")
     # The format cannot share bytes, so each tied name gets its own.
     tensors: dict[str, LazyTensor] = {name: Span(tensor, tensor.shape) for name, tensor in checkpoint.weights.items()}
-    if max_shard_size is None:
-        return OutputPlan([_plan_file(_NAME, tensors)], _NAME, tensors, is_folder=False)
+    if writing.max_shard_size is None:
+        return OutputPlan([_plan_file(_NAME, tensors)], {_NAME: tensors}, is_folder=False)
+    return _plan_folder(tensors, writing.max_shard_size)
 
+
+def _require_storable(weights: dict[str, LazyTensor]) -> None:
+    if not weights:
+        raise UnsupportedError("there are no weights, and safetensors holds nothing else", advice="Convert to pt.")
+    for name, tensor in weights.items():
+        if tensor.dtype.safetensors is None or name == METADATA_KEY or not name.isprintable():
+            raise UnsupportedError(f"safetensors cannot hold {name}, of dtype {tensor.dtype}", advice="Convert to pt.")
+
+
+def _plan_folder(tensors: dict[str, LazyTensor], max_shard_size: int) -> OutputPlan:
     shards: list[dict[str, LazyTensor]] = []
     room = 0
     for name, tensor in tensors.items():
@@ -49,9 +51,9 @@ def plan_safetensors(checkpoint: Checkpoint, max_shard_size: int | None) -> Outp
         "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
         "weight_map": {name: file for file, shard in files.items() for name in shard},
     }
-    plans = [_plan_file(file, shard) for file, shard in files.items()]
-    plans.append(PlannedFile.of_bytes(_NAME + INDEX_SUFFIX, json.dumps(index, indent=2).encode() + b"\n"))
-    return OutputPlan(plans, plans[-1].name, tensors, is_folder=True)
+    planned = [_plan_file(file, shard) for file, shard in files.items()]
+    planned.append(PlannedFile.of_bytes(_INDEX, json.dumps(index, indent=2).encode() + b"\n"))
+    return OutputPlan(planned, {_INDEX: tensors}, is_folder=True)
 
 
 def _plan_file(name: str, tensors: dict[str, LazyTensor]) -> PlannedFile:
@@ -68,3 +70,23 @@ def _plan_file(name: str, tensors: dict[str, LazyTensor]) -> PlannedFile:
     header = len(header).to_bytes(8, "little") + header
     extents = [Extent(tensors[key], len(header) + start) for key, start in starts.items()]
     return PlannedFile(name, len(header) + size, extents, lambda checksums: [(0, header)])
+
+
+def _files_in(folder: Location) -> set[str]:
+    """The index and the files that it lists. Any other safetensors file is a checkpoint of its own."""
+    try:
+        return {_INDEX, *(path.name for path in indexed_files(SourceFile(folder / _INDEX)).values())}
+    except CheckpointError:
+        return set()
+
+
+FORMAT = Format(
+    name="safetensors",
+    suffixes=(".safetensors",),
+    options=("max_shard_size",),
+    plan=_plan,
+    holds_only_weights=True,
+    recognise=lambda origin: origin.container == kinds.SAFETENSORS,
+    files_in=_files_in,
+    as_stored=lambda source, output: replace(source, module_state={}, extra={}),
+)

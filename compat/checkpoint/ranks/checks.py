@@ -1,16 +1,14 @@
 """Divide the checks that read values among the ranks."""
 
 import hashlib
-import os
 from collections.abc import Iterable, Sequence
 
-from compat.checkpoint.containers.objects import tensors_in
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError, blaming
 from compat.checkpoint.integrity import check_storages
 from compat.checkpoint.ranks.team import Team, share
 from compat.checkpoint.tensors.compare import sample
-from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic
+from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic, Span
 from compat.checkpoint.tensors.storage import Storage
 
 
@@ -19,14 +17,16 @@ def digest(value: object) -> str:
 
 
 def reads_same_files(checkpoint: Checkpoint, team: Team) -> bool:
-    """False for copies, as on each machine's own disk. A check of one copy says nothing about another."""
+    """Whether the ranks can divide the checks. A check of one machine's copy says nothing about another's."""
+    if team.size == 1:
+        return True
 
     def identity() -> tuple[str, str, str]:
         origin, weights = checkpoint.origin, checkpoint.weights
-        files = [(os.path.realpath(path), os.stat(path)) for path in origin.files]
-        values = [sample(weights[name]) for name in sorted(weights)[:1]] if team.size > 1 else []
-        content = [status.st_size for _, status in files], [storage.crc for storage in origin.storages], values
-        versions = [(path, status.st_mtime_ns) for path, status in files]
+        files = [(str(path.resolved()), path.status()) for path in origin.files]
+        values = [sample(weights[name]) for name in sorted(weights)[:1]]
+        content = [status.size for _, status in files], [storage.crc for storage in origin.storages], values
+        versions = [(path, status.version) for path, status in files]
         return files[0][0], digest(content), digest((versions, list(weights), len(checkpoint.findings.checks)))
 
     identities = team.gather(identity)
@@ -38,7 +38,7 @@ def reads_same_files(checkpoint: Checkpoint, team: Team) -> bool:
 
 
 def run_share_of_checks(checkpoint: Checkpoint, index: int, count: int) -> list[str]:
-    """Returns the notices, among them those of these checks."""
+    """Run one rank's share of the checks, and return all notices so far."""
     findings = checkpoint.findings
     findings.checks = findings.checks[index::count]
     with blaming(checkpoint.origin.files[0]):
@@ -50,7 +50,7 @@ def check_share_of_storages(
     checkpoint: Checkpoint, tensors: Iterable[LazyTensor], others: Sequence[Storage], index: int, count: int
 ) -> None:
     """Compare the checksums behind `tensors`, and those of `others`. The caller learns of the other ranks' results."""
-    if checkpoint.origin.format == "dcp":  # to list a chunk's storage is to read its header, so the chunks are divided
+    if checkpoint.origin.container.is_chunked:  # to list a chunk's storage is to read its header
         chunks = [chunk for tensor in dict.fromkeys(tensors) for chunk in _chunks(tensor)]
         check_storages(_storages(share(chunks, lambda chunk: chunk.nbytes, index, count)))
         return
@@ -60,15 +60,21 @@ def check_share_of_storages(
         storage.checked = True
 
 
-def content_of(checkpoint: Checkpoint) -> list[LazyTensor]:
-    held: list[object] = [checkpoint.weights, checkpoint.module_state, checkpoint.extra]
-    if checkpoint.optimizer is not None:
-        held += [checkpoint.optimizer.entries, [group.settings for group in checkpoint.optimizer.groups]]
-    return list(tensors_in(held))
+def check_storages_together(storages: list[Storage], team: Team, progress: bool) -> None:
+    """Finish the checksums. A storage that one rank has read in full is done, and the others are divided."""
+    done = set().union(*team.gather(lambda: {position for position, own in enumerate(storages) if own.checked}))
+    left = [storage for position, storage in enumerate(storages) if position not in done]
+    for storage in storages:
+        storage.checked = True
+    for storage in share(left, lambda storage: storage.nbytes, team.index, team.size):
+        storage.checked = False
+    team.run(lambda: check_storages(storages, progress))
 
 
 def _chunks(tensor: LazyTensor) -> list[LazyTensor]:
-    base = getattr(tensor, "base", tensor)
+    base = tensor
+    while isinstance(base, Span):
+        base = base.base
     return [tile for _, tile in base.tiles] if isinstance(base, Mosaic) else [tensor]
 
 

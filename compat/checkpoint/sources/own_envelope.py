@@ -5,35 +5,21 @@ from typing import Any
 
 from compat.checkpoint.containers.objects import Foreign, Size, StateDict, as_dict, descendants
 from compat.checkpoint.containers.trees import REMOVE, member_at, with_value
-from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.contents import Checkpoint, OptimizerState, step_of
 from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, exchange_leaves
-from compat.checkpoint.sources.assembly import part_layouts, part_weights
-from compat.checkpoint.sources.discovery.part_files import PartFiles
+from compat.checkpoint.sources.discovery.part_files import PartFiles, part_layouts, part_weights
 from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted
-from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, step_of
+from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer
 
 
-def tree_in_own_envelope(checkpoint: Checkpoint) -> Any:
-    part, findings = checkpoint.origin.parts[0], checkpoint.findings
-    envelope = part.main.first
+def tree_in_own_envelope(part: PartFiles, checkpoint: Checkpoint) -> Any:
+    """The first file of `part`, with the checkpoint's content in place of its own."""
+    findings, envelope = checkpoint.findings, part.main.first
+    findings.not_kept.clear()  # whatever could not become plain data is kept here, so only shards are left out
+    changes = _changes(part, checkpoint)
     tree = envelope.tree
-    layouts = part_layouts(part)
-    layout = None if layouts is None else layouts.first
-    # Whatever could not become plain data is kept here, so only shards are left out.
-    findings.not_kept.clear()
-    changes: dict[KeyPath, Any] = dict.fromkeys([*checkpoint.origin.shard_paths, *envelope.optimizers], REMOVE)
-    if part.layout is not None and part.layout.envelopes is part.main and layout is not None:
-        changes[part.layout.at] = _metadata_of_one_rank(checkpoint, layout) or REMOVE
-    if part.optimizer is not None and checkpoint.optimizer is not None:
-        is_inside = part.optimizer.envelopes is part.main
-        if is_inside or part.weights_at:
-            changes[part.optimizer.at if is_inside else ("optimizer",)] = _optimizer(
-                checkpoint.optimizer, part.optimizer.saved_optimizer, part, layout
-            )
-        else:
-            findings.drop("the optimizer state", "a bare state dict has no place for it; convert without --keep-layout")
     if part.weights_at is not None:
         tree = with_value(tree, part.weights_at, _weights(checkpoint, part))
     for path in sorted(changes, key=lambda path: changes[path] is REMOVE):
@@ -45,9 +31,28 @@ def tree_in_own_envelope(checkpoint: Checkpoint) -> Any:
         findings.notice(
             f"Objects are written back as they came, so loading needs weights_only=False: {listing(kinds, 12)}."
         )
-    if len(checkpoint.origin.parts) > 1 and part.weights_at:
+    if checkpoint.origin.parts > 1 and part.weights_at:
         findings.notice("The configuration in the file is unchanged: load it with a model-parallel size of 1.")
     return tree
+
+
+def _changes(part: PartFiles, checkpoint: Checkpoint) -> dict[KeyPath, Any]:
+    """What takes the place of the shards, the metadata and the optimizers in the envelope."""
+    layouts = part_layouts(part)
+    layout = None if layouts is None else layouts.first
+    changes: dict[KeyPath, Any] = dict.fromkeys([*checkpoint.origin.shard_paths, *part.main.first.optimizers], REMOVE)
+    if part.layout is not None and part.layout.envelopes is part.main and layout is not None:
+        changes[part.layout.at] = _metadata_of_one_rank(checkpoint, layout) or REMOVE
+    if part.optimizer is None or checkpoint.optimizer is None:
+        return changes
+    is_inside = part.optimizer.envelopes is part.main
+    if is_inside or part.weights_at:
+        at = part.optimizer.at if is_inside else ("optimizer",)
+        changes[at] = _optimizer(checkpoint.optimizer, part.optimizer.saved_optimizer, part, layout)
+    else:
+        why = "a bare state dict has no place for it; convert without --keep-layout"
+        checkpoint.findings.drop("the optimizer state", why)
+    return changes
 
 
 def _weights(checkpoint: Checkpoint, part: PartFiles) -> Any:

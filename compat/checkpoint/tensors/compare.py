@@ -25,7 +25,7 @@ def alike(a: LazyTensor, b: LazyTensor) -> bool:
 
 
 def view_of(tensor: LazyTensor) -> object:
-    """Equal for tensors that are one view of one storage."""
+    """A key that is equal for tensors that are one view of one storage."""
     if isinstance(tensor, Stored) and tensor.numel:
         return tensor.storage, tensor.start, tensor.shape, tensor.strides, tensor.dtype
     return tensor
@@ -39,7 +39,7 @@ def recorded_checksum(tensor: LazyTensor) -> int | None:
 
 
 def known_to_differ(a: LazyTensor, b: LazyTensor) -> bool:
-    """What can be told without reading a value."""
+    """Whether two tensors differ, as far as that can be told without reading a value."""
     checksums = {recorded_checksum(a), recorded_checksum(b)}
     return not alike(a, b) or (len(checksums) == 2 and None not in checksums)
 
@@ -97,7 +97,7 @@ class Tolerance(NamedTuple):
     rtol: float
 
     def covers(self, expected: object, actual: object) -> bool:
-        """For floats, and for floating-point tensors that are alike. Integers have no tolerance."""
+        """Whether two floats, or two floating-point tensors, are close enough. Integers have no tolerance."""
         import torch
 
         if isinstance(expected, float) and isinstance(actual, float):

@@ -294,7 +294,7 @@ class Computed(LazyTensor):
 
 
 def concatenate(parts: Sequence[LazyTensor], dim: int, blocks: int = 1) -> LazyTensor:
-    """With `blocks`, every part is cut into that many on `dim`, and all first blocks come first."""
+    """Join tensors on `dim`. With `blocks`, each is cut into that many, and all first blocks come first."""
     shape = list(parts[0].shape)
 
     def corner(offset: int) -> Shape:

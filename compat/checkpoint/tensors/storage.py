@@ -1,17 +1,17 @@
 """Byte ranges of source files, and their checksums."""
 
 import bisect
-import os
-import stat
+import io
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from compat.checkpoint.errors import CheckpointError, DamagedError, MissingError
+from compat.checkpoint.stores.range_stream import RangeStream
+from compat.checkpoint.stores.store import Kind, Location, Reader, Status
 
 BLOCK_BYTES = 4 * 2**20  # the most that one read or one computation holds in memory
 
@@ -23,28 +23,32 @@ _SHORT_READS_LOCK = threading.Lock()  # threads that all make short reads spend 
 class SourceFile:
     """A file that must not change while it is in use. It holds no descriptor: a checkpoint can have thousands."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
-        self._absolute = os.path.abspath(path)
+        self._absolute = path.absolute()
         with self._reporting():
-            status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):
+            self.status = path.status()
+        if self.status.kind is not Kind.FILE:
             raise MissingError("is not a regular file", file=path, advice="Name a checkpoint file or a folder.")
-        self.size = status.st_size
+        self.size = self.status.size
         self.storages: list[Storage] = []  # all that have been found in it
-        self._version = _version(status)
 
     @contextmanager
-    def open(self, buffering: int = -1) -> Iterator[BinaryIO]:
-        with self._reporting(), open(self._absolute, "rb", buffering=buffering) as stream:
-            yield stream
-            self._require_version(os.fstat(stream.fileno()))
+    def reader(self) -> Iterator[Reader]:
+        with self._reporting(), self.path.store.open(self._absolute.path) as reader:
+            yield reader
+            self._require_status(reader.status())
+
+    @contextmanager
+    def stream(self) -> Iterator[BinaryIO]:
+        """The whole file, for reading from its start on."""
+        with self.reader() as reader:
+            yield io.BufferedReader(RangeStream(reader, 0, self.size))
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        with self.open(buffering=0) as stream:
-            while out.nbytes and (count := os.preadv(stream.fileno(), [out], offset)):
-                offset, out = offset + count, out[count:]
-        if out.nbytes:
+        with self.reader() as reader:
+            count = reader.read_into(offset, out)
+        if count < out.nbytes:
             raise DamagedError("is truncated", file=self.path)
 
     def read(self, offset: int, count: int) -> bytes:
@@ -54,10 +58,10 @@ class SourceFile:
 
     def require_unchanged(self) -> None:
         with self._reporting():
-            self._require_version(os.stat(self._absolute))
+            self._require_status(self._absolute.status())
 
-    def _require_version(self, status: os.stat_result) -> None:
-        if _version(status) != self._version:
+    def _require_status(self, status: Status) -> None:
+        if status != self.status:
             advice = "Wait until whatever writes it has finished, and run this again."
             raise DamagedError("changed while it was being read", file=self.path, advice=advice)
 
@@ -66,15 +70,11 @@ class SourceFile:
         try:
             yield
         except FileNotFoundError:
-            cause = "is a link to a file that does not exist" if self.path.is_symlink() else "does not exist"
+            cause = "is a link to a file that does not exist" if self.path.is_link() else "does not exist"
             raise MissingError(cause, file=self.path, advice="Restore the file, or correct the path.") from None
         except OSError as error:
             advice = "Check the file's permissions and its disk."
             raise CheckpointError(f"cannot be read: {error.strerror}", file=self.path, advice=advice) from None
-
-
-def _version(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
 
 
 class Storage:
@@ -119,10 +119,9 @@ class Storage:
         if len(starts) == 1:
             return self.read_into(starts[0], out)
         size, offset = out.nbytes // len(starts), self.offset
-        with _SHORT_READS_LOCK, self.file.open(buffering=0) as stream:
-            descriptor = stream.fileno()
+        with _SHORT_READS_LOCK, self.file.reader() as reader:
             for at, start in zip(range(0, out.nbytes, size), starts, strict=True):
-                if os.preadv(descriptor, [out[at : at + size]], offset + start) < size:
+                if reader.read_into(offset + start, out[at : at + size]) < size:
                     self.file.read_into(offset + start, out[at : at + size])
 
     def check(self, advance: Callable[[int], Any] = lambda count: None) -> None:

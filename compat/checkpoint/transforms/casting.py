@@ -5,18 +5,21 @@ from typing import Any
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.tensors.dtypes import DType, cast_target
 from compat.checkpoint.tensors.lazy import Computed, LazyTensor
+from compat.checkpoint.transforms.carry import Change, carried
 
 
-def cast_weights(checkpoint: Checkpoint, dtype: object) -> None:
-    target, weights = cast_target(dtype), checkpoint.weights
-    for name, tensor in weights.items():
-        if tensor.dtype.is_floating_point and tensor.dtype != target and name not in checkpoint.ties:
-            weights[name] = _cast(checkpoint, name, tensor, target)
-    weights |= {alias: weights[owner] for alias, owner in checkpoint.ties.items()}
+def cast(checkpoint: Checkpoint, dtype: object) -> Checkpoint:
+    target = cast_target(dtype)
+
+    def values(name: str, tensor: LazyTensor) -> list[LazyTensor]:
+        is_cast = tensor.dtype.is_floating_point and tensor.dtype != target
+        return [_cast(checkpoint, name, tensor, target) if is_cast else tensor]
+
+    return carried(checkpoint, Change(values=values, moves_elements=False))
 
 
 def _cast(checkpoint: Checkpoint, name: str, tensor: LazyTensor, target: DType) -> LazyTensor:
-    def cast(values: Any) -> Any:
+    def narrowed(values: Any) -> Any:
         result = values.to(target.torch)
         may_overflow = target.itemsize <= tensor.dtype.itemsize and result.numel() > 0
         if may_overflow and not all(bound.isfinite() for bound in result.aminmax()):
@@ -25,4 +28,4 @@ def _cast(checkpoint: Checkpoint, name: str, tensor: LazyTensor, target: DType) 
                 checkpoint.findings.notice(f"{name} has values too large for {target}, which are now infinite.")
         return result
 
-    return Computed(tensor, target, cast)
+    return Computed(tensor, target, narrowed)

@@ -6,23 +6,24 @@ import signal
 
 import pytest
 import torch
-from torch.distributed.checkpoint import FileSystemWriter
 
 from compat.checkpoint import DestinationError, load, save
-from compat.checkpoint.outputs import writer
-from compat.checkpoint.outputs.staging import Stage
+from compat.checkpoint.outputs import readback, writer
+from compat.checkpoint.outputs.destination import stage_for
+from compat.checkpoint.stores import locate
+from compat.checkpoint.stores.local_stage import LocalStage
 from compat.testing import RankError, run_ranks
 from tests.checkpoint.live.harness import assert_same, net, target, trained
 
 # After which step the accident happens, and whether the new checkpoint is then in place.
 MOMENTS = [
-    ("saved", Stage, "require_room", False),
-    ("saved", FileSystemWriter, "write_data", False),
-    ("saved", FileSystemWriter, "finish", False),
-    ("saved", Stage, "_replace", True),
+    ("saved", LocalStage, "require_room", False),
+    ("saved", writer, "write_files", False),
+    ("saved", readback, "require_as_planned", False),
+    ("saved", LocalStage, "_replace", True),
     ("saved.pt", writer, "create_files", False),
     ("saved.pt", writer, "sync_files", False),
-    ("saved.pt", Stage, "_replace", True),
+    ("saved.pt", LocalStage, "_replace", True),
     ("saved.safetensors", writer, "write_blocks", False),
 ]
 
@@ -46,7 +47,8 @@ def assert_holds(path, seed):
 @pytest.mark.parametrize(("name", "owner", "step", "is_new"), MOMENTS)
 def test_a_kill(tmp_path, monkeypatch, name, owner, step, is_new):
     def work(rank):
-        signal_after(monkeypatch, owner, step, signal.SIGKILL)
+        if rank == 0:  # it owns the stage, which then stays behind
+            signal_after(monkeypatch, owner, step, signal.SIGKILL)
         save(tmp_path / name, target("shim", seed=1)[0])
 
     save(tmp_path / name, net(0))
@@ -67,7 +69,7 @@ def test_ctrl_c_on_one_rank(tmp_path):
             path = tmp_path / str(index) / name
             save(path, old)
             with pytest.MonkeyPatch.context() as monkeypatch, pytest.raises(KeyboardInterrupt):
-                if rank == (step == "write_data"):
+                if rank == (step == "write_files"):
                     signal_after(monkeypatch, owner, step, signal.SIGINT)
                 save(path, new)
             assert_holds(path, seed=int(is_new))
@@ -102,14 +104,14 @@ def test_a_full_disk_under_one_rank(tmp_path):
 
 
 def test_a_file_that_did_not_arrive_is_noticed(tmp_path, monkeypatch):
-    def lose_data(self, *arguments):
-        real(self, *arguments)
-        os.truncate(next(self.path.glob("*.distcp")), 100)
+    def lose_data(files, stage):
+        real(files, stage)
+        os.truncate((stage.folder / "__0_0.distcp").path, 100)
 
     save(tmp_path / "saved", net(0))
-    real = FileSystemWriter.finish
-    monkeypatch.setattr(FileSystemWriter, "finish", lose_data)
-    with pytest.raises(DestinationError, match="does not hold all"):
+    real = writer.sync_files
+    monkeypatch.setattr(writer, "sync_files", lose_data)
+    with pytest.raises(DestinationError, match="does not read back"):
         save(tmp_path / "saved", net(1))
     assert_holds(tmp_path / "saved", seed=0)
 
@@ -118,7 +120,7 @@ def test_only_a_checkpoint_is_replaced(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(DestinationError, match="more than a checkpoint"):
         save(tmp_path, net())
-    with Stage(tmp_path / "busy", True), pytest.raises(DestinationError, match="another run"):
+    with stage_for(locate(tmp_path / "busy"), True), pytest.raises(DestinationError, match="another run"):
         save(tmp_path / "busy", net())
     save(tmp_path / "last.pt", *trained(1))
     load(tmp_path / "last.pt", model := net(1))

@@ -12,9 +12,12 @@ import torch
 import torch.distributed as dist
 
 from compat.checkpoint import DamagedError, DestinationError, convert
-from compat.checkpoint.commands.shared_conversion import convert_together
+from compat.checkpoint.commands.conversion import convert_on
+from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs import writer
-from compat.checkpoint.ranks.team import Team
+from compat.checkpoint.outputs.formats import Output
+from compat.checkpoint.ranks.group_team import GroupTeam
+from compat.checkpoint.stores import locate
 from compat.testing import run_ranks
 
 CONVERT = ["-m", "compat.migrate", "convert"]
@@ -30,6 +33,10 @@ def torchrun(*arguments):
         *map(str, arguments),
     ]
     return subprocess.run(command, capture_output=True, text=True, timeout=150)
+
+
+def convert_together(team, source, dest, overwrite=False, **options):
+    convert_on(team, source, locate(dest), Reading(), Output.choose(locate(dest), **options), overwrite)
 
 
 def content(path):
@@ -48,7 +55,7 @@ def test_ranks_write_what_one_process_writes(legacy, tmp_path, monkeypatch):
     def work(rank):
         monkeypatch.setattr(writer, "write_blocks", lambda *given: counts.append(len(given[2])) or real(*given))
         monkeypatch.setattr(socket, "gethostname", lambda: f"machine-{rank}")
-        team = Team([dist.group.WORLD])
+        team = GroupTeam([dist.group.WORLD])
         for name, options in outputs.items():
             convert_together(team, legacy / "described", tmp_path / "together" / name, **options)
         with pytest.raises(DamagedError, match=r"shard1.pt.*checksum"):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents import Checkpoint, WeightsForm
 from compat.checkpoint.errors import AmbiguousError, CheckpointError
 from compat.checkpoint.layouts.names import leaf
 from compat.checkpoint.live.load.fit import MISSHAPEN, MISSING, UNEXPECTED, Fit
@@ -97,15 +97,16 @@ class HookLoading(WeightLoading):
             (renamed.get(name, name), Deferred.of_saved(name, saved)) for name, saved in checkpoint.weights.items()
         )
         state.update(self._strays() | self._module_state())
-        versions = self._model.versions
-        # Only `pt` records versions. Without one, a module would upgrade what it has just saved.
-        state._metadata = values.loaded(checkpoint.module_versions) if checkpoint.origin.format == "pt" else versions
+        if checkpoint.origin.container.records_module_versions:
+            state._metadata = values.loaded(checkpoint.module_versions)
+        else:
+            state._metadata = self._model.versions  # without one, a module would upgrade what it has just saved
         return state
 
     def _strays(self) -> dict[str, Any]:
         """What a saved state dict holds besides tensors is in `extra`. A hook may have put it there."""
         found: Any = self._checkpoint.extra
-        for key in self._checkpoint.origin.parts[0].weights_at or ():
+        for key in self._checkpoint.origin.weights_at:
             found = found.get(key) if isinstance(found, dict) else None
         pairs = found.items() if isinstance(found, dict) else ()
         strays = {key: value for key, value in pairs if isinstance(key, str) and not isinstance(value, LazyTensor)}
@@ -121,4 +122,4 @@ def _load_leniently(root: torch.nn.Module, state: dict[str, Any]) -> None:
 
 
 def _was_flat(checkpoint: Checkpoint) -> bool:
-    return any(kind in checkpoint.origin.kind for kind in ("FSDP shards", "flat parameters"))
+    return checkpoint.origin.weights_form in (WeightsForm.FSDP_SHARDS, WeightsForm.FLAT)

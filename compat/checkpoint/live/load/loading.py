@@ -94,7 +94,7 @@ class _Job:
     def check(self, index: int, count: int) -> Fit:
         """This rank's share of all that has to read values."""
         checkpoint = self.checkpoint
-        checks.check_share_of_storages(checkpoint, checks.content_of(checkpoint), self._unused_storages, index, count)
+        checks.check_share_of_storages(checkpoint, checkpoint.tensors(), self._unused_storages, index, count)
         self.fit.notices += checks.run_share_of_checks(checkpoint, index, count)
         self._weights.compare_ties(index, count, self.fit)
         return self.fit

@@ -4,58 +4,61 @@ import contextlib
 import glob
 import itertools
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from compat.checkpoint.containers.objects import tensors_in
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents import Checkpoint, OptimizerForm
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError
 from compat.checkpoint.layouts.names import parent
 from compat.checkpoint.live.view.model import LiveModel
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.options import Reading
 from compat.checkpoint.sources.discovery.search import Source
-from compat.checkpoint.sources.reader import read
+from compat.checkpoint.sources.reader import OpenSource
+from compat.checkpoint.stores import Location
 
 
 def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: LiveOptimizer | None) -> Checkpoint:
-    reading = replace(reading, weights_only=optimizer is None)
+    files, reading = OpenSource(source), replace(reading, weights_only=optimizer is None)
     if reading.model is not None:
-        return read(source, reading, keep_steps=True)
+        return files.read(reading, keep_steps=True)
     groups = None if optimizer is None else [[tensor.name for tensor in group] for group in optimizer.groups]
     plain = model.plain(groups, [] if optimizer is None else optimizer.settings)
-    helped = replace(reading, model=plain)
-    # The live model may differ from the saved one, so the later attempts rely on less of it.
-    later = [replace(helped, model=replace(plain, groups=None))] * (groups is not None)
-    if reading.tensor_parallel is None and any(tensor.split for tensor in model.tensors):
-        later.append(replace(helped, tensor_parallel=_plan_of(model)))
+    helped, ungrouped = replace(reading, model=plain), replace(reading, model=replace(plain, groups=None))
     try:
-        checkpoint = read(source, helped, keep_steps=True)
+        checkpoint = files.read(helped, keep_steps=True)
     except (AmbiguousError, MismatchError):
-        for attempt in (*later, reading):
-            with contextlib.suppress(CheckpointError):
-                return read(source, attempt, keep_steps=True)
-        raise
+        # The live model may differ from the saved one, so these rely on less of it.
+        others = [] if groups is None else [ungrouped]
+        if reading.tensor_parallel is None and any(tensor.split for tensor in model.tensors):
+            others.append(replace(helped, tensor_parallel=_rules_of(model)))
+        if (fitting := _first_that_fits(files, [*others, reading])) is None:
+            raise
+        return fitting
     if checkpoint.optimizer is not None and checkpoint.optimizer.names is None:
+        return _first_that_fits(files, [ungrouped]) or checkpoint
+    if groups is None or not _has_flat_state(checkpoint):
+        return checkpoint
+    position = {name: index for index, name in enumerate(model.named)}
+    usual = [sorted(group, key=position.__getitem__) for group in groups]
+    in_usual_order = [] if usual == groups else [replace(helped, model=replace(plain, groups=usual))]
+    other = _first_that_fits(files, in_usual_order)
+    return checkpoint if other is None else _one_of(checkpoint, other, groups, usual)
+
+
+def _first_that_fits(files: OpenSource, readings: list[Reading]) -> Checkpoint | None:
+    for reading in readings:
         with contextlib.suppress(CheckpointError):
-            return read(source, later[0], keep_steps=True)
-    if groups is not None and _has_flat_state(checkpoint):
-        position = {name: index for index, name in enumerate(model.named)}
-        if (usual := [sorted(group, key=position.__getitem__) for group in groups]) != groups:
-            try:
-                other = read(source, replace(helped, model=replace(plain, groups=usual)), keep_steps=True)
-            except (AmbiguousError, MismatchError):
-                return checkpoint
-            return _one_of(checkpoint, other, groups, usual)
-    return checkpoint
+            return files.read(reading, keep_steps=True)
+    return None
 
 
 def _has_flat_state(checkpoint: Checkpoint) -> bool:
-    saved = checkpoint.origin.parts[0].optimizer
-    if checkpoint.optimizer is None or saved is None:
+    origin = checkpoint.origin.optimizer
+    if checkpoint.optimizer is None or origin is None:
         return False
-    is_per_wrapper = len(saved.saved_optimizer.entries) < len(checkpoint.optimizer.entries)
-    return is_per_wrapper and checkpoint.origin.optimizer_kind in ("FSDP shards", "flat state")
+    is_per_wrapper = origin.saved_ids < len(checkpoint.optimizer.entries)
+    return is_per_wrapper and origin.form in (OptimizerForm.FSDP_SHARDS, OptimizerForm.FLAT)
 
 
 def _one_of(as_live: Checkpoint, as_usual: Checkpoint, groups: list[list[str]], usual: list[list[str]]) -> Checkpoint:
@@ -74,7 +77,7 @@ def _modules(group: list[str]) -> set[tuple[str, ...]]:
     return {tuple(names) for _, names in itertools.groupby(group, parent)}
 
 
-def _places(checkpoint: Checkpoint) -> dict[str, list[tuple[Path, int]]]:
+def _places(checkpoint: Checkpoint) -> dict[str, list[tuple[Location, int]]]:
     """Where in the files each parameter's state lies."""
     saved = checkpoint.optimizer
     entries = zip(saved.names, saved.entries, strict=True) if saved and saved.names else ()
@@ -84,7 +87,7 @@ def _places(checkpoint: Checkpoint) -> dict[str, list[tuple[Path, int]]]:
     }
 
 
-def _plan_of(model: LiveModel) -> dict[str, Any]:
+def _rules_of(model: LiveModel) -> dict[str, Any]:
     """The model's own layers tell how parts that it saved were split."""
     return {
         glob.escape(name): tensor.split.split._asdict() if tensor.split else "replicated"

@@ -1,11 +1,13 @@
 """Pair saved optimizer state with a live optimizer's parameters, and read this rank's pieces. It takes no step."""
 
+import itertools
 from typing import Any
 
 import torch
 
-from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.contents import Checkpoint, OptimizerState, step_of
 from compat.checkpoint.errors import listing
+from compat.checkpoint.layouts.algorithms import algorithm_of
 from compat.checkpoint.layouts.optimizer import Entry, settings, state_fits
 from compat.checkpoint.live.load.fit import MISSHAPEN, MISSING_STATE, OPTIMIZER, UNEXPECTED_STATE, Fit
 from compat.checkpoint.live.load.group_settings import other_algorithm, restored_settings
@@ -13,9 +15,8 @@ from compat.checkpoint.live.load.weight_loading import WeightLoading
 from compat.checkpoint.live.view import pieces, values
 from compat.checkpoint.live.view.model import LiveModel, LiveTensor
 from compat.checkpoint.live.view.optimizer import SCALAR_STATE, LiveOptimizer
-from compat.checkpoint.outputs.dcp_optimizer import kind_of
-from compat.checkpoint.sources.saved.saved_optimizer import step_of
 from compat.checkpoint.tensors.compare import same_value
+from compat.checkpoint.tensors.dtypes import DType
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 # State that stays zero for as long as the gradient is.
@@ -26,7 +27,7 @@ _UNFLATTEN = "do not flatten them together (flatten_parameters=False, use_orig_p
 def usable_state(checkpoint: Checkpoint, live: LiveOptimizer, fit: Fit) -> OptimizerState | None:
     saved = checkpoint.optimizer
     if saved is None:
-        why = f" ({checkpoint.origin.optimizer_kind})" if checkpoint.origin.optimizer_kind else ""
+        why = f" ({checkpoint.origin.optimizer})" if checkpoint.origin.optimizer else ""
         fit.add(OPTIMIZER, f"the checkpoint has no optimizer state{why}; pass no optimizer to load the weights alone")
     elif live.surplus:
         fit.add(
@@ -42,7 +43,7 @@ def usable_state(checkpoint: Checkpoint, live: LiveOptimizer, fit: Fit) -> Optim
             "run did, or describe that run with saved_model=",
         )
     elif (name := other_algorithm(saved, live)) is not None:
-        own = kind_of(live.inner.param_groups[0]).name
+        own = algorithm_of(live.inner.param_groups[0]).name
         fit.add(OPTIMIZER, f"the state is of {name}, and this optimizer is {own}")
     else:
         _notice_surplus(checkpoint, fit)
@@ -51,9 +52,9 @@ def usable_state(checkpoint: Checkpoint, live: LiveOptimizer, fit: Fit) -> Optim
 
 
 def _notice_surplus(checkpoint: Checkpoint, fit: Fit) -> None:
-    found = checkpoint.origin.parts[0].optimizer
-    if found is not None and (keys := found.saved_optimizer.plain_surplus):
-        names = listing(sorted(map(str, keys)))
+    origin = checkpoint.origin.optimizer
+    if origin is not None and origin.surplus:
+        names = listing(origin.surplus)
         fit.notices.append(f"The optimizer did not get {names}, which belongs to no parameter. Take it from extra.")
 
 
@@ -68,34 +69,43 @@ class OptimizerLoading:
         fit: Fit,
     ) -> None:
         self._live, self._model, self._fit = live, model, fit
-        names = saved.names or []
-        position_of = {name: position for position, name in enumerate(names)}
-        tensors = [tensor for group in live.groups for tensor in group]
-        found = {t: [position_of[name] for name in weights.saved_names[t] if name in position_of] for t in tensors}
-        positions = {tensor: own[0] for tensor, own in found.items() if own}
-        lacking = [tensor.name for tensor in tensors if tensor not in positions and tensor.holder.requires_grad]
-        fit.add(MISSING_STATE, *(name + _untied_hint(name, checkpoint) for name in lacking))
-        self._report_unexpected(saved, {position for own in found.values() for position in own})
+        positions = self._positions(checkpoint, saved, weights)
         self._settings = restored_settings(saved, live, positions, fit)
-
         self._entries: dict[LiveTensor, Entry] = {}
-        self._weight_dtypes = {}
+        self._weight_dtypes: dict[LiveTensor, DType | None] = {}
         for tensor, position in positions.items():
-            if tensor in weights.misshapen:
-                continue
-            entry = saved.entries[position]
-            if not state_fits(entry, tensor.shape):
-                fit.add(MISSHAPEN, f"the optimizer state of {tensor.name}")
-                continue
-            self._entries[tensor] = entry if any(value is not None for value in entry.values()) else {}
-            self._weight_dtypes[tensor] = getattr(checkpoint.weights.get(names[position]), "dtype", None)
-        self._scalar_keys = SCALAR_STATE | {
-            key
-            for tensor, entry in self._entries.items()
-            for key, value in entry.items()
-            if tensor.shape and isinstance(value, LazyTensor) and not value.shape
-        }
+            if tensor not in weights.misshapen:
+                self._take(tensor, saved.entries[position], checkpoint.weights.get((saved.names or [])[position]))
+        self._scalar_keys = SCALAR_STATE | self._keys_of_0_dim_state()
         self._members = {id(holder): self._members_with_state(holder) for holder in live.holders}
+
+    def _positions(
+        self, checkpoint: Checkpoint, saved: OptimizerState, weights: WeightLoading
+    ) -> dict[LiveTensor, int]:
+        """Where each live tensor is among the saved parameters. What is left on either side is a misfit."""
+        position_of = {name: position for position, name in enumerate(saved.names or [])}
+        positions, used = {}, set()
+        for tensor in itertools.chain(*self._live.groups):
+            found = [position_of[name] for name in weights.saved_names[tensor] if name in position_of]
+            used.update(found)
+            if found:
+                positions[tensor] = found[0]
+            elif tensor.holder.requires_grad:
+                self._fit.add(MISSING_STATE, tensor.name + _untied_hint(tensor.name, checkpoint))
+        self._report_unexpected(saved, used)
+        return positions
+
+    def _take(self, tensor: LiveTensor, entry: Entry, weight: LazyTensor | None) -> None:
+        if not state_fits(entry, tensor.shape):
+            self._fit.add(MISSHAPEN, f"the optimizer state of {tensor.name}")
+            return
+        self._entries[tensor] = entry if any(value is not None for value in entry.values()) else {}
+        self._weight_dtypes[tensor] = None if weight is None else weight.dtype
+
+    def _keys_of_0_dim_state(self) -> set[str]:
+        """The keys that hold one number for a parameter of several."""
+        entries = (entry for tensor, entry in self._entries.items() if tensor.shape)
+        return {key for entry in entries for key, own in entry.items() if isinstance(own, LazyTensor) and not own.shape}
 
     def _report_unexpected(self, saved: OptimizerState, used: set[int]) -> None:
         for position, (name, entry) in enumerate(zip(saved.names or [], saved.entries, strict=True)):

@@ -1,5 +1,6 @@
 """`FairscaleReader`: any source, as the folder that `convert` would make of it."""
 
+import io
 import logging
 import os
 from dataclasses import replace
@@ -7,18 +8,24 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint import LoadPlan, LoadPlanner, StorageReader
-from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from compat.checkpoint.containers.objects import tensors_in
 from compat.checkpoint.errors import CheckpointError, blaming
-from compat.checkpoint.live.save.dcp_writing import pickled_bytes, tensor_metadata
-from compat.checkpoint.live.view import pieces
+from compat.checkpoint.live.view import pieces, values
 from compat.checkpoint.options import Reading
-from compat.checkpoint.outputs.dcp import dcp_items, dcp_tree
+from compat.checkpoint.outputs.dcp_items import dcp_items, dcp_tree
 from compat.checkpoint.ranks import checks
 from compat.checkpoint.sources.discovery.search import Source
 from compat.checkpoint.sources.reader import read
+from compat.checkpoint.stores import locate
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 _logger = logging.getLogger("compat.checkpoint")
@@ -53,7 +60,7 @@ class FairscaleReader(StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike) -> bool:
-        return os.path.exists(checkpoint_id)
+        return locate(checkpoint_id).exists()
 
     def read_metadata(self) -> Metadata:
         if self._is_used:  # an earlier load took its share of the checks, and trusted other ranks with the rest
@@ -61,7 +68,7 @@ class FairscaleReader(StorageReader):
         entries = _Entries(self._optimizer_refusal)
         for name, (_, value) in self._items.items():
             if isinstance(value, LazyTensor):
-                entries[name] = tensor_metadata(value, [((0,) * len(value.shape), value.shape)])
+                entries[name] = _tensor_metadata(value)
             else:
                 entries[name] = BytesStorageMetadata()
         return Metadata(entries, planner_data={name: path for name, (path, _) in self._items.items()})
@@ -89,7 +96,7 @@ class FairscaleReader(StorageReader):
         for item in plan.items:
             value = self._items[item.storage_index.fqn][1]
             if item.type == LoadItemType.BYTE_IO:
-                planner.load_bytes(item, pickled_bytes(value))
+                planner.load_bytes(item, _pickled_bytes(value))
             else:
                 target = planner.resolve_tensor(item).detach()
                 pieces.fill_box(target, item.storage_offsets, value)
@@ -110,3 +117,16 @@ class _Entries(dict):
         if self._refusal is not None and str(name).startswith("optimizer."):
             raise self._refusal
         return super().__contains__(name)
+
+
+def _tensor_metadata(tensor: LazyTensor) -> TensorStorageMetadata:
+    """A tensor as one chunk, of which any box can be read."""
+    chunk = ChunkStorageMetadata(torch.Size([0] * len(tensor.shape)), torch.Size(tensor.shape))
+    return TensorStorageMetadata(TensorProperties(dtype=tensor.dtype.torch), torch.Size(tensor.shape), [chunk])
+
+
+def _pickled_bytes(value: Any) -> io.BytesIO:
+    stream = io.BytesIO()
+    torch.save(values.loaded(value), stream)
+    stream.seek(0)
+    return stream

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from compat.checkpoint import assumptions
 from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
 from compat.checkpoint.errors import MismatchError, listing
 from compat.checkpoint.layouts.optimizer import Entry
@@ -20,8 +21,6 @@ from compat.checkpoint.tensors.compare import same_value
 from compat.checkpoint.tensors.dtypes import DType
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic, to_bits
 
-_DRIFT = 0.1  # of a few values' largest; replicas stay far closer, and unrelated values never do
-_NOISE = 1e-3  # a parameter whose gradient is only rounding stays near zero, and drifts by all of its size
 _IN_STEP = "Nothing was saved. All ranks must build the same optimizer, and take the same steps."
 
 
@@ -42,7 +41,7 @@ class Chunk(LazyTensor):
 
 
 class Merger:
-    """With `spread`, the ranks that hold copies take turns. Otherwise the first of them writes."""
+    """Builds the checkpoint. With `spread`, ranks that hold copies take turns. Otherwise the first of them writes."""
 
     def __init__(self, offers: Sequence[Offer], own: Holdings, team: Team, spread: bool) -> None:
         self._offers, self._own, self._team, self._spread = offers, own, team, spread
@@ -96,7 +95,10 @@ class Merger:
         unequal = [index for index in indices if offered[index].boxes[box] != first]
         for index in unequal:
             pairs = zip(first.sample, offered[index].boxes[box].sample, strict=True)
-            if any(abs(a - b) > _NOISE + _DRIFT * max(map(abs, first.sample)) for a, b in pairs):
+            if any(
+                abs(a - b) > assumptions.LIVE_NOISE + assumptions.LIVE_DRIFT * max(map(abs, first.sample))
+                for a, b in pairs
+            ):
                 ranks = self._team.global_ranks
                 raise MismatchError(
                     f"{label} should be a copy on ranks {ranks[indices[0]]} and {ranks[index]}, and differs",

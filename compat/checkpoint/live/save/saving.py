@@ -4,7 +4,6 @@ import logging
 import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,18 +11,18 @@ import torch.distributed as dist
 from torch import nn
 
 from compat.checkpoint.errors import UnsupportedError, blaming
-from compat.checkpoint.live.save.dcp_writing import write_dcp
-from compat.checkpoint.live.save.file_writing import write_file
 from compat.checkpoint.live.save.merging import Merger
 from compat.checkpoint.live.save.offers import Holdings
+from compat.checkpoint.live.save.one_file import OneFile
+from compat.checkpoint.live.save.rank_files import RankFiles
 from compat.checkpoint.live.view import values
 from compat.checkpoint.live.view.model import LiveModel
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.live.view.wrappers import team_of
-from compat.checkpoint.outputs.dcp import dcp_tree
 from compat.checkpoint.outputs.formats import Output
-from compat.checkpoint.ranks.shared_stage import shared_stage
 from compat.checkpoint.ranks.team import Team
+from compat.checkpoint.ranks.writing import shared_stage
+from compat.checkpoint.stores import locate
 
 _logger = logging.getLogger("compat.checkpoint")
 
@@ -44,30 +43,33 @@ def save(
 
     A checkpoint at `dest` is replaced only by a complete one. A failure raises a `CheckpointError` on every rank.
     """
-    destination = Path(dest)
-    output = Output.choose(destination, format)
     team = team_of(model, optimizer, process_group)
-    if output.format == "safetensors":
+    destination = locate(dest)
+    output = Output.choose(destination, format)
+    if output.format.holds_only_weights:
         if optimizer is not None or (isinstance(extra, Mapping) and extra):
-            message = f"{destination}: safetensors holds only weights. Save the optimizer and extra as pt or dcp."
-            warnings.warn(message, stacklevel=2)
+            message = f"{output.format.name} holds only weights. Save the optimizer and extra as pt or dcp."
+            warnings.warn(f"{destination}: {message}", stacklevel=2)
         optimizer = extra = None
     with blaming(destination):
         own = team.run(lambda: _holdings(model, optimizer, team))
         offers = team.gather(lambda: own.offer)
-        merger = team.run(lambda: Merger(offers, own, team, spread=output.format == "dcp"))
+        merger = team.run(lambda: Merger(offers, own, team, spread=output.format.has_a_file_for_each_rank))
         checkpoint = merger.checkpoint
         checkpoint.extra = team.run(lambda: _saved_extra(extra) if team.is_first else {})
-        planned: Any = team.run(lambda: dcp_tree(checkpoint) if output.format == "dcp" else output.plan(checkpoint))
+        files = team.run(lambda: _files(merger, output, team))
         with shared_stage(destination, True, team) as stage:
-            if output.format == "dcp":
-                write_dcp(planned, stage, team)
-            else:
-                write_file(planned, merger.chunks, stage, team)
+            files.write(stage)
         team.run(lambda: None)  # the first rank has cleared the stage, so the others may look, or save again
     if team.is_first:
-        for notice in (*own.notices, *checkpoint.findings.notices, *checkpoint.findings.not_kept):
+        for notice in (*own.notices, *checkpoint.findings.notices, *checkpoint.findings.not_kept, *stage.notices):
             _logger.warning("%s: %s", destination, notice)
+
+
+def _files(merger: Merger, output: Output, team: Team) -> RankFiles | OneFile:
+    if output.format.has_a_file_for_each_rank:
+        return RankFiles(merger.checkpoint, team)
+    return OneFile(output.plan(merger.checkpoint), merger.chunks, team)
 
 
 def _saved_extra(extra: Any) -> dict[Any, Any]:

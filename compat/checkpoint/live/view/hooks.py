@@ -67,22 +67,11 @@ def as_plain(model: LiveModel, *, rehearsing: bool = False) -> Iterator[dict[str
         for module in modules:
             if rehearsing:
                 _shield(module, undo)
-            for key, holder in list((parameters := own_parameters(module)).items()):
-                if any(tensor.is_flattened for tensor in model.held_by(holder)):
-                    _put(parameters, key, None, undo)
-            for table in state_dict_hook_tables(module):
-                for number in [number for number, hook in table.items() if _home(hook).startswith(_OF_WRAPPERS)]:
-                    _put(table, number, _do_nothing, undo)
+            _remove_traces_of_wrappers(model, module, undo)
         for path, module in model.modules.items():
             if path:
                 _put(own_modules(model.modules[parent(path)]), leaf(path), module, undo)
-        stand_ins: dict[str, Deferred] = {}
-        for tensor in model.tensors:
-            if rehearsing or not _is_all_here(tensor):
-                stand_ins |= dict.fromkeys(tensor.names, _stand_in(tensor))
-        for name, stand_in in stand_ins.items():
-            _put(vars(model.modules[parent(name)]), leaf(name), _ABSENT, undo)  # a view of a flat parameter
-            _put(table_of(model, name), leaf(name), stand_in, undo)
+        stand_ins = _put_stand_ins(model, rehearsing, undo)
         try:
             yield stand_ins
         except CheckpointError:
@@ -92,6 +81,26 @@ def as_plain(model: LiveModel, *, rehearsing: bool = False) -> Iterator[dict[str
             raise UnsupportedError(cause, advice="Change that hook or method, or remove it for this call.") from error
     if not rehearsing:
         realize([vars(module) for module in modules])  # what the hooks kept
+
+
+def _remove_traces_of_wrappers(model: LiveModel, module: nn.Module, undo: contextlib.ExitStack) -> None:
+    for key, holder in list((parameters := own_parameters(module)).items()):
+        if any(tensor.is_flattened for tensor in model.held_by(holder)):
+            _put(parameters, key, None, undo)
+    for table in state_dict_hook_tables(module):
+        for number in [number for number, hook in table.items() if _home(hook).startswith(_OF_WRAPPERS)]:
+            _put(table, number, _do_nothing, undo)
+
+
+def _put_stand_ins(model: LiveModel, for_all: bool, undo: contextlib.ExitStack) -> dict[str, Deferred]:
+    stand_ins: dict[str, Deferred] = {}
+    for tensor in model.tensors:
+        if for_all or not _is_all_here(tensor):
+            stand_ins |= dict.fromkeys(tensor.names, _stand_in(tensor))
+    for name, stand_in in stand_ins.items():
+        _put(vars(model.modules[parent(name)]), leaf(name), _ABSENT, undo)  # a view of a flat parameter
+        _put(table_of(model, name), leaf(name), stand_in, undo)
+    return stand_ins
 
 
 def table_of(model: LiveModel, name: str) -> dict[str, Any]:

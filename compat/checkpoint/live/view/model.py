@@ -100,7 +100,8 @@ class LiveModel:
 
     def _note_shard(self, path: str, shard: LiveShard) -> None:
         first, last = shard.span
-        self._expert_paths += [path] * shard.expert
+        if shard.expert:
+            self._expert_paths.append(path)
         members = []
         for member, start, stop in shard.unit.spans():
             begin, end = max(start, first), min(stop, last)
@@ -133,7 +134,7 @@ class LiveModel:
             self._hide(members[0][0].holder, members)
 
     def _note_flattened(self, path: str, module: Any) -> None:
-        """FlattenParamsWrapper without FSDP."""
+        """Note the parameters of a FlattenParamsWrapper that is not inside FSDP."""
         flats = module.flat_params
         views: dict[torch.Tensor, list[str]] = {}
         with module.unflatten_params():

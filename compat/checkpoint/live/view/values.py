@@ -20,7 +20,7 @@ _ATOMS = (bool, int, float, complex, str, bytes, bytearray)
 
 
 def loaded(value: Any) -> Any:
-    """With real tensors, on the CPU."""
+    """A saved value with real tensors, on the CPU."""
     if isinstance(value, LazyTensor):
         return value.read()
     if isinstance(value, Global):

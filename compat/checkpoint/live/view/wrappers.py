@@ -16,6 +16,7 @@ from compat.checkpoint.errors import CheckpointError, UnsupportedError
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.names import join
 from compat.checkpoint.protocol import splits_of
+from compat.checkpoint.ranks.group_team import GroupTeam
 from compat.checkpoint.ranks.team import Team
 
 _WRAPPER_CHILDREN = {*names.WRAPPER_CHILDREN, *WRAPPER_CHILDREN}
@@ -67,10 +68,10 @@ def team_of(model: nn.Module, optimizer: Any, process_group: dist.ProcessGroup |
     if process_group is None:
         _restore_dtensors(model)  # whole parameters have no mesh
         groups = [*_groups(model), getattr(optimizer, "process_group", None)]
-        return Team((group for group in groups if isinstance(group, dist.ProcessGroup)), device)
+        return GroupTeam((group for group in groups if isinstance(group, dist.ProcessGroup)), device)
     if dist.get_rank(process_group) < 0:
         raise CheckpointError("this rank is not in process_group", advice="Make the call only on that group's ranks.")
-    return Team([process_group], device)
+    return GroupTeam([process_group], device)
 
 
 def _fairscale_classes(kind: type) -> set[str]:

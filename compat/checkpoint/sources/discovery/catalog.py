@@ -1,32 +1,25 @@
 """Group the found files into sets, and tell what each set holds by opening one file of each series."""
 
-import os
-import re
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
-from compat.checkpoint.containers.any_file import read_file
-from compat.checkpoint.containers.repeats import Repeats
+from compat.checkpoint import assumptions
 from compat.checkpoint.containers.torch_file import NotACheckpointError
 from compat.checkpoint.errors import CheckpointError, MismatchError
 from compat.checkpoint.frameworks.other_systems import OtherSystemError
 from compat.checkpoint.layouts.optimizer import state_shape
 from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.progress import Advance, unobserved
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery import filenames
 from compat.checkpoint.sources.discovery.filenames import FileSet, Name, Role
 from compat.checkpoint.sources.discovery.search import Found
-from compat.checkpoint.sources.saved.envelope import Envelope, LayoutCache, open_envelope
-from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter, is_partial
+from compat.checkpoint.sources.saved.envelope import Envelope
+from compat.checkpoint.sources.saved.opened_files import OpenedFiles
+from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter
+from compat.checkpoint.sources.weights.schemes import needs_other_ranks
+from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import recorded_checksum, sample, view_of
 from compat.checkpoint.tensors.lazy import LazyTensor
 
-_CHECKPOINT_SUFFIX = re.compile(
-    r"\.(pth?|ckpt|th|torch|optim|safetensors|pth\.tar|pt\.\d+|index\.json)$|^\.metadata$", re.I
-)
-_CHECKPOINT_WORD = re.compile(r"optim|meta|model|weight|state|checkpoint|ckpt|shard|rank|consolidated", re.I)
-_METADATA_FILE = re.compile(r"meta.*\.(json|pkl|pickle)$", re.I)
 _TRIES_PER_SERIES = 3
 
 
@@ -45,13 +38,11 @@ class Series:
 
 @dataclass
 class Catalog:
+    """The found files, by series."""
+
     found: Found
     model: PlainModel | None
-    advance: Advance = unobserved
-    _opened: dict[Path, Envelope] = field(default_factory=dict)
-    _shared: dict = field(default_factory=dict)
-    _repeats: Repeats = field(default_factory=Repeats)
-    _layouts: LayoutCache = field(default_factory=LayoutCache)
+    files: OpenedFiles
 
     def __post_init__(self) -> None:
         self.named = set(self.found.named)
@@ -63,11 +54,8 @@ class Catalog:
     def _has_wanted(self, names: list[Name]) -> bool:
         return any(name.path in self.wanted for name in names)
 
-    def open(self, path: Path) -> Envelope:
-        if path not in self._opened or self._opened[path].tree is None:
-            self._opened[path] = open_envelope(read_file(path, self._repeats), self._layouts)
-            self.advance(1)
-        return self._opened[path]
+    def open(self, path: Location) -> Envelope:
+        return self.files.open(path)
 
     def _probe(self, names: list[Name]) -> Series:
         series = Series(names)
@@ -81,7 +69,7 @@ class Catalog:
         return series
 
     def nearby_series(self, of: FileSet) -> list[Series]:
-        """Families beside a named shard whose names differ from its own only in what they hold."""
+        """Series beside a named shard whose names differ from its own only in what they hold."""
         related = []
         for names in self._nearby:
             series = Series(names)
@@ -119,10 +107,10 @@ class Catalog:
 
     def is_shard(self, envelope: Envelope) -> bool:
         models = [weights for weights in envelope.weights.values() if weights.is_certain]
-        return any(is_partial(weights, envelope.layouts.values(), self.model) for weights in models)
+        return any(needs_other_ranks(weights, envelope.layouts.values(), self.model) for weights in models)
 
     def holds_shares(self, series: Series) -> bool:
-        """Shards of the weights, or else the same whole weights beside each rank's own optimizer state."""
+        """Whether the files hold shards, or else the same whole weights beside each rank's own optimizer state."""
         if series.sample is None or self.is_shard(series.sample):
             return series.sample is not None
         if len(series.names) < 2 or not _has_partial_state(series.sample):
@@ -149,18 +137,21 @@ class Catalog:
         """An unreadable file is passed over only when nothing suggests that it is part of the checkpoint."""
         for series in all_series:
             if series.sample is None and series.error is not None:
-                path = Path(series.error.file or series.names[0].path)
+                path = next((name.path for name in series.names if str(name.path) == series.error.file), None)
+                path = path or series.names[0].path
                 is_unneeded = not needs_optimizer and "optim" in path.name.lower()
                 is_alone = self.wanted == {path} and path in self.named
                 if is_alone or (not is_unneeded and self._may_matter(path, series.error)):
                     raise series.error
 
-    def _may_matter(self, path: Path, error: CheckpointError) -> bool:
-        has_word = bool(_CHECKPOINT_WORD.search(path.name))
-        has_suffix = bool(_CHECKPOINT_SUFFIX.search(path.name)) or (has_word and path.suffix.lower() == ".bin")
+    def _may_matter(self, path: Location, error: CheckpointError) -> bool:
+        has_word = bool(assumptions.CHECKPOINT_WORD.search(path.name))
+        has_suffix = bool(assumptions.CHECKPOINT_SUFFIX.search(path.name)) or (
+            has_word and path.suffix.lower() == ".bin"
+        )
         if isinstance(error, NotACheckpointError):
             return has_suffix and (has_word or path in self.named)
-        return has_suffix or isinstance(error, OtherSystemError) or bool(_METADATA_FILE.search(path.name))
+        return has_suffix or isinstance(error, OtherSystemError) or bool(assumptions.METADATA_FILE.search(path.name))
 
     def load(self, found: FileSet) -> Ranked[Ranked[Envelope]]:
         """Every file of a set, by part and then by rank."""
@@ -172,17 +163,12 @@ class Catalog:
                 if ranks[position] == ranks[position - 1]:
                     cause = f"has the same number, {ranks[position]}, as {paths[position - 1]}"
                     raise MismatchError(cause, file=paths[position], advice="Move the copy out of the folder.")
-            envelopes = [self.open(paths[0]), *map(self._open_slim, paths[1:])]
+            envelopes = [self.open(paths[0]), *map(self.files.open_slim, paths[1:])]
             is_numbered = found.rank_at is not None or found.in_given_order
             parts.append((part, Ranked(envelopes, paths, ranks, found.total(found.rank_at), is_numbered)))
         numbers, values = [part for part, _ in parts], [ranked for _, ranked in parts]
         files = [ranked.files[0] for ranked in values]
         return Ranked(values, files, numbers, found.total(found.part_at), found.part_at is not None, "part")
-
-    def _open_slim(self, path: Path) -> Envelope:
-        envelope = self.open(path)
-        envelope.slim(self._shared)
-        return envelope
 
 
 def _trained(envelope: Envelope) -> list[LazyTensor]:
@@ -204,5 +190,5 @@ def _has_partial_state(envelope: Envelope) -> bool:
 
 
 def same_files(first: FileSet, second: FileSet) -> bool:
-    """As when `last.ckpt` is a link to the newest save."""
-    return list(map(os.path.realpath, first.paths)) == list(map(os.path.realpath, second.paths))
+    """Whether two sets are the same files, as when `last.ckpt` is a link to the newest save."""
+    return [path.resolved() for path in first.paths] == [path.resolved() for path in second.paths]

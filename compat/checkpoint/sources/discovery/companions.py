@@ -1,9 +1,9 @@
 """Find the shard metadata, the optimizer state and the scheduler that go with the chosen weights."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from compat.checkpoint import assumptions
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import AmbiguousError, MismatchError, listing
 from compat.checkpoint.options import Reading
@@ -16,8 +16,6 @@ from compat.checkpoint.sources.saved import keys
 from compat.checkpoint.sources.saved.envelope import Envelope
 from compat.checkpoint.sources.saved.shard_signs import without_wrappers
 
-_SIDE_FILE = re.compile(r"(?:lr[-_]?)?scheduler|(?:grad[-_]?)?scaler", re.I)
-_OPTIMIZER_FILE = re.compile(r"optim|(^|[^a-z])opt|train(er|ing)[^/]*\.(pth?|th|ckpt)$", re.I)
 _MOST_LISTED = 12
 
 
@@ -55,7 +53,11 @@ class Companions:
         for part, envelopes in zip(self.parts.values, self._files_with("optimizer state", holding), strict=True):
             part.optimizer = self._optimizer(part, envelopes)
         found = self.catalog.found
-        unused = [path for path in (*found.named, *found.searched, *found.nearby) if _OPTIMIZER_FILE.search(path.name)]
+        unused = [
+            path
+            for path in (*found.named, *found.searched, *found.nearby)
+            if assumptions.OPTIMIZER_FILE.search(path.name)
+        ]
         unused = [path for path in unused if path not in self.chosen.paths and path.suffix not in (".py", ".json")]
         if self.parts.first.optimizer is None and unused:
             self.findings.notice(
@@ -136,7 +138,7 @@ class Companions:
         """A scheduler or a scaler in a file of its own, as transformers saves them."""
         side_files: dict[str, Envelope] = {}
         for series in all_series:
-            match = _SIDE_FILE.match(series.names[0].path.name)
+            match = assumptions.SIDE_FILE.match(series.names[0].path.name)
             if match and series.sample and not series.sample.optimizers:
                 sets = [found for found in self._sets(series) if found.is_named_like(self.chosen)]
                 side_files |= {match[0].lower(): self.catalog.open(found.paths[0]) for found in sets[:1]}

@@ -6,10 +6,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
+from compat.checkpoint import assumptions
 from compat.checkpoint.errors import AmbiguousError, listing
+from compat.checkpoint.stores import Location
 
 
 class Role(enum.Enum):
@@ -21,24 +22,12 @@ class Role(enum.Enum):
     UNLABELLED = enum.auto()
 
 
-def _label(anywhere: str, alone: str) -> re.Pattern[str]:
-    return re.compile(rf"({anywhere}|(^|[^a-z])({alone}))[-_.= ]*$")
-
-
 _LABELS = (
-    (Role.PART, _label("model_part|[mt]p_rank", "tp|mp|consolidated")),
-    (Role.RANK, _label("rank|shard|worker|replica", "gpu|proc|process|dp|w|r")),
-    (Role.TOTAL, _label("world_size|worldsize", "of|ws")),
-    (Role.NODE, _label("machine", "node|host")),
-    (Role.STEP, _label("epoch|steps?|iteration|updates?|version", "iter|it|ep|phase|seed|run|e|b|v|fp|bf")),
-)
-# `run_tp2/` and `lora_r16.pt` name a setting. Such a number is a rank or a part only where it differs between files.
-_PLAIN_LABEL = _label("rank|shard|model_part", "consolidated")
-_PLAIN_FOLDER = re.compile(r"([mt]p_)?rank[-_]?[0-9]+", re.I)
-_ROLE_WORDS = re.compile(
-    r"optim(i[sz]er)?s?|opt|osd|adamw?|sgd|meta(data)?|models?|weights?|params?|net|local|sharded|shards?|ranks?|full"
-    r"|states?|dict|training|checkpoints?|ckpt|fsdp|oss|inner|pytorch|of|w|r|pth?|th|torch|bin|tar|safetensors|lr"
-    r"|scheduler|scaler|trainer|layout|info|moments|json|pkl|pickle"
+    (Role.PART, assumptions.PART_LABEL),
+    (Role.RANK, assumptions.RANK_LABEL),
+    (Role.TOTAL, assumptions.TOTAL_LABEL),
+    (Role.NODE, assumptions.NODE_LABEL),
+    (Role.STEP, assumptions.STEP_LABEL),
 )
 
 
@@ -46,16 +35,15 @@ _ROLE_WORDS = re.compile(
 class Name:
     """A path, cut at its numbers."""
 
-    path: Path
+    path: Location
     template: tuple[str, ...]
     numbers: tuple[int, ...]
     roles: tuple[Role, ...]
     plainly_labelled: frozenset[int]  # the positions that are a rank or a part even if no other file shows it
 
 
-def parse_name(path: Path) -> Name:
-    absolute = os.path.abspath(path)
-    folder, file = os.path.split(absolute)
+def parse_name(path: Location) -> Name:
+    folder, file = os.path.split(path.absolute().path)
     pieces = re.split(r"([0-9]+)", os.path.join(folder, file.casefold()))
     texts, numbers = tuple(pieces[::2]), tuple(map(int, pieces[1::2]))
     roles = [next((role for role, p in _LABELS if p.search(text.lower())), Role.UNLABELLED) for text in texts[:-1]]
@@ -63,13 +51,15 @@ def parse_name(path: Path) -> Name:
         if roles[position] is Role.UNLABELLED and texts[position + 1].strip("-_ ") == "of":
             roles[position] = Role.RANK
     in_folders = len(re.findall(r"[0-9]+", folder))
-    plain = {p for p in range(in_folders, len(roles)) if _PLAIN_LABEL.search(texts[p]) or "-of-" in texts[p + 1]}
-    plain |= {in_folders - 1} if _PLAIN_FOLDER.fullmatch(os.path.basename(folder)) else set()
+    plain = {
+        p for p in range(in_folders, len(roles)) if assumptions.PLAIN_LABEL.search(texts[p]) or "-of-" in texts[p + 1]
+    }
+    plain |= {in_folders - 1} if assumptions.PLAIN_FOLDER.fullmatch(os.path.basename(folder)) else set()
     return Name(path, texts, numbers, tuple(roles), frozenset(plain))
 
 
-def group_by_series(paths: Iterable[Path]) -> list[list[Name]]:
-    """Files whose paths differ only in their numbers."""
+def group_by_series(paths: Iterable[Location]) -> list[list[Name]]:
+    """Group the files whose paths differ only in their numbers."""
     by_template = defaultdict(list)
     for name in map(parse_name, paths):
         by_template[name.template].append(name)
@@ -83,7 +73,7 @@ class Identity(NamedTuple):
     numbers: tuple[int, ...]
 
     def _spells(self, other: "Identity") -> bool:
-        """As `gen` or `G` stands for `generator`."""
+        """Whether each of the other's words is among these, as `gen` or `G` stands for `generator`."""
         return all(any(own.startswith(word) or word.startswith(own) for own in self.words) for word in other.words)
 
     def matches(self, other: "Identity") -> bool:
@@ -105,7 +95,7 @@ class FileSet:
     in_given_order: bool = False  # the user listed them, and the names have no ranks
 
     @property
-    def paths(self) -> list[Path]:
+    def paths(self) -> list[Location]:
         return [name.path for name in self.names]
 
     def rank(self, name: Name) -> int:
@@ -124,12 +114,13 @@ class FileSet:
         return name.numbers[position + 1]
 
     def identity(self, other: "FileSet") -> Identity:
-        """Below the folder that this set shares with `other`."""
+        """What the path says about this set, below the folder that it shares with `other`."""
         name = self.names[0]
-        folders = [os.path.dirname(os.path.abspath(path)) for path in (*self.paths, *other.paths)]
+        folders = [path.absolute().parent.path for path in (*self.paths, *other.paths)]
         shared = os.path.commonpath(folders)
         words = re.findall(
-            r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", os.path.relpath(name.path, shared)).casefold()
+            r"[^\W\d_]+",
+            re.sub("(?<=[a-z])(?=[A-Z])", " ", str(name.path.absolute().path.relative_to(shared))).casefold(),
         )
         first = len(re.findall(r"[0-9]+", shared))
         numbers = [
@@ -139,14 +130,14 @@ class FileSet:
             and position not in (self.rank_at, *varying(self.names))
             and role in (Role.STEP, Role.UNLABELLED)
         ]
-        return Identity(frozenset(word for word in words if not _ROLE_WORDS.fullmatch(word)), tuple(numbers))
+        return Identity(frozenset(word for word in words if not assumptions.ROLE_WORD.fullmatch(word)), tuple(numbers))
 
     def is_named_like(self, other: "FileSet") -> bool:
         return self.identity(other).matches(other.identity(self))
 
     def __str__(self) -> str:
         more = len(self.names) - 1
-        return f"{self.names[0].path}" + (f" (with {more} more file{'s' * (more > 1)})" if more else "")
+        return f"{self.names[0].path}" + (f" (with {more} more file{'s' if more > 1 else ''})" if more else "")
 
 
 def varying(series: list[Name]) -> list[int]:
@@ -191,7 +182,7 @@ def split_series(series: list[Name], rank_at: int | None) -> list[FileSet]:
 
 
 def _follows_rank(series: list[Name], position: int, rank_at: int) -> bool:
-    """A node, a second spelling of the rank, or something of which each rank has its own, such as a process id."""
+    """Whether a number is a node, a second spelling of the rank, or each rank's own, such as a process id."""
     role, pairs = series[0].roles[position], {(name.numbers[position], name.numbers[rank_at]) for name in series}
     is_one_per_rank = len(pairs) == len({rank for _, rank in pairs})
     if role is not Role.UNLABELLED:

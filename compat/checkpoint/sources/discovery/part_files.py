@@ -1,9 +1,14 @@
 """The files and keys that were chosen as a checkpoint."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from compat.checkpoint.errors import blaming
+from compat.checkpoint.layouts.fsdp import Layout
+from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked
-from compat.checkpoint.sources.saved.envelope import Envelope
+from compat.checkpoint.sources.saved import shard_signs
+from compat.checkpoint.sources.saved.envelope import Envelope, Weights, require_readable
 from compat.checkpoint.sources.saved.plain_data import KeyPath
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer
 
@@ -17,7 +22,7 @@ class Place:
 
     @property
     def saved_optimizer(self) -> SavedOptimizer:
-        """That of the first rank that has one."""
+        """The optimizer state dict of the first rank that has one here."""
         return next(
             envelope.optimizers[self.at] for envelope in self.envelopes.values if self.at in envelope.optimizers
         )
@@ -25,7 +30,7 @@ class Place:
 
 @dataclass
 class PartFiles:
-    """One tensor-parallel part. Most checkpoints have only one."""
+    """The files of one tensor-parallel part. Most checkpoints have only one."""
 
     main: Ranked[Envelope]
     weights_at: KeyPath | None  # None for a file of optimizer state alone
@@ -41,3 +46,21 @@ class PartFiles:
 
 def ranks_as_parts(ranks: Ranked[Envelope]) -> Ranked[Ranked[Envelope]]:
     return replace(ranks.map(lambda envelope: Ranked([envelope], [envelope.path], [0])), word="part")
+
+
+def structures(envelopes: Ranked[Envelope], kind: str, at: KeyPath | None) -> Ranked[Any]:
+    """The weights, optimizers or layouts at one path, from the files that have them."""
+    holders = envelopes.where(lambda envelope: at in getattr(envelope, kind))
+    return holders.map(lambda envelope: getattr(envelope, kind)[at])
+
+
+def part_weights(part: PartFiles, model: PlainModel | None) -> Ranked[Weights]:
+    weights = structures(part.main, "weights", part.weights_at)
+    if weights.values:
+        with blaming(weights.files[0]):
+            require_readable(weights.first)
+    return weights.map(lambda own: shard_signs.without_wrappers(own, model))
+
+
+def part_layouts(part: PartFiles) -> Ranked[Layout] | None:
+    return None if part.layout is None else structures(part.layout.envelopes, "layouts", part.layout.at)

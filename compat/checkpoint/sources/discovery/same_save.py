@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from compat.checkpoint.advice import ONE_SAVE
+from compat.checkpoint.contents import step_of
 from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.ranked import Ranked, first_difference
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights
 from compat.checkpoint.sources.saved.plain_data import dotted
-from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of, step_of
+from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
 
 
 def require_same_marks(file_sets: Sequence[Ranked[Envelope]]) -> bool:
@@ -66,7 +67,7 @@ def _shown(signature: dict[str, tuple[tuple[int, ...], str]]) -> dict[str, str]:
 def require_same_layout(layouts: Ranked[Layout]) -> None:
     """All but the padding is the same on every rank."""
     distinct = {id(layout): layout for layout in layouts.values}
-    units = {key: [(unit.key, unit.members) for unit in layout.units] for key, layout in distinct.items()}
+    units = {key: layout.members_by_key for key, layout in distinct.items()}
     if found := layouts.odd_one(lambda layout: units[id(layout)]):
         cause = f"does not belong with {layouts.files[found[1]]}: its shard metadata describes another model"
         raise MismatchError(cause, file=layouts.files[found[0]], advice=ONE_SAVE)

@@ -1,7 +1,6 @@
 """Decide which of the found files hold the checkpoint's weights."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from compat.checkpoint import frameworks, models
 from compat.checkpoint.contents import Findings
@@ -17,11 +16,12 @@ from compat.checkpoint.sources.saved import keys
 from compat.checkpoint.sources.saved.bundles import ranks_in
 from compat.checkpoint.sources.saved.envelope import Envelope, explain_absence
 from compat.checkpoint.sources.saved.split_files import join_split_files
+from compat.checkpoint.stores import Location
 
 _MOST_LISTED = 12
 
 
-def select(catalog: Catalog, reading: Reading, findings: Findings, source: Path) -> Ranked[PartFiles]:
+def select(catalog: Catalog, reading: Reading, findings: Findings, source: Location) -> Ranked[PartFiles]:
     return _Selection(catalog, reading, findings, source).parts()
 
 
@@ -30,7 +30,7 @@ class _Selection:
     catalog: Catalog
     reading: Reading
     findings: Findings
-    source: Path
+    source: Location
 
     def parts(self) -> Ranked[PartFiles]:
         self.catalog.raise_for_unreadable(self.catalog.all_series, needs_optimizer=not self.reading.weights_only)
@@ -48,7 +48,7 @@ class _Selection:
         """With a plan, numbered files of whole tensors are parts, whatever their names call them."""
         if sample is None or self.catalog.is_shard(sample):
             return False
-        shapes = ({name: tensor.shape for name, tensor in own.tensors.items()} for own in sample.weights.values())
+        shapes = (own.shapes for own in sample.weights.values())
         return self.reading.tensor_parallel is not None or any(models.part_count(own) > 1 for own in shapes)
 
     def _weight_sets(self) -> list[FileSet]:

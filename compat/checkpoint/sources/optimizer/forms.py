@@ -3,27 +3,26 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from compat.checkpoint import assumptions
 from compat.checkpoint.advice import ONE_SAVE, ask_for_model
-from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.contents import Checkpoint, OptimizerForm, OptimizerOrigin, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, MismatchError
+from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout
-from compat.checkpoint.layouts.optimizer import state_shape
+from compat.checkpoint.layouts.optimizer import parameter_ids, state_shape
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.optimizer import fsdp_optimizer, oss_optimizer, unit_ids
 from compat.checkpoint.sources.optimizer.gathered_optimizer import name_gathered
 from compat.checkpoint.sources.optimizer.oss_share import is_one_ranks_share
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
 from compat.checkpoint.sources.weights import parameters, world_size, wrapping
-from compat.checkpoint.sources.weights.fsdp_weights import Held, Placed
 from compat.checkpoint.sources.weights.matching import Undecided, only_pairing
 from compat.checkpoint.tensors.compare import known_to_differ, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.units import counted
-
-_NEARLY_ALL = 0.9  # of the parameters' elements
-_MOST = 0.75
 
 
 @dataclass
@@ -38,51 +37,71 @@ class Surroundings:
     same_step: bool  # the files have counters, and those agree
 
 
-def read_optimizer(
-    checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], around: Surroundings
-) -> OptimizerState | None:
-    """Sets the origin's `optimizer_kind`. None if the files never held all of the state."""
-    first, file, origin = saved.first, saved.files[0], checkpoint.origin
-    if first.wrapper_of is not None:
-        origin.optimizer_kind = "gathered FSDP state"
-        _require_replicas(checkpoint, saved)
-        return name_gathered(checkpoint, first, file, around.layout, around.wrappers)
-    if first.generation < 4:
-        origin.optimizer_kind = f"consolidated OSS state of {len(first.ranks)} ranks, generation {first.generation}"
-        _require_replicas(checkpoint, saved)
-        merged = oss_optimizer.merge_ranks(checkpoint, first.ranks, first.generation, file)
-        if first.generation == 1:
-            checkpoint.findings.notice("fairscale 0.0.1 did not save a scheduler's changes to the learning rate.")
-        return oss_optimizer.by_position(checkpoint, merged, file, around.is_alone)
-    if (listed := _plain_names(checkpoint, saved)) is not None:
-        origin.optimizer_kind = "state by name"
-        _require_replicas(checkpoint, saved)
-        positional = not isinstance(next(key for group in first.plain["param_groups"] for key in group["params"]), str)
-        return OptimizerState(groups_of(first.plain), first.entries, listed, positional)
-    if around.units is not None and (len(saved) == 1 or not _is_cut_by_parameters(saved) or len(around.ranks) > 1):
-        return _beside_shards(checkpoint, saved, around, around.units)
-    if _is_flat(checkpoint, saved, around):
-        return _beside_whole_weights(checkpoint, saved, around)
+Saved = Ranked[SavedOptimizer]
+
+
+class Outcome(NamedTuple):
+    state: OptimizerState | None  # None if the files never held all of it
+    origin: OptimizerOrigin
+
+
+def read_optimizer(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -> Outcome:
+    for read_form in _FORMS:
+        if (outcome := read_form(checkpoint, saved, around)) is not None:
+            return outcome
     return _of_whole_parameters(checkpoint, saved, around)
 
 
-def _never_held(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], hint: str = "") -> None:
+def _gathered(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -> Outcome | None:
+    """The dict of `gather_full_optim_state_dict()`."""
+    if saved.first.wrapper_of is None:
+        return None
+    _require_replicas(checkpoint, saved)
+    state = name_gathered(checkpoint, saved.first, saved.files[0], around.layout, around.wrappers)
+    return Outcome(state, OptimizerOrigin(OptimizerForm.GATHERED))
+
+
+def _old_oss(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -> Outcome | None:
+    """OSS's consolidated dict of generations 1 to 3, which keeps the ranks apart."""
+    first, file = saved.first, saved.files[0]
+    if first.generation == 4:
+        return None
+    _require_replicas(checkpoint, saved)
+    merged = oss_optimizer.merge_ranks(checkpoint, first.ranks, first.generation, file)
+    if first.generation == 1:
+        checkpoint.findings.notice("fairscale 0.0.1 did not save a scheduler's changes to the learning rate.")
+    origin = OptimizerOrigin(OptimizerForm.OSS_CONSOLIDATED, len(first.ranks), first.generation)
+    return Outcome(oss_optimizer.by_position(checkpoint, merged, file, around.is_alone), origin)
+
+
+def _by_name(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -> Outcome | None:
+    """Whole state that carries the names of its parameters."""
+    listed, first = _plain_names(checkpoint, saved), saved.first
+    if listed is None:
+        return None
+    _require_replicas(checkpoint, saved)
+    state = OptimizerState(groups_of(first.plain), first.entries, listed)
+    state.positional = not isinstance(parameter_ids(first.plain)[0], str)
+    return Outcome(state, OptimizerOrigin(OptimizerForm.BY_NAME))
+
+
+def _never_held(checkpoint: Checkpoint, saved: Saved, hint: str = "") -> Outcome:
     if saved.numbers[0] != 0:
         raise saved.incomplete(saved.numbers[0] + 1)
-    checkpoint.origin.optimizer_kind = "one rank's shard only"
     checkpoint.findings.notice(
         f"The optimizer state in {saved.files[0]} is only one rank's shard, and the other ranks' are not among the "
         f"files. The weights are whole; the output has no optimizer state.{hint}"
     )
+    return Outcome(None, OptimizerOrigin(OptimizerForm.ONE_RANK_ONLY))
 
 
-def _plain_names(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer]) -> list[str] | None:
+def _plain_names(checkpoint: Checkpoint, saved: Saved) -> list[str] | None:
     """Names that the state carries itself, if it is whole."""
     listed = saved.first.listed_names
     if listed is None or any(other.listed_names != listed for other in saved.values[1:]):
         return None
     listed = [names.unwrapped(name) for name in listed]
-    for prefix in ("", "module.", "_module.", "_orig_mod."):
+    for prefix in ("", *(f"{prefix}." for prefix in assumptions.WRAPPER_PREFIXES)):
         own = [name.removeprefix(prefix) for name in listed]
         shapes = [checkpoint.weights[name].shape if name in checkpoint.weights else None for name in own]
         pairs = zip(shapes, map(state_shape, saved.first.entries), strict=True)
@@ -91,24 +110,28 @@ def _plain_names(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer]) -> list[
     return None
 
 
-def _is_cut_by_parameters(saved: Ranked[SavedOptimizer]) -> bool:
+def _is_cut_by_parameters(saved: Saved) -> bool:
     return len({len(rank.entries) for rank in saved.values}) > 1
 
 
-def _beside_shards(
-    checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], around: Surroundings, units: list[Placed]
-) -> OptimizerState | None:
-    ranks = around.ranks
-    checkpoint.origin.optimizer_kind = "FSDP shards" if len(ranks) > 1 else "flat state"
-    if len(saved) == 1 < len(ranks) and any(placed.held is not Held.COPIED for placed in units):
-        _never_held(checkpoint, saved)
+def _beside_shards(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -> Outcome | None:
+    """Each rank's state for the units that its weights are in."""
+    ranks, units = around.ranks, around.units
+    if units is None or (len(ranks) == 1 and _is_cut_by_parameters(saved)):
         return None
+    if len(saved) == 1 < len(ranks) and any(placed.held is not Held.COPIED for placed in units):
+        return _never_held(checkpoint, saved)
     if len(saved) > 1 and saved.numbers != ranks.numbers:
         raise saved.incomplete(len(ranks), " Or pass --weights-only.")
-    return fsdp_optimizer.join_optimizer(checkpoint, saved, unit_ids.units_by_id(checkpoint, saved, units))
+    return _joined(checkpoint, saved, unit_ids.units_by_id(checkpoint, saved, units), len(ranks))
 
 
-def _is_flat(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], around: Surroundings) -> bool:
+def _joined(checkpoint: Checkpoint, saved: Saved, units: list[Placed], ranks: int) -> Outcome:
+    form = OptimizerForm.FSDP_SHARDS if ranks > 1 else OptimizerForm.FLAT
+    return Outcome(fsdp_optimizer.join_optimizer(checkpoint, saved, units), OptimizerOrigin(form))
+
+
+def _is_flat(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -> bool:
     """Shards are vectors of lengths that the weights lack. Unwrapped parameters keep their shapes beside them."""
     if not checkpoint.weights or _is_cut_by_parameters(saved):
         return False
@@ -120,11 +143,10 @@ def _is_flat(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], around: Surr
     return odd and (is_all_1d or oss_optimizer.uncovered(checkpoint, saved.first.entries) > 0)
 
 
-def _beside_whole_weights(
-    checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], around: Surroundings
-) -> OptimizerState | None:
-    """Lightning, transformers and ParlAI save only rank 0's shard. Other scripts save each rank's."""
-    checkpoint.origin.optimizer_kind = "FSDP shards" if len(saved) > 1 else "flat state"
+def _beside_whole_weights(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -> Outcome | None:
+    """Flat state beside whole weights: each rank's or, from Lightning, transformers and ParlAI, only rank 0's."""
+    if not _is_flat(checkpoint, saved, around):
+        return None
     if len(saved) > 1:
         saved.require_complete()
     if around.layout is not None and around.layout.units:
@@ -135,11 +157,11 @@ def _beside_whole_weights(
         except Undecided:
             found = None
     if found is not None:
-        return fsdp_optimizer.join_optimizer(checkpoint, saved, found)
+        return _joined(checkpoint, saved, found, len(saved))
     if len(saved) == 1 and _is_too_small(checkpoint, saved.first):
         is_certain = around.wrappers or checkpoint.model is not None
-        _never_held(checkpoint, saved, "" if is_certain else " If it is flat state of part of the model, pass --model.")
-        return None
+        hint = "" if is_certain else " If it is flat state of part of the model, pass --model."
+        return _never_held(checkpoint, saved, hint)
     raise AmbiguousError(
         f"has flat optimizer state of {counted(len(saved), 'rank')}, which does not fit the weights in exactly one way",
         file=saved.files[0],
@@ -148,7 +170,7 @@ def _beside_whole_weights(
     )
 
 
-def _units_from_layout(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], layout: Layout) -> list[Placed] | None:
+def _units_from_layout(checkpoint: Checkpoint, saved: Saved, layout: Layout) -> list[Placed] | None:
     units = [Placed(unit, Held.SHARDED, wrapper.path) for wrapper in layout.wrappers for unit in wrapper.units]
     units, sizes = unit_ids.in_parameters_order(checkpoint, units), unit_ids.state_sizes(saved.first)
     if len(saved) == 1 and not set(filter(None, sizes)) <= {placed.unit.numel for placed in units}:
@@ -160,44 +182,39 @@ def _units_from_layout(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], la
 
 
 def _is_too_small(checkpoint: Checkpoint, saved: SavedOptimizer) -> bool:
-    """To be the whole state of a run on one rank."""
+    """Whether there is too little state for it to be all that a run on one rank had."""
     held = sum(math.prod(shape) for shape in map(state_shape, saved.entries) if shape)
     found = parameters.once_each(parameters.candidates(checkpoint))
     trained = [found[position] for position in parameters.certain(found)] or found
-    return held < _NEARLY_ALL * sum(candidate.member.numel for candidate in trained)
+    return held < assumptions.WHOLE_STATE_OF_ONE_RANK * sum(candidate.member.numel for candidate in trained)
 
 
-def _of_whole_parameters(
-    checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], around: Surroundings
-) -> OptimizerState | None:
+def _of_whole_parameters(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -> Outcome:
+    """State by position: a plain optimizer's, OSS's consolidated one, or each OSS rank's share."""
     first, file = saved.first, saved.files[0]
     is_share = is_one_ranks_share(checkpoint, first, saved.is_numbered and len(saved) == 1)
-    if len(saved) > 1 and (is_share or not _look_equal(saved)):
-        checkpoint.origin.optimizer_kind = f"OSS state of {len(saved)} ranks"
-        if _covers_twice(checkpoint, saved):
-            _require_replicas(checkpoint, saved)
-        else:
-            merged = oss_optimizer.merge_files(checkpoint, saved, around.same_step)
-            return oss_optimizer.by_position(checkpoint, merged, file, around.is_alone)
-    if is_share:
-        hint = " If the optimizer had only these parameters, say so with --model." * (not first.is_one_rank)
-        _never_held(checkpoint, saved, hint)
-        return None
+    if len(saved) > 1 and (is_share or not _look_equal(saved)) and not _covers_twice(checkpoint, saved):
+        merged = oss_optimizer.merge_files(checkpoint, saved, around.same_step)
+        state = oss_optimizer.by_position(checkpoint, merged, file, around.is_alone)
+        return Outcome(state, OptimizerOrigin(OptimizerForm.OSS_SHARES, len(saved)))
     _require_replicas(checkpoint, saved)
-    checkpoint.origin.optimizer_kind = "state by position, from consolidated OSS or a plain optimizer"
+    if is_share:
+        hint = "" if first.is_one_rank else " If the optimizer had only these parameters, say so with --model."
+        return _never_held(checkpoint, saved, hint)
     if len(around.wrappers) > 1 and len(first.plain["param_groups"]) == 1:
         _refuse_wrapper_order(checkpoint, saved, around.wrappers)
-    return oss_optimizer.by_position(checkpoint, first.plain, file, around.is_alone)
+    state = oss_optimizer.by_position(checkpoint, first.plain, file, around.is_alone)
+    return Outcome(state, OptimizerOrigin(OptimizerForm.BY_POSITION))
 
 
-def _covers_twice(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer]) -> bool:
+def _covers_twice(checkpoint: Checkpoint, saved: Saved) -> bool:
     """Whether each file by itself has state for most of the model, and so is no rank's share."""
     total = sum(tensor.numel for name, tensor in checkpoint.weights.items() if name not in checkpoint.ties)
     held = saved.map(lambda rank: sum(math.prod(shape) for shape in map(state_shape, rank.entries) if shape))
-    return len(set(held.values)) == 1 and held.first > _MOST * total
+    return len(set(held.values)) == 1 and held.first > assumptions.WHOLE_STATE_OF_A_REPLICA * total
 
 
-def _look_equal(saved: Ranked[SavedOptimizer]) -> bool:
+def _look_equal(saved: Saved) -> bool:
     first = saved.first.entries
     for other in (rank.entries for rank in saved.values[1:]):
         if list(map(state_shape, other)) != list(map(state_shape, first)):
@@ -211,8 +228,8 @@ def _look_equal(saved: Ranked[SavedOptimizer]) -> bool:
     return True
 
 
-def _require_replicas(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer]) -> None:
-    """Every rank saved the whole state."""
+def _require_replicas(checkpoint: Checkpoint, saved: Saved) -> None:
+    """Check that ranks which each saved the whole state saved the same."""
 
     def check() -> None:
         if found := saved.odd_one(lambda rank: rank.ranks):
@@ -223,7 +240,7 @@ def _require_replicas(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer]) -> 
         checkpoint.findings.check(check)
 
 
-def _refuse_wrapper_order(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], wrappers: list[str]) -> None:
+def _refuse_wrapper_order(checkpoint: Checkpoint, saved: Saved, wrappers: list[str]) -> None:
     """Gathered state that a script stripped of `param_id_map` looks like a plain optimizer's, in another order."""
     found = parameters.once_each(parameters.candidates(checkpoint))
     wrapped = [candidate for own in wrapping.by_wrapper(found, wrappers).values() for candidate in own]
@@ -241,3 +258,7 @@ def _refuse_wrapper_order(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer],
             file=saved.files[0],
             advice="Use the whole dict that gather_full_optim_state_dict() returned, or pass --weights-only.",
         )
+
+
+# Each gives None for state of another form. The first that does not counts, so those with the surest signs come first.
+_FORMS = (_gathered, _old_oss, _by_name, _beside_shards, _beside_whole_weights)

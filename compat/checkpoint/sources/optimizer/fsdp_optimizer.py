@@ -8,11 +8,11 @@ from compat.checkpoint import copies
 from compat.checkpoint.advice import ONE_SAVE, WEIGHTS_ONLY
 from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
 from compat.checkpoint.errors import UnsupportedError
+from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts.fsdp import shard_padding
 from compat.checkpoint.layouts.optimizer import Entry
 from compat.checkpoint.ranked import Ranked, first_difference, require_distinct, show
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
-from compat.checkpoint.sources.weights.fsdp_weights import Held, Placed
 from compat.checkpoint.sources.weights.world_size import require_zero_padding
 from compat.checkpoint.tensors.lazy import LazyTensor
 
@@ -31,7 +31,7 @@ def join_optimizer(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], units:
         require_distinct(entries.map(lambda rank: [t for p in sharded for t in _tensors(rank[p])]), checkpoint.findings)
 
     shape = OptimizerState(groups_of(saved.first.plain), [])
-    members = [[name for placed in group for name in placed.names(saved.numbers)] for group in shape.split(units)]
+    members = [[name for placed in group for name in placed.names(saved.numbers)] for group in shape.by_group(units)]
     ordered = [name for group in members for name in in_plain_order(checkpoint, group)]
     groups = [Group(group.settings, len(own)) for group, own in zip(shape.groups, members, strict=True)]
     return OptimizerState(groups, [state[name] for name in ordered], ordered)

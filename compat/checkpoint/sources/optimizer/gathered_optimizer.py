@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from pathlib import Path
 
 from compat.checkpoint.advice import WEIGHTS_ONLY, ask_for_model
 from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
@@ -14,6 +13,7 @@ from compat.checkpoint.sources.optimizer.fsdp_optimizer import in_plain_order
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer
 from compat.checkpoint.sources.weights import parameters, wrapping
 from compat.checkpoint.sources.weights.matching import Undecided, only_pairing
+from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import is_constant, same_value, view_of
 from compat.checkpoint.tensors.lazy import LazyTensor, Span
 
@@ -21,22 +21,14 @@ Shapes = tuple[tuple[int, ...] | None, ...]
 
 
 def name_gathered(
-    checkpoint: Checkpoint, saved: SavedOptimizer, file: Path, layout: Layout | None, wrappers: list[str]
+    checkpoint: Checkpoint, saved: SavedOptimizer, file: Location, layout: Layout | None, wrappers: list[str]
 ) -> OptimizerState:
     wrapper_of = saved.wrapper_of or {}
     with blaming(file):
         entries = gathered_entries({**saved.plain, "param_id_map": wrapper_of}, same_value)
     _refuse_shared_buffer(entries, file)
     labels = [wrapper_of[index] for index in sorted(wrapper_of)]
-    try:
-        shares = _shares(checkpoint, [state_shape(entry) for entry in entries], labels, layout, wrappers)
-    except Undecided:
-        cause = "the gathered optimizer state fits the parameters in more than one way"
-        advice = ask_for_model(checkpoint) if checkpoint.model is None or wrappers else _NO_WRAPPING
-        raise AmbiguousError(cause, file=file, advice=advice) from None
-    if shares is None:
-        cause = "the gathered optimizer state does not fit the parameters of these weights"
-        raise MismatchError(cause, file=file, advice=f"Check that it is this model's. {ask_for_model(checkpoint)}")
+    shares = _only_shares(checkpoint, entries, labels, layout, wrappers, file)
     shares = _refiled(checkpoint, shares, labels, file)
 
     members = [member for share in shares for member in share]
@@ -52,6 +44,26 @@ def name_gathered(
     ordered = in_plain_order(checkpoint, list(state))
     group = Group(settings(saved.plain["param_groups"][0]), len(ordered))
     return OptimizerState([group], [state[name] for name in ordered], ordered)
+
+
+def _only_shares(
+    checkpoint: Checkpoint,
+    entries: list[Entry],
+    labels: list,
+    layout: Layout | None,
+    wrappers: list[str],
+    file: Location,
+) -> list[list[Member]]:
+    try:
+        shares = _shares(checkpoint, [state_shape(entry) for entry in entries], labels, layout, wrappers)
+    except Undecided:
+        cause = "the gathered optimizer state fits the parameters in more than one way"
+        advice = ask_for_model(checkpoint) if checkpoint.model is None or wrappers else _NO_WRAPPING
+        raise AmbiguousError(cause, file=file, advice=advice) from None
+    if shares is None:
+        cause = "the gathered optimizer state does not fit the parameters of these weights"
+        raise MismatchError(cause, file=file, advice=f"Check that it is this model's. {ask_for_model(checkpoint)}")
+    return shares
 
 
 _NO_WRAPPING = (
@@ -83,10 +95,23 @@ def _shares(
         return _checked([share for share in shares if share], shapes)
     found = parameters.candidates(checkpoint)
     if not wrappers:
-        runs = itertools.groupby(zip(labels, shapes, strict=True), key=lambda pair: pair[0])
-        signs = [tuple(shape for _, shape in run) for _, run in runs]
-        readings = ([c.member for c in parameters.once_each(reading)] for reading in parameters.readings(found))
-        return wrapping.only(w for members in readings for w in wrapping.possible_wrappings(members, signs, _all_fit))
+        return _shares_of_any_wrapping(found, shapes, labels)
+    paired = _shares_of_wrappers(found, shapes, wrappers, has_model=checkpoint.model is not None)
+    return paired if paired is not None and _agree_with_labels(paired, labels) else None
+
+
+def _shares_of_any_wrapping(
+    found: list[parameters.Candidate], shapes: list[tuple[int, ...] | None], labels: list
+) -> list[list[Member]] | None:
+    runs = itertools.groupby(zip(labels, shapes, strict=True), key=lambda pair: pair[0])
+    signs = [tuple(shape for _, shape in run) for _, run in runs]
+    readings = ([c.member for c in parameters.once_each(reading)] for reading in parameters.readings(found))
+    return wrapping.only(w for members in readings for w in wrapping.possible_wrappings(members, signs, _all_fit))
+
+
+def _shares_of_wrappers(
+    found: list[parameters.Candidate], shapes: list[tuple[int, ...] | None], wrappers: list[str], has_model: bool
+) -> list[list[Member]] | None:
     owned = [parameters.once_each(own) for own in wrapping.by_wrapper(found, wrappers).values()]
     items = [(candidate, index, len(own)) for index, own in enumerate(owned) for candidate in own]
 
@@ -94,14 +119,18 @@ def _shares(
         return _fits(shape, item[0].member) or (item[2] == 1 and shape == (item[0].member.numel,))
 
     paired = only_pairing([shapes], items, fits, parameters.certain([item[0] for item in items]))
-    if paired is None and checkpoint.model is None:
+    if paired is None and not has_model:
         paired = only_pairing([shapes], items, fits)
     if paired is None:
         return None
-    shares = [[item[0].member for item in run] for _, run in itertools.groupby(paired, key=lambda item: item[1])]
+    return [[item[0].member for item in run] for _, run in itertools.groupby(paired, key=lambda item: item[1])]
+
+
+def _agree_with_labels(shares: list[list[Member]], labels: list) -> bool:
+    """Whether `param_id_map` groups the ids as the shares do."""
     share_of = [index for index, share in enumerate(shares) for _ in share]
     pairs = {(label, index) for label, index in zip(labels, share_of, strict=True) if label is not None}
-    return shares if len(pairs) == len({label for label, _ in pairs}) == len({index for _, index in pairs}) else None
+    return len(pairs) == len({label for label, _ in pairs}) == len({index for _, index in pairs})
 
 
 def _checked(shares: list[list[Member]], shapes: list[tuple[int, ...] | None]) -> list[list[Member]] | None:
@@ -110,27 +139,15 @@ def _checked(shares: list[list[Member]], shapes: list[tuple[int, ...] | None]) -
     return shares if fit and len(shapes) == sum(map(len, shares)) else None
 
 
-def _refiled(checkpoint: Checkpoint, shares: list[list[Member]], labels: list, file: Path) -> list[list[Member]]:
+def _refiled(checkpoint: Checkpoint, shares: list[list[Member]], labels: list, file: Location) -> list[list[Member]]:
     """If a script left a frozen wrapper out of the optimizer, fairscale files later state one wrapper too early."""
     starts = [0, *itertools.accumulate(map(len, shares))][:-1]
     has_state = [labels[start] is not None for start in starts]
     count = sum(has_state)
     if count in (0, len(shares)) or not all(has_state[:count]):
         return shares
-    model = checkpoint.model
-    if model is not None and all(member.name in model.parameters for share in shares for member in share):
-        listed = None if model.groups is None else {name for group in model.groups for name in group}
-        trained = [
-            share
-            for share in shares
-            if any(model.parameters[m.name].trainable and (listed is None or m.name in listed) for m in share)
-        ]
-        if trained[:count] == shares[:count] and (len(trained) == count or listed is not None):
-            return shares
-        refiled = trained + [share for share in shares if share not in trained]
-        if len(trained) == count and [_shapes(share) for share in refiled] == [_shapes(share) for share in shares]:
-            checkpoint.findings.notice("fairscale filed optimizer state under a frozen wrapper; it is moved back.")
-            return refiled
+    if (decided := _refiled_by_model(checkpoint, shares, count)) is not None:
+        return decided
     sizes = [sum(member.numel for member in share) for share in shares]
     if not any(_may_shard_alike(sizes[count - 1], size) for size in sizes[count:]):
         return shares
@@ -140,6 +157,23 @@ def _refiled(checkpoint: Checkpoint, shares: list[list[Member]], labels: list, f
         file=file,
         advice=f"Pass --model, with the same parameters frozen as in the saving run. {WEIGHTS_ONLY}",
     )
+
+
+def _refiled_by_model(checkpoint: Checkpoint, shares: list[list[Member]], count: int) -> list[list[Member]] | None:
+    """The shares with the `count` trained ones first, or None if the model does not show which those are."""
+    model = checkpoint.model
+    if model is None or not all(member.name in model.parameters for share in shares for member in share):
+        return None
+    listed = model.parameters if model.groups is None else itertools.chain(*model.groups)
+    stepped = {name for name in listed if model.parameters[name].trainable}
+    trained = [share for share in shares if not stepped.isdisjoint(member.name for member in share)]
+    if trained[:count] == shares[:count] and (len(trained) == count or model.groups is not None):
+        return shares
+    refiled = trained + [share for share in shares if share not in trained]
+    if len(trained) != count or list(map(_shapes, refiled)) != list(map(_shapes, shares)):
+        return None
+    checkpoint.findings.notice("fairscale filed optimizer state under a frozen wrapper; it is moved back.")
+    return refiled
 
 
 def _shapes(share: list[Member]) -> list[tuple[int, ...]]:
@@ -158,7 +192,7 @@ def _reshaped(entry: Entry, member: Member) -> Entry:
     return {key: Span(v, member.shape) if key != "step" and is_flat(v) else v for key, v in entry.items()}
 
 
-def _refuse_shared_buffer(entries: list[Entry], file: Path) -> None:
+def _refuse_shared_buffer(entries: list[Entry], file: Location) -> None:
     """On a CPU, fairscale gathers all of a wrapper's moments into one buffer, and only the last survives."""
     for entry in entries:
         first, second = entry.get("exp_avg"), entry.get("exp_avg_sq")

@@ -3,11 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from compat.checkpoint.advice import ONE_SAVE, ask_for_model
-from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.contents import Checkpoint, OptimizerState, step_of
 from compat.checkpoint.errors import AmbiguousError, MismatchError, MissingError, blaming, listing
 from compat.checkpoint.layouts import oss
 from compat.checkpoint.layouts.fsdp import Member
@@ -15,15 +14,16 @@ from compat.checkpoint.layouts.optimizer import Entry, entries, state_fits, stat
 from compat.checkpoint.ranked import Ranked, first_difference, require_distinct
 from compat.checkpoint.sources.discovery.same_save import require_same_step
 from compat.checkpoint.sources.optimizer.oss_replay import replay
-from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of, step_of
+from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
 from compat.checkpoint.sources.weights import parameters
 from compat.checkpoint.sources.weights.matching import Undecided, only_pairing
+from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.units import counted
 
 
 def merge_files(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], same_step: bool) -> dict[str, Any]:
-    """Each rank saved its inner optimizer. `same_step` says that the files' own counters agree."""
+    """Merge files in which each rank saved its inner optimizer. `same_step` says that the files' own counters agree."""
     saved.require_complete()
     if len({len(rank.plain["param_groups"]) for rank in saved.values}) == 1:
         saved.require_same(lambda rank: dict(enumerate(g.settings for g in groups_of(rank.plain))), _group_difference)
@@ -54,7 +54,7 @@ def _group_difference(odd: dict, usual: dict) -> str:
 
 
 def merge_ranks(
-    checkpoint: Checkpoint, ranks: list[dict[str, Any]], generation: int, file: Path, are_files: bool = False
+    checkpoint: Checkpoint, ranks: list[dict[str, Any]], generation: int, file: Location, are_files: bool = False
 ) -> dict[str, Any]:
     """A plain optimizer's state dict, from those of all ranks."""
     held = [entry for saved in ranks for entry in entries(saved)]
@@ -66,10 +66,8 @@ def merge_ranks(
             except MismatchError:
                 if checkpoint.model is not None and checkpoint.model.groups is not None:
                     raise
-    if generation > 1 and not any(held):  # without state, only the sizes of the groups matter
-        counts = [[len(group["params"]) for group in saved["param_groups"]] for saved in ranks]
-        owners = [[rank for rank, count in enumerate(own) for _ in range(count)] for own in zip(*counts, strict=True)]
-        return oss.merge_ranks(ranks, owners) or {}
+    if generation > 1 and not any(held):
+        return _merged_without_state(ranks)
     found = _replayed(checkpoint, ranks, held, generation, file)
     if not found:
         cause = f"the optimizer state of the {len(ranks)} ranks is not what OSS's partition gives"
@@ -84,7 +82,14 @@ def merge_ranks(
     return found[0]
 
 
-def _unknown_sizes(checkpoint: Checkpoint, file: Path) -> AmbiguousError:
+def _merged_without_state(ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    """Without state, only the sizes of the groups matter, and any order of the ranks gives the same."""
+    counts = [[len(group["params"]) for group in saved["param_groups"]] for saved in ranks]
+    owners = [[rank for rank, count in enumerate(own) for _ in range(count)] for own in zip(*counts, strict=True)]
+    return oss.merge_ranks(ranks, owners) or {}
+
+
+def _unknown_sizes(checkpoint: Checkpoint, file: Location) -> AmbiguousError:
     cause = (
         "the ranks' optimizer state can be put in order in more than one way: sizes are lacking, or ranks are misnamed"
     )
@@ -105,7 +110,7 @@ def _groups_from_model(
 
 
 def _replayed(
-    checkpoint: Checkpoint, ranks: list[dict[str, Any]], held: list[Entry], generation: int, file: Path
+    checkpoint: Checkpoint, ranks: list[dict[str, Any]], held: list[Entry], generation: int, file: Location
 ) -> list[dict[str, Any]]:
     sizes = Counter(c.member.numel for c in parameters.once_each(parameters.candidates(checkpoint)))
     spare = sizes - Counter(math.prod(shape) for shape in map(state_shape, held) if shape is not None)
@@ -133,12 +138,12 @@ def _positional(saved: dict[str, Any]) -> OptimizerState:
 
 def _pairing(optimizer: OptimizerState, found: Sequence[parameters.Candidate]) -> list[Member] | None:
     members = [candidate.member for candidate in found]
-    shapes = optimizer.split([state_shape(entry) for entry in optimizer.entries])
+    shapes = optimizer.by_group([state_shape(entry) for entry in optimizer.entries])
     return only_pairing(shapes, members, lambda shape, member: shape in (None, member.shape))
 
 
-def by_position(checkpoint: Checkpoint, saved: dict[str, Any], file: Path, is_alone: bool) -> OptimizerState:
-    """Names come only from the model. `is_alone` says that the file has this model and no other."""
+def by_position(checkpoint: Checkpoint, saved: dict[str, Any], file: Location, is_alone: bool) -> OptimizerState:
+    """Take state by position, which only a model can name. `is_alone` says that the file has no other model."""
     optimizer, model = _positional(saved), checkpoint.model
     if model is not None and model.groups is not None:
         listed = [name for group in model.groups for name in group]
@@ -183,7 +188,7 @@ def _names_from_order(checkpoint: Checkpoint, optimizer: OptimizerState) -> list
     return None
 
 
-def _compare_with_weights(checkpoint: Checkpoint, optimizer: OptimizerState, file: Path, is_alone: bool) -> None:
+def _compare_with_weights(checkpoint: Checkpoint, optimizer: OptimizerState, file: Location, is_alone: bool) -> None:
     shapes = Counter(filter(None, map(state_shape, optimizer.entries)))
     if surplus := shapes - Counter(tensor.shape for tensor in checkpoint.weights.values()):
         problem = f"optimizer state of shape {list(next(iter(surplus)))}, and the weights have no such parameter left"
@@ -201,7 +206,7 @@ def _compare_with_weights(checkpoint: Checkpoint, optimizer: OptimizerState, fil
 
 
 def uncovered(checkpoint: Checkpoint, held: list[Entry]) -> int:
-    """At least this many of the model's trained parameters have no id."""
+    """The least number of the model's trained parameters that have no id."""
     found = parameters.once_each(parameters.candidates(checkpoint))
     known = checkpoint.model.parameters if checkpoint.model else {}
     wanted = Counter(

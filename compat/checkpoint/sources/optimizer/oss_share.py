@@ -22,7 +22,7 @@ def is_one_ranks_share(checkpoint: Checkpoint, saved: SavedOptimizer, is_numbere
         return False
     if saved.is_one_rank or (is_numbered and model is None):
         return True
-    own = OptimizerState(groups_of(saved.plain), []).split(held)
+    own = OptimizerState(groups_of(saved.plain), []).by_group(held)
     groupings = _groupings(checkpoint)
     # Frozen parameters change the partition. A script that leaves parameters out seldom has these signs.
     has_signs = not all(own) or (any(held) and not all(held) and 2 * lacking >= len(held))

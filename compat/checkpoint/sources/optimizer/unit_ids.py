@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from compat.checkpoint.advice import ask_for_model
 from compat.checkpoint.contents import Checkpoint, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, MismatchError
+from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Member, Unit, shard_size
 from compat.checkpoint.layouts.optimizer import state_shape
+from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
 from compat.checkpoint.sources.weights import parameters, wrapping
-from compat.checkpoint.sources.weights.fsdp_weights import Held, Placed
 from compat.checkpoint.sources.weights.matching import Undecided, only_pairing
 
 _MOST_WRAPPERS_TRIED_SINGLY = 6
@@ -25,7 +26,7 @@ def state_sizes(saved: SavedOptimizer) -> list[int | None]:
 
 
 def units_by_id(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], units: list[Placed]) -> list[Placed]:
-    """`units` are in the order of the wrapped model's `parameters()`."""
+    """The unit of each id. `units` are in the order of the wrapped model's `parameters()`."""
     try:
         paired = _inner_wrappers(saved, units) or _paired(checkpoint, saved, units)
     except Undecided:
@@ -39,23 +40,16 @@ def units_by_id(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], units: li
 
 
 def _paired(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], units: list[Placed]) -> list[Placed] | None:
-    model, sizes = checkpoint.model, state_sizes(saved.first)
-    slots = OptimizerState(groups_of(saved.first.plain), []).split(sizes)
+    sizes = state_sizes(saved.first)
+    slots = OptimizerState(groups_of(saved.first.plain), []).by_group(sizes)
 
     def fits(size: int | None, placed: Placed) -> bool:
         if placed.held is Held.COPIED and not names.is_flat_key(placed.unit.key) and len(sizes) < len(units):
             return size in (None, placed.unit.numel)  # a shard of this length may be that of a whole wrapper
         return size is None or size in placed.sizes(len(saved))
 
-    by_key = {placed.unit.key: placed for placed in units}
-    listed = [by_key[key] for key in map(names.unwrapped, saved.first.listed_names or ()) if key in by_key]
-    if len(listed) == len(sizes) and all(map(fits, sizes, listed)):
-        return listed
-    if model is not None and model.groups is not None:
-        groups = [_units_of_group(group, units, model.order) for group in model.groups]
-        listed = [placed for group in groups for placed in group]
-        is_a_partition = list(map(len, groups)) == list(map(len, slots)) and len(set(map(id, listed))) == len(listed)
-        if is_a_partition and all(map(fits, sizes, listed)):
+    for listed in _stated_orders(checkpoint.model, saved.first, units):
+        if len(listed) == len(sizes) and all(map(fits, sizes, listed)):
             return listed
     try:
         return only_pairing(slots, units, fits)
@@ -66,8 +60,20 @@ def _paired(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], units: list[P
         return paired
 
 
+def _stated_orders(model: PlainModel | None, saved: SavedOptimizer, units: list[Placed]) -> Iterator[list[Placed]]:
+    """The units as the saved groups name them, and then as the model's optimizer lists them."""
+    by_key = {placed.unit.key: placed for placed in units}
+    yield [by_key[key] for key in map(names.unwrapped, saved.listed_names or ()) if key in by_key]
+    if model is not None and model.groups is not None:
+        groups = [_units_of_group(group, units, model.order) for group in model.groups]
+        listed = [placed for group in groups for placed in group]
+        has_saved_sizes = list(map(len, groups)) == [group.size for group in groups_of(saved.plain)]
+        if has_saved_sizes and len(set(map(id, listed))) == len(listed):
+            yield listed
+
+
 def _trained(checkpoint: Checkpoint, units: list[Placed]) -> list[Placed]:
-    """Without the model, only a unit that stayed gathered is known to be frozen."""
+    """The units that were not frozen. Without the model, only a unit that stayed gathered shows that it was."""
     if checkpoint.model is None:
         has_shards = any(placed.held is Held.SHARDED for placed in units)
         return [placed for placed in units if placed.held is not Held.COPIED or not has_shards]
@@ -121,7 +127,7 @@ def in_parameters_order(checkpoint: Checkpoint, units: list[Placed]) -> list[Pla
 def units_of_whole_weights(
     checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], wrappers: list[str]
 ) -> list[Placed] | None:
-    """For optimizer shards beside whole weights, without metadata. Raises `Undecided` if several wrappings fit."""
+    """The units of optimizer shards beside whole weights, without metadata. Raises `Undecided` if several fit."""
     sizes = state_sizes(saved.first)
 
     readings = list(parameters.readings(parameters.candidates(checkpoint)))
@@ -145,7 +151,7 @@ def units_of_whole_weights(
 
 
 def _unit_lists(found: list[parameters.Candidate], wrappers: list[str]) -> Iterator[list[Placed]]:
-    """Each wrapper flattened or not. Among very many, all but the first are taken to be alike."""
+    """The units for each choice of flattened wrappers. Among very many, all but the first are taken to be alike."""
     by_wrapper = wrapping.by_wrapper(found, wrappers)
     owned = {path: [c.member for c in parameters.once_each(own)] for path, own in by_wrapper.items() if own}
     wrapped = {candidate.member.name for own in by_wrapper.values() for candidate in own}

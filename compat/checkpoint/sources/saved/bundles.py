@@ -1,15 +1,11 @@
 """One file with lists of every rank's shards, as a script gathers them for `consolidate_shard_weights`."""
 
-import re
-
+from compat.checkpoint import assumptions
 from compat.checkpoint.containers.trees import member_at, with_value
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved import keys
 from compat.checkpoint.sources.saved.envelope import Envelope, LayoutCache, search_tree
 from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted
-
-# A list under another name may hold several models of one rank.
-_LIST_OF_RANKS = re.compile(r"shard|rank|local|gather|^\.$", re.I)
 
 
 def ranks_in(envelope: Envelope) -> Ranked[Envelope] | None:
@@ -18,7 +14,7 @@ def ranks_in(envelope: Envelope) -> Ranked[Envelope] | None:
     count = len(models)
     lists = {_list_above(path, envelope, count) for path in models}
     weights_at = lists.pop() if count > 1 and len(lists) == 1 else None
-    if weights_at is None or not _LIST_OF_RANKS.search(dotted(weights_at)):
+    if weights_at is None or not assumptions.LIST_OF_RANKS.search(dotted(weights_at)):
         return None
     others = (_list_above(path, envelope, count) for path in (*envelope.layouts, *envelope.optimizers))
     ranks, layouts = [], LayoutCache()
@@ -27,7 +23,7 @@ def ranks_in(envelope: Envelope) -> Ranked[Envelope] | None:
         tree = envelope.tree
         for path in paths:
             tree = with_value(tree, path, member_at(tree, (*path, rank)))
-        own = Envelope(envelope.path, envelope.format, tree, storages=[] if rank else envelope.storages)
+        own = Envelope(envelope.path, envelope.container, tree, storages=[] if rank else envelope.storages)
         ranks.append(search_tree(own, layouts))
     return Ranked(ranks, [envelope.path] * count, list(range(count)), is_numbered=True)
 

@@ -1,12 +1,11 @@
 """Find weights, optimizer state and shard metadata in whatever a script saved around them."""
 
-import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from compat.checkpoint import frameworks
+from compat.checkpoint import assumptions, frameworks
 from compat.checkpoint.containers.any_file import Container
+from compat.checkpoint.containers.kinds import ContainerKind
 from compat.checkpoint.containers.objects import Foreign, as_dict
 from compat.checkpoint.errors import CheckpointError, UnsupportedError, blaming
 from compat.checkpoint.frameworks.other_systems import refuse_other_systems
@@ -14,14 +13,10 @@ from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, parse_metadata
 from compat.checkpoint.sources.saved.plain_data import KeyPath
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, is_optimizer, saved_optimizer
+from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.tensors.storage import Storage
 
-_NOT_A_MODEL = re.compile(r"criteri|^loss|scaler|schedul|(^|_)rng|random|callback|metric|^loops$|hyper_param", re.I)
-_PROGRESS = re.compile(r"(^|_)(steps?|iters?|iterations?|updates?|epochs?|phase_idx)(_|$)|^it$", re.I)
-_PER_RANK = re.compile(r"(^|_)(in|per|local|rank|time)(_|$)|loader|sampler|iterator|data", re.I)
-_NO_WEIGHT = re.compile(r"(^|_)(loss|best|acc|accuracy|rng)(_|$)", re.I)
-_RUN = {"run", "run_id", "run_name", "experiment", "experiment_id", "job_id", "uuid"}
 _LONGEST_SEARCHED_LIST = 10_000
 
 
@@ -37,13 +32,17 @@ class Weights:
     is_native: bool = False  # in one of the output formats, and so not guessed to be a shard
     per_rank: frozenset[str] = frozenset()  # the keys that came from a file of one rank's experts
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
 
 @dataclass
 class Envelope:
     """One file's content, by the path of keys that leads to each structure."""
 
-    path: Path
-    format: str
+    path: Location
+    container: ContainerKind
     tree: Any
     framework: frameworks.Framework | None = None
     weights: dict[KeyPath, Weights] = field(default_factory=dict)
@@ -54,7 +53,10 @@ class Envelope:
     recorded_rank: int | None = None
     loose: dict[KeyPath, LazyTensor] = field(default_factory=dict)  # tensors outside the structures
     storages: list[Storage] = field(default_factory=list)
-    joined: list[Path] = field(default_factory=list)  # other files whose content is part of this one
+    members: list[Location] = field(default_factory=list)  # the files that it lists, if it is an index
+    joined: list[Location] = field(default_factory=list)  # other files whose content is part of this one
+
+    is_slim: bool = False
 
     @property
     def has_native_keys(self) -> bool:
@@ -69,7 +71,7 @@ class Envelope:
 
     def slim(self, shared: dict[Any, Any]) -> None:
         """Keep what ranks after the first are needed for, and share what is equal: there can be a thousand."""
-        self.tree = None
+        self.tree, self.is_slim = None, True
         for weights in self.weights.values():
             weights.modules, weights.versions = shared.setdefault(weights.modules, weights.modules), {}
 
@@ -95,14 +97,16 @@ def open_envelope(container: Container, layouts: LayoutCache) -> Envelope:
         top = as_dict(container.tree)
         framework = frameworks.recognise(top) if top else None
         tree = framework.prepare(top, path) if framework and top else container.tree
-    return search_tree(Envelope(path, container.format, tree, framework, storages=container.file.storages), layouts)
+    members = [member.path for member in container.members]
+    envelope = Envelope(path, container.kind, tree, framework, storages=container.storages, members=members)
+    return search_tree(envelope, layouts)
 
 
 def search_tree(envelope: Envelope, layouts: LayoutCache) -> Envelope:
     with blaming(envelope.path):
         _search(envelope.tree, (), envelope, set(), layouts)
     for weights in envelope.weights.values():
-        weights.is_native = envelope.format in ("dcp", "safetensors") or envelope.has_native_keys
+        weights.is_native = envelope.container.holds_whole_tensors or envelope.has_native_keys
     return envelope
 
 
@@ -127,12 +131,14 @@ def _search(value: Any, path: KeyPath, envelope: Envelope, seen: set[int], layou
 def _note_mark(value: int | str | LazyTensor, path: KeyPath, envelope: Envelope) -> None:
     key = path[-1] if path and len(path) <= 3 and isinstance(path[-1], str) else ""
     is_count = type(value) is int or (isinstance(value, LazyTensor) and value.numel == 1)
-    is_shared = not _NO_WEIGHT.search(key) and not any(_PER_RANK.search(str(part)) for part in path)
-    if is_count and _PROGRESS.search(key) and is_shared:
+    is_shared = not assumptions.NO_WEIGHT.search(key) and not any(
+        assumptions.PER_RANK.search(str(part)) for part in path
+    )
+    if is_count and assumptions.PROGRESS.search(key) and is_shared:
         envelope.counters[path] = value
-    elif key in _RUN and len(path) <= 2:
+    elif key in assumptions.RUN_KEYS and len(path) <= 2:
         envelope.run_marks[path] = value
-    elif path in (("rank",), ("global_rank",)) and isinstance(value, int):
+    elif key in assumptions.RANK_KEYS and len(path) == 1 and isinstance(value, int):
         envelope.recorded_rank = value
 
 
@@ -155,26 +161,39 @@ def _take_structure(items: dict, path: KeyPath, envelope: Envelope, layouts: Lay
 
 
 def _weights(items: dict, path: KeyPath) -> Weights | None:
-    tensors = {key: item for key, item in items.items() if isinstance(key, str) and isinstance(item, LazyTensor)}
-    others = {key: item for key, item in items.items() if isinstance(key, str) and _belongs_to_a_module(key, item)}
-    tensors = {key: tensor for key, tensor in tensors.items() if key not in others}
+    """The state dict that these items are, if they are one."""
+    named = {key: item for key, item in items.items() if isinstance(key, str)}
+    others = {key: item for key, item in named.items() if _belongs_to_a_module(key, item)}
+    tensors = {key: item for key, item in named.items() if isinstance(item, LazyTensor) and key not in others}
     versions = as_dict((getattr(items, "attributes", None) or {}).get("_metadata"))
-    named_so = any(names.is_flat_key(key) or names.leaf(key) in ("weight", "bias") for key in [*tensors, *others])
+    is_named_so = any(map(_is_a_parameters_key, (*tensors, *others)))
     is_pure = len(tensors) + len(others) == len(items)
     if not is_pure:  # a script added its own items to the state dict
         tensors = {key: tensor for key, tensor in tensors.items() if not _is_a_scripts_own(key)}
-    if not (named_so or (tensors and (versions is not None or is_pure))):
+    if not (is_named_so or (tensors and (versions is not None or is_pure))):
         return None
-    if versions is not None and not all(isinstance(module, str) for module in versions):
-        versions = None
-    is_certain = named_so or versions is not None or (bool(path) and path[-1] in ("model", "state_dict", "weights"))
-    is_certain &= path[:1] != ("extra",)  # in our own outputs, that is never the model
-    is_certain &= not any(isinstance(key, str) and _NOT_A_MODEL.search(key) for key in path)
-    return Weights(tensors, others, None if versions is None else tuple(versions), versions or {}, is_certain)
+    return _with_versions(Weights(tensors, others), versions, is_named_so, path)
+
+
+def _with_versions(weights: Weights, versions: dict | None, is_named_so: bool, path: KeyPath) -> Weights:
+    if versions is not None and all(isinstance(module, str) for module in versions):
+        weights.modules, weights.versions = tuple(versions), versions
+    has_signs = is_named_so or weights.modules is not None or (bool(path) and path[-1] in assumptions.MODEL_KEYS)
+    weights.is_certain = has_signs and _may_lead_to_the_model(path)
+    return weights
+
+
+def _is_a_parameters_key(key: str) -> bool:
+    return names.is_flat_key(key) or names.leaf(key) in assumptions.PARAMETER_ENDINGS
+
+
+def _may_lead_to_the_model(path: KeyPath) -> bool:
+    is_in_extra = path[:1] == ("extra",)  # in our own outputs, that is never the model
+    return not is_in_extra and not any(isinstance(key, str) and assumptions.NOT_A_MODEL.search(key) for key in path)
 
 
 def _is_a_scripts_own(key: str) -> bool:
-    return "." not in key and bool(_NO_WEIGHT.search(key) or _PROGRESS.search(key))
+    return "." not in key and bool(assumptions.NO_WEIGHT.search(key) or assumptions.PROGRESS.search(key))
 
 
 def _belongs_to_a_module(key: str, value: object) -> bool:

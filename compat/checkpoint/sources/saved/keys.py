@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from compat.checkpoint import assumptions
 from compat.checkpoint.errors import AmbiguousError, MissingError, listing
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights
@@ -10,7 +11,6 @@ from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted
 from compat.checkpoint.sources.saved.shard_signs import key_of_unit
 
 _MOST_LISTED = 12
-_AVERAGE = re.compile(r"(^|[^a-z])(ema|swa|avg|average|averaged)([^a-z]|$)", re.I)
 
 
 def matching(key: str, paths: Collection[KeyPath]) -> list[KeyPath]:
@@ -34,12 +34,16 @@ def choose_weights(envelope: Envelope, key: str | None) -> KeyPath:
 
 
 def choose_optimizer(envelope: Envelope, key: str | None, weights_at: KeyPath | None) -> KeyPath | None:
-    """`weights_at` is the chosen model, if it is in the same file."""
+    """The optimizer of the chosen model. `weights_at` is that model, if it is in the same file."""
     paths = list(envelope.optimizers)
     if key is not None:
         return _one(matching(key, paths), paths, envelope, "optimizer", "--optimizer-key", key)
     paths = [path for path in paths if not envelope.is_in_native_extra(path)]
-    rivals = [path for path in model_paths(envelope) if path != weights_at and not _AVERAGE.search(dotted(path))]
+    rivals = [
+        path
+        for path in model_paths(envelope)
+        if path != weights_at and not assumptions.AVERAGED_MODEL.search(dotted(path))
+    ]
     is_the_frameworks = envelope.framework is not None and envelope.framework.weights_at == weights_at
     if weights_at is not None and rivals and not is_the_frameworks:
         # What stands with one model in a branch of its own is that model's.
@@ -55,23 +59,36 @@ def choose_optimizer(envelope: Envelope, key: str | None, weights_at: KeyPath | 
     return paths[0] if paths else None
 
 
-def choose_layout(envelope: Envelope, weights: Weights, weights_at: KeyPath | None) -> KeyPath | None:
+def choose_layout(envelope: Envelope, weights: Weights, weights_at: KeyPath) -> KeyPath | None:
     """The metadata that describes these keys. Two models can have the same keys, so place and name decide next."""
     paths = [path for path, layout in envelope.layouts.items() if _describes(layout, weights)]
     if not paths and len(envelope.layouts) == 1 and len(model_paths(envelope)) <= 1:
         return next(iter(envelope.layouts))
-    rivals = [path for path in model_paths(envelope) if path != weights_at and not _AVERAGE.search(dotted(path))]
-    if weights_at is not None and weights_at in envelope.weights and not _AVERAGE.search(dotted(weights_at)):
-        paths = [p for p in paths if all(_closeness(p, weights_at) >= _closeness(p, rival) for rival in rivals)]
-    for closeness in (_shared_depth, _shared_words) if weights_at is not None else ():
-        scores = [closeness(path, weights_at or ()) for path in paths]
-        paths = [path for path, score in zip(paths, scores, strict=True) if score == max(scores)]
+    paths = _closest(paths, weights_at, envelope)
     if _differ(envelope, paths):
         paths = [path for path in paths if _sizes_fit(envelope.layouts[path], weights)] or paths
     if _differ(envelope, paths):
         cause = f"holds several sets of shard metadata that fit these weights: {listing(map(dotted, paths))}"
         raise AmbiguousError(cause, file=envelope.path, advice="Pass --model, which then decides.")
     return paths[0] if paths else None
+
+
+def _closest(paths: list[KeyPath], weights_at: KeyPath, envelope: Envelope) -> list[KeyPath]:
+    """The paths that are closest to the weights, and no closer to another model."""
+    if weights_at in envelope.weights and not _is_average(weights_at):
+        for rival in _rivals(envelope, weights_at):
+            paths = [path for path in paths if _closeness(path, weights_at) >= _closeness(path, rival)]
+    best = max((_closeness(path, weights_at) for path in paths), default=None)
+    return [path for path in paths if _closeness(path, weights_at) == best]
+
+
+def _rivals(envelope: Envelope, weights_at: KeyPath | None) -> list[KeyPath]:
+    """The file's other models. An average of the weights has no optimizer or metadata of its own."""
+    return [path for path in model_paths(envelope) if path != weights_at and not _is_average(path)]
+
+
+def _is_average(path: KeyPath) -> bool:
+    return bool(assumptions.AVERAGED_MODEL.search(dotted(path)))
 
 
 def _differ(envelope: Envelope, paths: list[KeyPath]) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from compat.checkpoint.advice import WEIGHTS_ONLY
 from compat.checkpoint.containers.objects import as_dict
-from compat.checkpoint.contents import Findings, Group, OptimizerState
+from compat.checkpoint.contents import Findings, Group, OptimizerState, step_of
 from compat.checkpoint.errors import DamagedError, UnsupportedError
 from compat.checkpoint.layouts import oss
 from compat.checkpoint.layouts.optimizer import Entry, entries, parameter_ids, settings
@@ -35,7 +35,7 @@ class SavedOptimizer:
 
     @property
     def plain_surplus(self) -> dict[str, Any]:
-        """Without what only FSDP's gathering needs."""
+        """The surplus, without what only FSDP's gathering needs."""
         return {key: value for key, value in self.surplus.items() if key != "uncollected_local_ids"}
 
     @property
@@ -107,15 +107,8 @@ def groups_of(saved: dict[str, Any]) -> list[Group]:
     return [Group(settings(group), len(group["params"])) for group in saved["param_groups"]]
 
 
-def step_of(entry: Entry) -> float | None:
-    step = entry.get("step")
-    if isinstance(step, LazyTensor):
-        return step.item() if step.numel == 1 else None
-    return step if isinstance(step, int | float) else None
-
-
 def as_torch_wants(optimizer: OptimizerState, findings: Findings) -> None:
-    """`step` as a float32 tensor, and no value shared by two parameters, which would be stepped twice."""
+    """Make `step` a float32 tensor, and let no two parameters share a value, which would be stepped twice."""
     for position, entry in enumerate(optimizer.entries):
         entry = _own_copy(entry)
         step = entry.get("step")

@@ -4,21 +4,19 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+from compat.checkpoint import assumptions
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.sources.saved.envelope import Weights
 
-_PREFIXES = ("module", "_module", "_orig_mod")  # of ShardedDataParallel, DistributedDataParallel and torch.compile
-_BUFFER_NAMES = {"running_mean", "running_var", "num_batches_tracked", "inv_freq", "_float_tensor", "version"}
-
 
 def is_known_buffer(name: str) -> bool:
-    return names.leaf(name) in _BUFFER_NAMES
+    return names.leaf(name) in assumptions.BUFFER_NAMES
 
 
 def is_conventional_parameter(name: str) -> bool:
-    return names.leaf(name).endswith(("weight", "bias"))
+    return names.leaf(name).endswith(assumptions.PARAMETER_ENDINGS)
 
 
 def has_flat_keys(weights: Weights) -> bool:
@@ -38,7 +36,9 @@ def module_order(weights: Weights) -> list[str] | None:
 def without_wrappers(weights: Weights, model: PlainModel | None) -> Weights:
     """The keys as the unwrapped model has them."""
     weights = _renamed(weights, "")
-    while prefix := next((prefix for prefix in _PREFIXES if _is_wrapper_prefix(prefix, weights, model)), None):
+    while prefix := next(
+        (prefix for prefix in assumptions.WRAPPER_PREFIXES if _is_wrapper_prefix(prefix, weights, model)), None
+    ):
         weights = _renamed(weights, prefix)
     if model is not None and any(".module." in key for key in weights.tensors):
         # `checkpoint_wrapper` of 0.3.0 inserts `module`. Only the model tells that from a real child.
@@ -98,17 +98,25 @@ def is_local(weights: Weights, layout: Layout | None, model: PlainModel | None) 
         return True
     if layout is not None and layout.units:
         return not is_whole_under(weights, layout)
-    shapes = {name: tensor.shape for name, tensor in weights.tensors.items()}
-    if model is not None and any(name in model.parameters for name in shapes):
-        cut = [(shapes[name], p.shape) for name, p in model.parameters.items() if shapes.get(name, p.shape) != p.shape]
-        return any(len(saved) == 1 and len(whole) != 1 for saved, whole in cut) or (bool(cut) and _is_all_1d(weights))
-    if weights.is_native:
-        return False
-    if _has_cut_wrapper(weights) or (_has_cut_layer(weights) and not _is_recorded_as_whole(weights)):
+    if model is not None and not model.parameters.keys().isdisjoint(weights.tensors):
+        return _is_cut_from(weights, model)
+    return not weights.is_native and _looks_local(weights)
+
+
+def _is_cut_from(weights: Weights, model: PlainModel) -> bool:
+    held = weights.shapes
+    cut = [(held[name], shape) for name, shape in model.shapes.items() if held.get(name, shape) != shape]
+    return any(len(saved) == 1 and len(whole) != 1 for saved, whole in cut) or (bool(cut) and _is_all_1d(weights))
+
+
+def _looks_local(weights: Weights) -> bool:
+    if _has_cut_wrapper(weights):
         return True
+    if _is_recorded_as_whole(weights):
+        return False
     # A whole state dict has `_fsdp_wrapped_module` in its `_metadata`, and so has a local one up to 0.3.8.
-    may_be_local = weights.modules is None or (bool(wrapper_paths(weights)) and not _is_recorded_as_whole(weights))
-    return may_be_local and _is_all_1d(weights)
+    may_be_local = weights.modules is None or bool(wrapper_paths(weights))
+    return _has_cut_layer(weights) or (may_be_local and _is_all_1d(weights))
 
 
 def _is_recorded_as_whole(weights: Weights) -> bool:

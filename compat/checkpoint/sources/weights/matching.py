@@ -1,5 +1,6 @@
 """Pair optimizer ids with parameters where only sizes and order are known. A pairing counts if it is the only one."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -23,46 +24,65 @@ def only_pairing(
 
     `required` are the positions of the items that must be used.
     """
-    slots = [slot for group in groups for slot in group]
-    windows = [window for group in groups for window in _windows(group, items, fits)]
-    if len(windows) < len(slots) or not len(required) <= len(slots) <= len(items):
-        return None
-    starts_group = [position == 0 for group in groups for position in range(len(group))]
-    required = set(required)
-    chosen: list[int] = []
-    used: set[int] = set()
+    search = _Search(groups, items, fits, set(required))
+    found = list(itertools.islice(search.pairings(), 2))
+    if len(found) > 1:
+        raise Undecided
+    return [items[position] for position in found[0]] if found else None
 
-    def choices() -> Iterator[int]:
-        slot = len(chosen)
-        after = -1 if starts_group[slot] else chosen[-1]
-        for position in range(
-            after + 1 if len(groups) == 1 else max(after + 1, windows[slot][0]), windows[slot][1] + 1
-        ):
-            if position not in used and fits(slots[slot], items[position]):
-                yield position
-            if len(groups) == 1 and position in required:
+
+class _Search:
+    """A depth-first search that fills the slots from the first on. It keeps its own stack, since slots are many."""
+
+    def __init__(
+        self,
+        groups: Sequence[Sequence[Any]],
+        items: Sequence[Any],
+        fits: Callable[[Any, Any], bool],
+        required: set[int],
+    ) -> None:
+        self._items, self._fits, self._required, self._is_one_group = items, fits, required, len(groups) == 1
+        self._slots = [slot for group in groups for slot in group]
+        self._windows = [window for group in groups for window in _windows(group, items, fits)]
+        self._starts_group = [position == 0 for group in groups for position in range(len(group))]
+        self._chosen: list[int] = []
+        self._used: set[int] = set()
+
+    def pairings(self) -> Iterator[list[int]]:
+        """The position of each slot's item, for every pairing that fits."""
+        slots, chosen = self._slots, self._chosen
+        if len(self._windows) < len(slots) or not len(self._required) <= len(slots) <= len(self._items):
+            return
+        if not slots:
+            yield []
+            return
+        pending = [self._choices()]
+        for _ in range(SEARCH_STEPS + 2 * len(slots)):
+            if not pending:
                 return
+            if len(chosen) == len(pending):
+                self._used.remove(chosen.pop())
+            position = next(pending[-1], None)
+            if position is None:
+                pending.pop()
+                continue
+            chosen.append(position)
+            self._used.add(position)
+            if len(chosen) < len(slots):
+                pending.append(self._choices())
+            elif self._required <= self._used:
+                yield chosen[:]
+        raise Undecided
 
-    found: list[list[int]] = [] if slots else [[]]
-    pending = [choices()] if slots else []
-    for _ in range(SEARCH_STEPS + 2 * len(slots)):
-        if len(found) > 1:
-            break
-        if not pending:
-            return [items[position] for position in found[0]] if found else None
-        if len(chosen) == len(pending):
-            used.remove(chosen.pop())
-        position = next(pending[-1], None)
-        if position is None:
-            pending.pop()
-            continue
-        chosen.append(position)
-        used.add(position)
-        if len(chosen) < len(slots):
-            pending.append(choices())
-        elif required <= used:
-            found.append(chosen[:])
-    raise Undecided
+    def _choices(self) -> Iterator[int]:
+        slot = len(self._chosen)
+        earliest, latest = self._windows[slot]
+        after = -1 if self._starts_group[slot] else self._chosen[-1]
+        for position in range(after + 1 if self._is_one_group else max(after + 1, earliest), latest + 1):
+            if position not in self._used and self._fits(self._slots[slot], self._items[position]):
+                yield position
+            if self._is_one_group and position in self._required:
+                return  # no later slot could take it
 
 
 def _windows(group: Sequence[Any], items: Sequence[Any], fits: Callable[[Any, Any], bool]) -> list[tuple[int, int]]:

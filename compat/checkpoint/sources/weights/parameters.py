@@ -22,7 +22,7 @@ class Candidate(NamedTuple):
 
 
 def candidates(checkpoint: Checkpoint) -> list[Candidate]:
-    """In the model's order, with every tied name."""
+    """The tensors that may be parameters, in the model's order and under every tied name."""
     if checkpoint.model is not None:
         known = checkpoint.model.parameters.items()
         if all(name in checkpoint.weights for name, _ in known):
@@ -52,7 +52,7 @@ def _repeats(tensors: Mapping[str, LazyTensor]) -> list[str]:
 
 
 def once_each(found: Sequence[Candidate]) -> list[Candidate]:
-    """Without the later names of a tie."""
+    """The candidates without the later names of a tie."""
     first: dict[str, Candidate] = {}
     for candidate in found:
         first.setdefault(candidate.owner, candidate)

@@ -1,67 +1,79 @@
-"""Weights that need no joining: one file, or a copy on every rank."""
+"""The scheme of weights that need no joining: one file, or a copy on every rank."""
 
-from pathlib import Path
-
-from compat.checkpoint import copies
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint import assumptions, copies
+from compat.checkpoint.contents import Checkpoint, WeightsForm
 from compat.checkpoint.errors import CheckpointError, MismatchError
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout
-from compat.checkpoint.ranked import Ranked
-from compat.checkpoint.sources.saved.envelope import Weights
+from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter, is_known_buffer, wrapper_paths
+from compat.checkpoint.sources.weights.scheme import Joined, RankWeights, Scheme
+from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import view_of
+from compat.checkpoint.tensors.lazy import LazyTensor
 
-_DRIFT = 0.01  # replicas that all-reduce their gradients stay far closer
 
-
-def take_whole(checkpoint: Checkpoint, ranks: Ranked[Weights], layout: Layout | None, keep_experts: bool) -> None:
+def _join(checkpoint: Checkpoint, saved: RankWeights) -> Joined:
+    ranks, layout = saved.ranks, saved.layout
     tensors = ranks.map(lambda weights: weights.tensors)
-    known = {*(layout.buffer_names if layout else ()), *(checkpoint.model.buffers if checkpoint.model else ())}
-    checkpoint.buffers = {
-        name for name, t in tensors.first.items() if name in known or is_known_buffer(name) or "int" in t.dtype.name
-    }
     wrappers = wrapper_paths(ranks.first)
-    unequal = [
-        n for n in tensors.first if keep_experts and n not in checkpoint.buffers and copies.is_unequal(tensors, n)
-    ]
-    experts = {_holder(name, wrappers) for name in unequal}
+    checkpoint.buffers = _known_buffers(tensors.first, layout, checkpoint.model)
+    experts = _expert_modules(tensors, checkpoint.buffers, set(wrappers)) if saved.keep_experts else {}
     owners: dict[object, str] = {}
     for name, tensor in tensors.first.items():
-        path = _holder(name, wrappers)
-        if path in experts:
-            own = zip(ranks.numbers, tensors.values, strict=True)
-            checkpoint.weights |= {copies.expert_name(name, path, number): rank[name] for number, rank in own}
+        if name in experts:
+            for number, rank in zip(ranks.numbers, tensors.values, strict=True):
+                checkpoint.weights[copies.expert_name(name, experts[name], number)] = rank[name]
             continue
         owner = owners.setdefault(view_of(tensor), name)
         checkpoint.weights[name] = tensors.first[owner]
         if owner != name:
             checkpoint.ties[name] = owner
-
-    shared = [name for name in tensors.first if name in checkpoint.weights]
-    buffers = {name for name in shared if name in checkpoint.buffers or not tensors.first[name].dtype.is_floating_point}
     is_gathered = bool(wrappers or ranks.first.per_rank)  # then equal to the bit, except for experts
-    if checkpoint.model is None and layout is None and not is_gathered:
-        # Where the weights are replicas, whatever else differs is a buffer.
-        weights = [name for name in shared if is_conventional_parameter(name)]
-        buffers |= set(shared).difference(weights) if weights else set()
+    _compare_copies(checkpoint, tensors, is_gathered, knows_buffers=checkpoint.model is not None or layout is not None)
+    return Joined(WeightsForm.GATHERED if wrappers or layout is not None else WeightsForm.WHOLE)
+
+
+def _known_buffers(tensors: dict[str, LazyTensor], layout: Layout | None, model: PlainModel | None) -> set[str]:
+    listed = {*(layout.buffer_names if layout else ()), *(model.buffers if model else ())}
+    return {name for name, own in tensors.items() if name in listed or is_known_buffer(name) or "int" in own.dtype.name}
+
+
+def _expert_modules(tensors: copies.Copies, buffers: set[str], wrappers: set[str]) -> dict[str, str]:
+    """The module of each tensor that belongs to an expert, which shows itself by weights that differ between ranks."""
+    holders = {name: _holder(name, wrappers) for name in tensors.first}
+    experts = {holders[name] for name in holders if name not in buffers and copies.is_unequal(tensors, name)}
+    return {name: holder for name, holder in holders.items() if holder in experts}
+
+
+def _compare_copies(checkpoint: Checkpoint, tensors: copies.Copies, is_gathered: bool, knows_buffers: bool) -> None:
+    shared = [name for name in tensors.first if name in checkpoint.weights]
+    weights = [
+        name for name in shared if name not in checkpoint.buffers and tensors.first[name].dtype.is_floating_point
+    ]
+    if not knows_buffers and not is_gathered and any(map(is_conventional_parameter, shared)):
+        weights = list(filter(is_conventional_parameter, weights))  # among replicas, whatever else differs is a buffer
+    buffers = set(shared).difference(weights)
     copies.compare_buffers(tensors, [name for name in shared if name in buffers], checkpoint.findings)
-    drift, refusal = (0.0, copies.expert_refusal) if is_gathered else (_DRIFT, _not_replicas)
-    copies.compare_weights(
-        tensors, [name for name in shared if name not in buffers], checkpoint.findings, drift, refusal
-    )
+    drift, refusal = (0.0, copies.expert_refusal) if is_gathered else (assumptions.REPLICA_DRIFT, _not_replicas)
+    copies.compare_weights(tensors, weights, checkpoint.findings, drift, refusal)
 
 
-def _holder(name: str, wrappers: list[str]) -> str:
+def _holder(name: str, wrappers: set[str]) -> str:
     """The inner wrapper that owns a tensor, or else its module."""
-    around = (path for path in wrappers if path and names.is_within(name, path))
-    return max(around, key=len, default=names.parent(name) or name)
+    path = name
+    while path and path not in wrappers:
+        path = names.parent(path)
+    return path or names.parent(name) or name
 
 
-def _not_replicas(name: str, file: Path, first: Path) -> CheckpointError:
+def _not_replicas(name: str, file: Location, first: Location) -> CheckpointError:
     return MismatchError(
         f"{name} differs from its copy in {first}, so the files are not replicas of one model",
         file=file,
         advice="For tensor-parallel parts pass --tensor-parallel, for experts --keep-experts, and for FSDP shards "
         "without metadata --model. Otherwise use the files of one save.",
     )
+
+
+SCHEME = Scheme(recognise=lambda *_: True, needs_other_ranks=lambda *_: False, needs_every_rank=False, join=_join)

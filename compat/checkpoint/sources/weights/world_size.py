@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import MismatchError, listing
+from compat.checkpoint.joining import misplaced_rank
 from compat.checkpoint.layouts.fsdp import Unit, shard_padding, shard_size, world_sizes
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.tensors.compare import blocks, holds_no_numbers
@@ -46,12 +47,14 @@ def require_recorded_padding(recorded: Ranked[dict[str, Unit]], sharded: Sequenc
         return True
     if all(units == recorded.first for units in recorded.values):
         return False
-    for rank, (file, units) in enumerate(zip(recorded.files, recorded.values, strict=True)):
-        for unit in sharded:
+    for unit in sharded:
+        paddings = [units[unit.key].padding for units in recorded.values]
+        if (rank := misplaced_rank(unit, paddings)) is not None:
+            cause = f"is not rank {rank} of {count}: it pads {unit.key} with {paddings[rank]} elements"
             expected = shard_padding(unit.numel, count, rank)
-            if units[unit.key].padding != expected:
-                cause = f"is not rank {rank} of {count}: it pads {unit.key} with {units[unit.key].padding} elements"
-                raise MismatchError(f"{cause}, and that rank with {expected}", file=file, advice=_RANK_ORDER)
+            raise MismatchError(
+                f"{cause}, and that rank with {expected}", file=recorded.files[rank], advice=_RANK_ORDER
+            )
     return True
 
 

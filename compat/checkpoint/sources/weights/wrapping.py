@@ -85,7 +85,8 @@ def _flat_groups(
     if len(sizes) ** len(members) <= SEARCH_STEPS:
         for choice in itertools.product(range(len(sizes)), repeat=len(members)):
             shares = [[m for m, own in zip(members, choice, strict=True) if own == n] for n in range(len(sizes))]
-            fitting += [shares] if fit(shares) else []
+            if fit(shares):
+                fitting.append(shares)
     if len(fitting) != 1:
         raise AmbiguousError(
             f"nothing says which parameters are in which of {listing(keys)}",
@@ -98,12 +99,7 @@ def possible_wrappings(
     members: Sequence[Member], signs: Sequence[Sign], fits: Callable[[Sign, list[Member]], bool], root: bool = True
 ) -> Iterator[list[list[Member]]]:
     """The ways to wrap modules so that all parameters are owned, and wrapper k fits `signs[k]`. Parents come first."""
-    extents: dict[str, tuple[int, int]] = {}
-    for position, member in enumerate(members):
-        parts = member.name.split(".")
-        for module in (".".join(parts[:depth]) for depth in range(not root, len(parts))):
-            extents[module] = (extents.get(module, (position,))[0], position + 1)
-    modules = sorted(set(extents.values()), key=lambda extent: (extent[0], -extent[1]))
+    modules = _module_extents(members, root)
     # Repeated layers make the search exponential, unless it knows how many of them it still needs.
     whole = {
         s: [i for i, (start, stop) in enumerate(modules) if fits(s, list(members[start:stop]))] for s in set(signs)
@@ -128,8 +124,18 @@ def possible_wrappings(
     return search(len(signs), len(modules), frozenset(range(len(members))))
 
 
+def _module_extents(members: Sequence[Member], root: bool) -> list[tuple[int, int]]:
+    """The start and stop of each module's parameters, parents first."""
+    extents: dict[str, tuple[int, int]] = {}
+    for position, member in enumerate(members):
+        parts = member.name.split(".")
+        for module in (".".join(parts[:depth]) for depth in range(0 if root else 1, len(parts))):
+            extents[module] = (extents.get(module, (position,))[0], position + 1)
+    return sorted(set(extents.values()), key=lambda extent: (extent[0], -extent[1]))
+
+
 def only(possibilities: Iterable[T], key: Callable[[T], object] = lambda own: own) -> T | None:
-    """Raises `Undecided` if they are not all the same."""
+    """The one possibility, if there is any. Raises `Undecided` if they are not all the same."""
     found = None
     for possibility in possibilities:
         if found is not None and key(possibility) != key(found):

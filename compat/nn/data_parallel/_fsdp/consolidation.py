@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from compat.checkpoint.errors import listing
-from compat.checkpoint.layouts.fsdp import Unit, parse_metadata, shard_padding, shard_size
-from compat.checkpoint.layouts.names import EXTRA_STATE, is_flat_key
+from compat.checkpoint.joining import Held, Placed, misplaced_rank
+from compat.checkpoint.layouts.fsdp import Layout, Unit, parse_metadata, shard_size
+from compat.checkpoint.layouts.names import EXTRA_STATE
+from compat.checkpoint.tensors.lazy import InMemory
 from compat.nn.data_parallel._fsdp.errors import DoesNotFitError, MissingKeyError
 
 State = Mapping[str, Any]
@@ -17,63 +19,71 @@ State = Mapping[str, Any]
 def consolidate(states: Sequence[State], metadata: Sequence[State], *, buffers: bool, strict: bool) -> dict[str, Any]:
     if not states or len(states) != len(metadata):
         raise ValueError("consolidate_shard_weights needs one state dict and one metadata dict for each rank")
-    layouts = [parse_metadata(entry, state) for entry, state in zip(metadata, states, strict=True)]
+    layouts = list(map(parse_metadata, metadata, states))
     layout = layouts[0]
-    if any(
-        [(u.key, u.members) for u in other.units] != [(u.key, u.members) for u in layout.units] for other in layouts
-    ):
+    if any(other.members_by_key != layout.members_by_key for other in layouts):
         raise DoesNotFitError("the ranks' metadata describe different models", advice="Pass the files of one run.")
+    whole = _parameters(states, layouts, strict)
+    saved_buffers = [name for name in layout.buffer_names if name in states[0]]  # some are not persistent
+    if buffers:
+        whole.update({name: states[0][name] for name in saved_buffers})
+    _add_other_keys(whole, states, layout, saved_buffers)
+    return whole
 
-    experts = {unit.key for wrapper in layout.wrappers if wrapper.expert for unit in wrapper.units}
+
+def _parameters(states: Sequence[State], layouts: list[Layout], strict: bool) -> dict[str, Any]:
+    wrappers = layouts[0].wrappers
+    experts = {unit.key for wrapper in wrappers if wrapper.expert for unit in wrapper.units}
     whole: dict[str, Any] = {}
-    for copies in zip(*(other.units for other in layouts), strict=True):
+    for copies in zip(*(layout.units for layout in layouts), strict=True):
         unit = copies[0]
         absent = [rank for rank, state in enumerate(states) if unit.key not in state]
         if absent and (strict or len(absent) < len(states)):
             raise MissingKeyError(f"{unit.key} is missing from the state dict of rank {listing(absent)}")
         if not absent:
-            shards = [state[unit.key].reshape(-1) for state in states]
-            flat = _join(copies, shards, is_expert=unit.key in experts, strict=strict)
-            whole.update({member.name: flat[start:stop].view(member.shape) for member, start, stop in unit.spans()})
-    whole.update({alias: whole[owner] for w in layout.wrappers for owner, alias in w.ties if owner in whole})
+            shards = [state[unit.key] for state in states]
+            placed = Placed(unit, _how_held(copies, shards, is_expert=unit.key in experts, strict=strict))
+            members = placed.unflatten(list(map(InMemory.of_tensor, shards)), list(range(len(shards))))
+            whole.update({name: member.read().to(shards[0].device) for name, member in members.items()})
+    return whole | {alias: whole[owner] for wrapper in wrappers for owner, alias in wrapper.ties if owner in whole}
 
-    saved_buffers = [name for name in layout.buffer_names if name in states[0]]  # some are not persistent
-    originals = [unit.key for unit in layout.units if not is_flat_key(unit.key) and unit.key in whole]
-    known = {*(unit.key for unit in layout.units), *saved_buffers}
-    if buffers:
-        whole.update({name: states[0][name] for name in saved_buffers})
+
+def _add_other_keys(whole: dict[str, Any], states: Sequence[State], layout: Layout, buffers: list[str]) -> None:
+    """The metadata omits ties of unflattened parameters, second names of buffers, and modules' extra state."""
+    shapes = {unit.key: whole[unit.key].shape for unit in layout.units if unit.key in whole}
+    shapes |= {name: states[0][name].shape for name in buffers}
+    known = {*(unit.key for unit in layout.units), *buffers}
     for key in [key for key in states[0] if key not in known]:
-        # The metadata omits ties of unflattened parameters, and second names of buffers.
-        twins = [name for name in (*originals, *saved_buffers) if _same_on_all_ranks(states, key, name)]
-        shapes = {whole[name].shape if name in originals else states[0][name].shape for name in twins}
-        if len(shapes) == 1:
+        twins = [name for name in shapes if _same_on_all_ranks(states, key, name)]
+        if len({shapes[name] for name in twins}) == 1:
             if twins[0] in whole:
                 whole[key] = whole[twins[0]]
         elif key.endswith(EXTRA_STATE):
             whole[key] = states[0][key]
         else:
-            warnings.warn(f"{key} is left out, because the shard metadata does not describe it", stacklevel=3)
-    return whole
+            warnings.warn(f"{key} is left out, because the shard metadata does not describe it", stacklevel=4)
 
 
-def _join(copies: Sequence[Unit], shards: list[torch.Tensor], *, is_expert: bool, strict: bool) -> torch.Tensor:
+def _how_held(copies: Sequence[Unit], shards: list[torch.Tensor], *, is_expert: bool, strict: bool) -> Held:
     unit, world_size = copies[0], len(shards)
-    size = shard_size(unit.numel, world_size)
-    paddings = [shard_padding(unit.numel, world_size, rank) for rank in range(world_size)]
-    if all(shard.numel() == size for shard in shards) and [copy.padding for copy in copies] == paddings:
-        return torch.cat(shards)[: unit.numel]
-    if any(shard.numel() != unit.numel for shard in shards):
+    if len({shard.dtype for shard in shards}) > 1:
+        raise DoesNotFitError(f"the shards of {unit.key} have different dtypes", advice="Pass the files of one run.")
+    sizes = {shard.numel() for shard in shards}
+    is_in_order = misplaced_rank(unit, [copy.padding for copy in copies]) is None
+    if is_in_order and sizes == {shard_size(unit.numel, world_size)}:
+        return Held.SHARDED
+    if sizes != {unit.numel}:
         raise DoesNotFitError(
             f"the shards of {unit.key} are not those of ranks 0 to {world_size - 1} of a run on {world_size} ranks",
             advice="Pass the state dict and the metadata of every rank, in rank order.",
         )
     # Whole on every rank: an expert, or a frozen unit that fairscale saved while it was gathered.
-    if not all(torch.equal(shards[0], shard) for shard in shards):
+    if not all(torch.equal(shards[0].reshape(-1), shard.reshape(-1)) for shard in shards):
         cause = f"{unit.key} is {'an expert' if is_expert else 'whole'}, with other values on each rank"
         if strict:
             raise DoesNotFitError(cause, advice="One state dict cannot hold them all. strict=False keeps rank 0's.")
-        warnings.warn(f"{cause}. Only rank 0's are kept.", stacklevel=4)
-    return shards[0].clone()
+        warnings.warn(f"{cause}. Only rank 0's are kept.", stacklevel=5)
+    return Held.COPIED
 
 
 def _same_on_all_ranks(states: Sequence[State], key: str, other: str) -> bool:

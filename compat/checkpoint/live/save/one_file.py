@@ -1,0 +1,49 @@
+"""Write `pt` or safetensors. The other ranks leave their chunks in the stage, and the first one joins them."""
+
+import itertools
+from collections.abc import Sequence
+
+from compat.checkpoint.errors import writing_to
+from compat.checkpoint.live.save.merging import Chunk
+from compat.checkpoint.outputs import writer
+from compat.checkpoint.outputs.plan import Extent, OutputPlan, PlannedFile
+from compat.checkpoint.ranks.team import Team
+from compat.checkpoint.ranks.writing import write_plan
+from compat.checkpoint.stores.store import Stage
+from compat.checkpoint.tensors.lazy import Stored
+from compat.checkpoint.tensors.storage import SourceFile, Storage
+
+
+class OneFile:
+    def __init__(self, plan: OutputPlan, chunks: Sequence[Chunk], team: Team) -> None:
+        self._plan, self._team = plan, team
+        self._by_writer: list[list[Chunk]] = [[] for _ in range(team.size)]
+        for chunk in chunks:
+            self._by_writer[chunk.writer].append(chunk)
+
+    def write(self, stage: Stage) -> None:
+        team = self._team
+
+        @writing_to(stage.destination)
+        def hand_over() -> list[int]:
+            return [] if team.is_first else writer.write_files([self._file_of(team.index)], stage)[0]
+
+        def join() -> None:
+            others = (self._find_chunks(index, stage, checksums[index]) for index in range(1, team.size))
+            write_plan(self._plan, stage, Team(), [storage for own in others for storage in own])
+
+        checksums = team.gather(hand_over)
+        team.on_first(join)
+
+    def _file_of(self, index: int) -> PlannedFile:
+        """One rank's chunks, end to end."""
+        chunks = self._by_writer[index]
+        *offsets, size = itertools.accumulate((chunk.nbytes for chunk in chunks), initial=0)
+        return PlannedFile(f"chunks-{index}", size, list(map(Extent, chunks, offsets)), lambda checksums: [])
+
+    def _find_chunks(self, index: int, stage: Stage, checksums: Sequence[int]) -> list[Storage]:
+        planned = self._file_of(index)
+        file = SourceFile(stage.folder / planned.name)
+        for chunk, extent, checksum in zip(self._by_writer[index], planned.extents, checksums, strict=True):
+            chunk.values = Stored(Storage(file, extent.offset, chunk.nbytes, checksum), chunk.dtype, chunk.shape)
+        return file.storages

@@ -1,0 +1,52 @@
+"""Write a dcp folder, each rank its own chunks into a file of its own."""
+
+import itertools
+from collections.abc import Iterator
+
+from compat.checkpoint.containers.dcp_folder import METADATA_NAME, nested
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import writing_to
+from compat.checkpoint.live.save.merging import Chunk
+from compat.checkpoint.outputs import dcp, readback, writer
+from compat.checkpoint.outputs.dcp_items import dcp_tree, stored_items
+from compat.checkpoint.outputs.plan import OutputPlan
+from compat.checkpoint.ranks.team import Team
+from compat.checkpoint.stores.store import Stage
+from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic
+
+
+class RankFiles:
+    """One rank's view of the folder. Every rank knows all chunks, and the first one alone has `extra`."""
+
+    def __init__(self, checkpoint: Checkpoint, team: Team) -> None:
+        self._team, self._data = team, dcp.DataFile(team.index)
+        self._items = stored_items(dcp_tree(checkpoint))
+        turns = itertools.cycle(range(team.size))
+        for name, (path, value) in self._items.items():
+            if isinstance(value, LazyTensor):
+                tensor = _in_chunks(value, turns)
+                self._items[name] = path, tensor
+                own = [tile for tile in tensor.tiles if isinstance(tile[1], Chunk) and tile[1].writer == team.index]
+                self._data.add_chunks(name, own)
+            elif team.is_first:
+                self._data.add_object(name, value)
+
+    def write(self, stage: Stage) -> None:
+        team, reporting, own = self._team, writing_to(stage.destination), self._data.planned()
+        sizes = team.gather(lambda: own.size)
+        team.on_first(reporting(lambda: stage.require_room(sum(sizes))))
+        checksums = team.run(reporting(lambda: writer.write_files([own], stage)))
+        places = {key: place for theirs in team.gather(lambda: self._data.places) for key, place in theirs.items()}
+        team.on_first(reporting(lambda: writer.write_files([dcp.planned_metadata(self._items, places)], stage)))
+        items = [item for item in self._items.values() if team.is_first or isinstance(item[1], LazyTensor)]
+        plan = OutputPlan([own], {METADATA_NAME: nested(items)}, is_folder=True)
+        team.run(reporting(lambda: readback.require_as_planned(plan, stage.folder, checksums)))
+        team.on_first(stage.commit)
+
+
+def _in_chunks(tensor: LazyTensor, turns: Iterator[int]) -> Mosaic:
+    """The tensor as a mosaic of `Chunk`s. The ranks take turns with those of one that they all have, such as zeros."""
+    if isinstance(tensor, Mosaic):
+        return tensor
+    tiles = [(corner, Chunk(own.dtype, own.shape, next(turns), own)) for corner, own in dcp.in_chunks(tensor).tiles]
+    return Mosaic(tensor.dtype, tensor.shape, tiles)

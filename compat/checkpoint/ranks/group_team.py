@@ -1,0 +1,74 @@
+"""A `Team` of the ranks of some process groups."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from compat._collectives import gather_objects, sending_from
+from compat.checkpoint.errors import CheckpointError
+from compat.checkpoint.ranks.team import Team
+
+T = TypeVar("T")
+
+
+class GroupTeam(Team):
+    """The ranks that some groups connect, such as the dimensions of a mesh. With no group, this process alone.
+
+    It never makes a group of its own, because every rank of the job would have to help with that.
+    NCCL sends from the current GPU, which not every script sets, so `device` names the model's.
+    """
+
+    def __init__(self, groups: Iterable[dist.ProcessGroup] = (), device: torch.device | None = None) -> None:
+        self._groups, self._device = _widest(groups), device or torch.device("cpu")
+        self._global_rank = dist.get_rank() if self._groups else 0
+        self.global_ranks = sorted(self._exchange(None))
+        self.size, self.index = len(self.global_ranks), self.global_ranks.index(self._global_rank)
+
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        own: BaseException | None = None
+        try:
+            outcome: Any = work()
+        except BaseException as error:
+            own, outcome = error, self._portable(error)
+        outcomes = [outcome for _, outcome in sorted(self._exchange(outcome).items())]
+        if isinstance(own, CheckpointError) or (own is not None and not isinstance(own, Exception)):
+            raise own
+        if own is not None:
+            raise outcome from own
+        for other in outcomes:
+            if isinstance(other, BaseException):
+                raise other
+        return outcomes
+
+    def _portable(self, error: BaseException) -> BaseException:
+        """The error for the other ranks, of a type that survives pickling."""
+        if isinstance(error, KeyboardInterrupt):
+            return KeyboardInterrupt()
+        if isinstance(error, CheckpointError):
+            portable = copy.copy(error)
+        else:
+            portable = CheckpointError(f"{type(error).__name__}: {error}", advice="Remove that cause, and try again.")
+        if self._groups:
+            portable.details = [*portable.details, f"(on rank {self._global_rank})"]
+        return portable
+
+    def _exchange(self, value: Any) -> dict[int, Any]:
+        known = {self._global_rank: value}
+        for group in self._groups:
+            try:
+                with sending_from(self._device):
+                    known = {rank: own for theirs in gather_objects(known, group) for rank, own in theirs.items()}
+            except RuntimeError as error:
+                cause = f"lost contact with another rank ({str(error)[:200]})"
+                raise CheckpointError(cause, advice="Every rank of the model must make this call.") from error
+        return known
+
+
+def _widest(groups: Iterable[dist.ProcessGroup]) -> list[dist.ProcessGroup]:
+    by_ranks: dict[frozenset[int], dist.ProcessGroup] = {}
+    for group in dict.fromkeys(groups):
+        by_ranks.setdefault(frozenset(dist.get_process_group_ranks(group)), group)
+    return [g for ranks, g in by_ranks.items() if len(ranks) > 1 and not any(ranks < other for other in by_ranks)]

@@ -1,0 +1,33 @@
+"""Compare what was read with the model from `--model`."""
+
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import MismatchError, listing
+from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.tensors.compare import same_value
+
+
+def compare_with_model(checkpoint: Checkpoint, model: PlainModel, keep_experts: bool) -> None:
+    shapes, held = model.shapes, checkpoint.shapes
+    missing = [name for name in shapes if name not in held and not keep_experts]
+    misshapen = [
+        f"{n} is {list(held[n])}, not {list(shape)}" for n, shape in shapes.items() if held.get(n, shape) != shape
+    ]
+    if missing or misshapen:
+        problem = f"it lacks {listing(missing)}" if missing else listing(misshapen, 2)
+        advice = "Pass the model exactly as the saving run built it, without its wrappers."
+        raise MismatchError(f"does not fit the model from --model: {problem}", advice=advice)
+    if surplus := [name for name in held if name not in shapes and name not in model.buffers]:
+        checkpoint.findings.notice(f"The output has tensors that the model from --model lacks: {listing(surplus)}.")
+    if lacking := [name for name in model.buffers if name not in held]:
+        checkpoint.findings.notice(f"The files lack buffers that the model from --model has: {listing(lacking)}.")
+    checkpoint.findings.check(lambda: _notice_broken_ties(checkpoint, model))
+
+
+def _notice_broken_ties(checkpoint: Checkpoint, model: PlainModel) -> None:
+    weights = checkpoint.weights
+    pairs = [(name, p.owner) for name, p in model.parameters.items() if {name, p.owner} <= weights.keys()]
+    if broken := [f"{owner} and {name}" for name, owner in pairs if not same_value(weights[name], weights[owner])]:
+        checkpoint.findings.notice(
+            f"The model ties {listing(broken)}, but the saving run trained them apart, as FSDP does with a tie across "
+            "wrappers. Both are kept: a tied model would load only one."
+        )

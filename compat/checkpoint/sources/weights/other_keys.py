@@ -1,0 +1,103 @@
+"""The keys of a local state dict that are no unit: buffers, other names of a unit, and unwrapped parameters."""
+
+from compat.checkpoint import copies
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import MismatchError
+from compat.checkpoint.joining import Held, Placed
+from compat.checkpoint.layouts import names
+from compat.checkpoint.layouts.fsdp import Layout, Member, Unit
+from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.sources.saved.envelope import Weights
+from compat.checkpoint.sources.saved.shard_signs import is_known_buffer
+from compat.checkpoint.tensors.compare import alike, same_value, view_of
+
+NO_METADATA = (
+    "Pass --model FILE.py:NAME, where NAME() returns the plain model, or name the files with local_metadata_dict() too."
+)
+
+
+def tie(checkpoint: Checkpoint, owner: str, alias: str) -> None:
+    owner = checkpoint.ties.get(owner, owner)
+    if owner not in checkpoint.weights:
+        raise MismatchError(f"the metadata ties {alias} to {owner}, which it does not list", advice=NO_METADATA)
+    if alias not in checkpoint.weights:
+        checkpoint.weights[alias], checkpoint.ties[alias] = checkpoint.weights[owner], owner
+
+
+def add_other_keys(
+    checkpoint: Checkpoint, shards: Ranked[Weights], layout: Layout, placed: list[Placed], keep_experts: bool
+) -> list[Placed]:
+    """Add those keys to the checkpoint's weights. Returns a unit for each parameter that no wrapper owned."""
+    tensors = shards.map(lambda weights: weights.tensors)
+    units, buffer_names = {p.unit.key for p in placed}, set(layout.buffer_names)
+    buffers, unwrapped = [], []
+    for key, tensor in tensors.first.items():
+        if key in units or key in checkpoint.weights:
+            continue
+        is_buffer = key in buffer_names or is_known_buffer(key) or not tensor.dtype.is_floating_point
+        if not is_buffer and (same := _same_unit(key, tensors, placed)) is not None:
+            _add_alias(checkpoint, key, same, layout)
+        elif names.is_flat_key(key):
+            cause = f"has {key}, which the metadata does not describe"
+            raise MismatchError(cause, file=shards.files[0], advice=NO_METADATA)
+        elif not is_buffer and (own := _as_parameter(checkpoint, key, tensors, keep_experts)) is not None:
+            unwrapped.append(own)
+        else:
+            buffers.append(key)
+    _add_buffers(checkpoint, tensors, buffers, placed)
+    for own in unwrapped:
+        if tensors.first[own.unit.key].numel not in own.sizes(len(shards)):
+            raise MismatchError(f"{own.unit.key} does not fit the model", file=shards.files[0], advice=NO_METADATA)
+        checkpoint.weights |= own.unflatten([rank[own.unit.key] for rank in tensors.values], shards.numbers)
+    return unwrapped
+
+
+def _as_parameter(checkpoint: Checkpoint, key: str, tensors: copies.Copies, keep_experts: bool) -> Placed | None:
+    """The unit of a floating-point tensor that no wrapper owned. None if the model has no such parameter."""
+    model, tensor = checkpoint.model, tensors.first[key]
+    if model is not None and key not in model.parameters:
+        return None
+    if model is not None and model.parameters[key].owner != key:  # tied there, and trained by itself in the saving run
+        shape = model.parameters[key].shape
+        return Placed(_lone_unit(key, shape), Held.COPIED if tensor.shape == shape else Held.SHARDED)
+    held = Held.EXPERT if keep_experts and copies.is_unequal(tensors, key) else Held.COPIED
+    return Placed(_lone_unit(key, tensor.shape), held, names.parent(key))
+
+
+def _add_buffers(checkpoint: Checkpoint, tensors: copies.Copies, keys: list[str], placed: list[Placed]) -> None:
+    experts = sorted({p.path for p in placed if p.held is Held.EXPERT}, key=len, reverse=True)
+    shared = []
+    for key in keys:
+        path = next((path for path in experts if names.is_within(key, path)), None)
+        if path is None:
+            checkpoint.weights[key] = tensors.first[key]
+            shared.append(key)
+        else:
+            own = Placed(_lone_unit(key, tensors.first[key].shape), Held.EXPERT, path)
+            checkpoint.weights |= own.unflatten([rank[key] for rank in tensors.values], tensors.numbers)
+            checkpoint.buffers.update(own.names(tensors.numbers))
+    checkpoint.buffers.update(shared)
+    copies.compare_buffers(tensors, shared, checkpoint.findings)
+
+
+def _lone_unit(key: str, shape: tuple[int, ...]) -> Unit:
+    return Unit(key, (Member(key, shape),))
+
+
+def _same_unit(key: str, tensors: copies.Copies, placed: list[Placed]) -> Placed | None:
+    """A tie without flattening, or a wrapper under two names, has its shard under both keys."""
+    first = tensors.first
+    similar = [p for p in placed if p.held is not Held.EXPERT and alike(first[p.unit.key], first[key])]
+    similar = [p for p in similar if names.is_flat_key(p.unit.key) == names.is_flat_key(key)]
+    shared = [p for p in similar if view_of(first[p.unit.key]) == view_of(first[key])]
+    equal = shared or [p for p in similar if all(same_value(rank[p.unit.key], rank[key]) for rank in tensors.values)]
+    return equal[0] if len({tuple(m.shape for m in p.unit.members) for p in equal}) == 1 else None
+
+
+def _add_alias(checkpoint: Checkpoint, key: str, same: Placed, layout: Layout) -> None:
+    if not names.is_flat_key(key):
+        return tie(checkpoint, same.unit.key, key)
+    path = names.parent(same.unit.key)
+    aliases = [alias for wrapper in layout.wrappers if same.unit in wrapper.units for _, alias in wrapper.ties]
+    for name in (*(member.name for member in same.unit.members), *aliases):
+        tie(checkpoint, name, names.join(names.parent(key), name[len(path) :].lstrip(".")))

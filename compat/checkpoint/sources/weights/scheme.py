@@ -1,0 +1,40 @@
+"""What a way of cutting a model over ranks has to provide."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from compat.checkpoint.contents import Checkpoint, WeightsForm
+from compat.checkpoint.joining import Placed
+from compat.checkpoint.layouts.fsdp import Layout
+from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.sources.saved.envelope import Weights
+
+
+class RankWeights(NamedTuple):
+    """The state dicts of all ranks, with their shard metadata."""
+
+    ranks: Ranked[Weights]
+    layouts: Ranked[Layout] | None
+    keep_experts: bool
+
+    @property
+    def layout(self) -> Layout | None:
+        return None if self.layouts is None else self.layouts.first
+
+
+class Joined(NamedTuple):
+    """What a scheme has learned, besides the weights that it put into the checkpoint."""
+
+    form: WeightsForm
+    units: list[Placed] | None = None  # of shards or flat weights, in the order of the wrapped model's `parameters()`
+    knows_order: bool = True  # whether the files show the order of the plain model's parameters
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    recognise: Callable[[Weights, Layout | None, PlainModel | None], bool]  # by the first rank's state dict
+    needs_other_ranks: Callable[[Weights, Collection[Layout], PlainModel | None], bool]  # as far as one file tells
+    needs_every_rank: bool = True  # False if a rank's file may have no weights
+    join: Callable[[Checkpoint, RankWeights], Joined]

@@ -1,0 +1,169 @@
+"""Output is staged beside its destination and renamed into place, so a failure leaves the destination as it was.
+
+.NAME.partial/lock          held by one run at a time, where the file system has locks
+.NAME.partial/TOKEN/new/    one run's output
+.NAME.partial/TOKEN/old     the previous output, between the two renames that replace a folder
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from compat.checkpoint.errors import DestinationError, listing, writing_to
+from compat.checkpoint.stores.local_file import LocalFile
+from compat.checkpoint.stores.store import Location
+from compat.checkpoint.units import in_bytes
+
+_AT_CURRENT_FOLDER, _NO_REPLACE, _EXCHANGE = -100, 1, 2
+_LOCK = "lock"
+
+
+class LocalStage:
+    """A hidden folder beside the destination. It is the run's own, so that no result depends on a lock."""
+
+    def __init__(self, destination: Location, require_free: Callable[[], None]) -> None:
+        self.destination, self._require_free = destination, require_free
+        self.notices: list[str] = []
+        self._target = Path(destination.resolved().path)  # a link is written through
+        name = self._target.name
+        name = name if len(os.fsencode(name)) < 200 else hashlib.sha256(os.fsencode(name)).hexdigest()
+        self._home = self._target.with_name(f".{name}.partial") if self._target.name else self._target
+        self._exit = contextlib.ExitStack()
+        self.join(secrets.token_hex(6))
+
+    def join(self, token: str) -> None:
+        self.token = token
+        self._own = self._home / token
+        self._new = self._own / "new"
+        self.folder = Location(self.destination.store, self._new)
+
+    def __enter__(self) -> "LocalStage":
+        self._require_free()
+        with writing_to(self.destination), contextlib.ExitStack() as stack:
+            for folder in reversed([folder for folder in self._target.parents if not folder.exists()]):
+                folder.mkdir(exist_ok=True)
+                stack.callback(_remove_if_empty, folder)
+            descriptor, is_locked = self._lock()
+            stack.callback(self._leave, descriptor)
+            self._handle_leftovers(is_locked)
+            self._require_free()
+            self._new.mkdir(parents=True)
+            self._exit = stack.pop_all()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._exit.close()
+
+    def _lock(self) -> tuple[int, bool]:
+        """The descriptor of the lock file, and whether it could be locked. The system releases a killed run's lock."""
+        while True:
+            self._home.mkdir(exist_ok=True)
+            if self._home.is_symlink():
+                raise DestinationError(f"cannot be staged, because {self._home} is a link", advice="Remove that link.")
+            try:
+                descriptor = os.open(self._home / _LOCK, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o666)
+            except FileNotFoundError:
+                continue  # another run has just finished
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(descriptor)
+                raise DestinationError("is being written by another run", advice="Wait for it to finish.") from None
+            except OSError:
+                return descriptor, False  # some network file systems have no locks
+            if os.fstat(descriptor).st_nlink:
+                return descriptor, True
+            os.close(descriptor)
+
+    def _handle_leftovers(self, is_locked: bool) -> None:
+        leftovers = [path for path in sorted(self._home.iterdir()) if path.name != _LOCK]
+        if leftovers and not is_locked:
+            self.notices.append(
+                f"Another run is writing here too, or was killed and left {listing(leftovers)}. This file system has "
+                "no locks to tell which, so that stays. Delete it once no run is left."
+            )
+        elif leftovers:
+            for run in (self._home, *leftovers):  # release 0.5.0 staged in the home itself
+                self._restore_previous(run)
+            self._own.mkdir()
+            for path in filter(os.path.lexists, leftovers):
+                # Some locks hold on one machine only. A run that lives after all then loses its folder whole.
+                os.rename(path, self._own / f"left-{path.name}")
+            shutil.rmtree(self._own)
+
+    def _restore_previous(self, run: Path) -> None:
+        """Undo the first of the two renames of `_replace`, if a run stopped between them."""
+        if os.path.lexists(run / "old") and not os.path.lexists(self._target):
+            os.rename(run / "old", self._target)
+
+    def _clear(self) -> None:
+        self._restore_previous(self._own)
+        if self._own.exists():
+            shutil.rmtree(self._own)
+
+    def _leave(self, lock: int) -> None:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as steps:
+            steps.callback(self._home.rmdir)
+            steps.callback((self._home / _LOCK).unlink)
+            steps.callback(os.close, lock)  # before it is deleted, or NFS would keep it under another name
+            steps.callback(self._clear)  # what is left, if Ctrl-C comes while large files are deleted
+            self._clear()
+
+    def require_room(self, size: int) -> None:
+        usage = shutil.disk_usage(self._home)
+        if usage.total and size > usage.free:
+            cause = f"needs {in_bytes(size)} of space, and the disk is too full: {in_bytes(usage.free)} are free"
+            raise DestinationError(cause, file=self.destination, advice="Free some space, or choose another disk.")
+
+    def create(self, name: str, size: int) -> None:
+        with open(self._new / name, "xb") as file:
+            file.truncate(size)
+
+    def open(self, name: str) -> LocalFile:
+        return LocalFile(self._new / name, "r+b")
+
+    def commit(self, name: str | None = None) -> None:
+        staged = self._new if name is None else self._new / name
+        with writing_to(self.destination):
+            _sync_folder(self._new)
+            self._require_free()
+            if os.path.lexists(self._target):
+                self._replace(staged)
+            elif not _rename_with(_NO_REPLACE, staged, self._target):
+                self._require_free()
+                os.rename(staged, self._target)
+            _sync_folder(self._target.parent)
+
+    def _replace(self, staged: Path) -> None:
+        if staged.is_file() and self._target.is_file():
+            os.replace(staged, self._target)
+        elif not _rename_with(_EXCHANGE, staged, self._target):
+            os.rename(self._target, self._own / "old")
+            os.rename(staged, self._target)
+
+
+def _rename_with(flag: int, source: Path, target: Path) -> bool:
+    """Linux's renameat2. False where the system or the file system lacks it, or where it fails."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    here = _AT_CURRENT_FOLDER
+    return rename is not None and rename(here, os.fsencode(source), here, os.fsencode(target), flag) == 0
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()

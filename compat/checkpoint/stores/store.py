@@ -1,0 +1,172 @@
+"""What the converter needs of a place that keeps files: list, stat, read a range, write and commit."""
+
+import enum
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import NamedTuple, Protocol
+
+
+class Kind(enum.Enum):
+    FILE = enum.auto()
+    FOLDER = enum.auto()
+    OTHER = enum.auto()  # such as a device or a pipe
+
+
+class Status(NamedTuple):
+    kind: Kind
+    size: int
+    version: Hashable  # changes when the file is written to
+
+
+class Reader(Protocol):
+    """A file that is open for reading."""
+
+    def read_into(self, offset: int, out: memoryview) -> int:
+        """Fill `out` from `offset` on, and return the number of bytes. It is short only at the end of the file."""
+
+    def status(self) -> Status:
+        """The status of the very file that is open."""
+
+
+class StagedFile(Reader, Protocol):
+    """A file of an output that is not committed yet."""
+
+    def write(self, offset: int, data: memoryview) -> None:
+        """Write all of `data`."""
+
+    def release(self, offset: int, count: int) -> None:
+        """Say that these bytes will not be touched again, so that they can go to the disk."""
+
+    def sync(self) -> None:
+        """Wait until what was written would survive a crash."""
+
+
+class Stage(AbstractContextManager["Stage"], Protocol):
+    """The place where one run builds its output. Entering claims it, and leaving removes whatever is left in it."""
+
+    destination: "Location"
+    folder: "Location"  # where readers find the staged files
+    token: str  # tells this run's place from any other's
+    notices: list[str]
+
+    def join(self, token: str) -> None:
+        """Write into the place that another rank has entered. That rank commits and clears it."""
+
+    def require_room(self, size: int) -> None:
+        """Refuse an output that is known not to fit."""
+
+    def create(self, name: str, size: int) -> None:
+        """Make a file, which several ranks may then fill."""
+
+    def open(self, name: str) -> AbstractContextManager[StagedFile]:
+        """Open a file that was created."""
+
+    def commit(self, name: str | None = None) -> None:
+        """Make `folder`, or the one file in it called `name`, the destination. Its files must be synced."""
+
+
+class Store(Protocol):
+    """A place that keeps files. Its methods raise `OSError` as the functions of `os` do."""
+
+    def spell(self, path: PurePath) -> str:
+        """The path as a user would type it."""
+
+    def status(self, path: PurePath) -> Status:
+        """What is at a path, behind any link."""
+
+    def is_link(self, path: PurePath) -> bool:
+        """Whether the path itself is a symbolic link."""
+
+    def absolute(self, path: PurePath) -> PurePath:
+        """The path from the store's root, with its links as they are."""
+
+    def resolved(self, path: PurePath) -> PurePath:
+        """The path from the store's root, with its links followed."""
+
+    def is_same(self, path: PurePath, other: PurePath) -> bool:
+        """Whether replacing what is at one path would replace what is at the other."""
+
+    def names(self, folder: PurePath) -> list[str]:
+        """The names in a folder."""
+
+    def glob(self, pattern: PurePath) -> Iterator[PurePath]:
+        """The paths that match a pattern, in which `**` stands for any folders."""
+
+    def open(self, path: PurePath) -> AbstractContextManager[Reader]:
+        """Open a file for reading."""
+
+    def stage(self, destination: "Location", require_free: Callable[[], None]) -> Stage:
+        """A stage for one output. `require_free` refuses a destination that may not be replaced."""
+
+
+@dataclass(frozen=True, order=True)
+class Location:
+    """A path in a store. It is no `os.PathLike`, so that nothing takes a remote file for a local one."""
+
+    store: Store = field(repr=False)
+    path: PurePath
+
+    def __str__(self) -> str:
+        return self.store.spell(self.path)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.store, self.path / name)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def suffix(self) -> str:
+        return self.path.suffix
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.store, self.path.parent)
+
+    def with_name(self, name: str) -> "Location":
+        return self.parent / name
+
+    def absolute(self) -> "Location":
+        return Location(self.store, self.store.absolute(self.path))
+
+    def resolved(self) -> "Location":
+        return Location(self.store, self.store.resolved(self.path))
+
+    def is_within(self, folder: "Location") -> bool:
+        """Whether this is the folder or lies below it, as both are spelled."""
+        return self.store == folder.store and self.path.is_relative_to(folder.path)
+
+    def is_same(self, other: "Location") -> bool:
+        return self.store == other.store and self.store.is_same(self.path, other.path)
+
+    def status(self) -> Status:
+        return self.store.status(self.path)
+
+    def kind(self) -> Kind | None:
+        """What is here, or None where nothing can be found."""
+        try:
+            return self.status().kind
+        except (OSError, ValueError):
+            return None
+
+    def is_file(self) -> bool:
+        return self.kind() is Kind.FILE
+
+    def is_folder(self) -> bool:
+        return self.kind() is Kind.FOLDER
+
+    def is_link(self) -> bool:
+        return self.store.is_link(self.path)
+
+    def exists(self) -> bool:
+        """Whether the name is taken, if only by a link that leads nowhere."""
+        return self.kind() is not None or self.is_link()
+
+    def names(self) -> list[str]:
+        return sorted(self.store.names(self.path))
+
+    def glob(self) -> Iterator["Location"]:
+        return (Location(self.store, path) for path in self.store.glob(self.path))

@@ -1,0 +1,96 @@
+"""Carry a change of the weights through all that refers to them: ties, buffers, module state and optimizer state."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from compat.checkpoint.advice import WEIGHTS_ONLY
+from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
+from compat.checkpoint.errors import MismatchError, UnsupportedError
+from compat.checkpoint.layouts.optimizer import Entry
+from compat.checkpoint.tensors.lazy import LazyTensor, Span
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """What becomes of each name and of its values: nothing, one tensor or several."""
+
+    names: Callable[[str], list[str]] = lambda name: [name]
+    values: Callable[[str, LazyTensor], list[LazyTensor]] = lambda name, tensor: [tensor]  # one for each new name
+    moves_elements: bool = True  # and so applies to elementwise optimizer state too, which a cast does not
+
+
+def carried(checkpoint: Checkpoint, change: Change) -> Checkpoint:
+    """A copy of the checkpoint with the change made."""
+    new_names = {name: change.names(name) for name in (*checkpoint.weights, *checkpoint.module_state)}
+    _require_distinct(new_names)
+    weights: dict[str, LazyTensor] = {}
+    ties: dict[str, str] = {}
+    heirs: dict[str, str] = {}  # each old owner's first name that is kept
+    for name in checkpoint.weights:
+        owner = checkpoint.ties.get(name, name)
+        if new_names[name]:
+            heirs.setdefault(owner, owner if new_names[owner] else name)
+    made = {heir: change.values(heir, checkpoint.weights[heir]) for heir in heirs.values()}
+    for name in filter(new_names.get, checkpoint.weights):
+        heir = heirs[checkpoint.ties.get(name, name)]
+        weights.update(zip(new_names[name], made[heir], strict=True))
+        if name != heir:
+            ties.update(zip(new_names[name], new_names[heir], strict=True))
+    return replace(
+        checkpoint,
+        weights=weights,
+        ties=ties,
+        buffers={new for name in checkpoint.buffers for new in new_names.get(name, ())},
+        module_state={new: state for name, state in checkpoint.module_state.items() for new in new_names[name]},
+        optimizer=_carried_optimizer(checkpoint, change, heirs),
+    )
+
+
+def _require_distinct(new_names: dict[str, list[str]]) -> None:
+    origins: dict[str, str] = {}
+    for old, own in new_names.items():
+        for new in own:
+            if origins.setdefault(new, old) != old:
+                cause = f"{origins[new]} and {old} would both be called {new}"
+                raise MismatchError(cause, advice="Give them different names, or leave one out.")
+
+
+def _carried_optimizer(checkpoint: Checkpoint, change: Change, heirs: dict[str, str]) -> OptimizerState | None:
+    optimizer = checkpoint.optimizer
+    if optimizer is None or optimizer.names is None:
+        return optimizer  # a change that drops or cuts tensors has to refuse state without names
+    groups: list[Group] = []
+    state: dict[str, Entry] = {}
+    members = optimizer.by_group(list(zip(optimizer.names, optimizer.entries, strict=True)))
+    for group, own in zip(optimizer.groups, members, strict=True):
+        before = len(state)
+        for name, entry in own:
+            heir = heirs.get(checkpoint.ties.get(name, name), name)
+            state.update(_carried_entry(heir, entry, checkpoint.weights.get(heir), change))
+        groups.append(Group(group.settings, len(state) - before))
+    return replace(optimizer, groups=groups, entries=list(state.values()), names=list(state))
+
+
+def _carried_entry(name: str, entry: Entry, weight: LazyTensor | None, change: Change) -> dict[str, Entry]:
+    new_names = change.names(name)
+    if weight is None or not new_names or not change.moves_elements:
+        return dict.fromkeys(new_names, entry)
+    is_unchanged = change.values(name, weight) == [weight]
+    entries: list[Entry] = [{} for _ in new_names]
+    for key, value in entry.items():
+        values: list[Any] = [value] * len(new_names)
+        if isinstance(value, LazyTensor) and not is_unchanged:
+            values = _carried_state(name, key, value, weight, change)
+        for own, new in zip(entries, values, strict=True):
+            own[key] = new
+    return dict(zip(new_names, entries, strict=True))
+
+
+def _carried_state(name: str, key: str, value: LazyTensor, weight: LazyTensor, change: Change) -> list[LazyTensor]:
+    if value.shape == weight.shape and key != "step":
+        return change.values(name, value)
+    if value.numel > 1:
+        cause = f"the optimizer state {key} of {name} is not elementwise, so it cannot follow its parameter"
+        raise UnsupportedError(cause, advice=WEIGHTS_ONLY)
+    return [Span(value, value.shape) for _ in change.names(name)]  # a shared step would be counted twice
