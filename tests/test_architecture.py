@@ -16,8 +16,10 @@ ROOT = Path(__file__).parents[1]
 # From the bottom up. A module may import only from its own entry and from earlier ones.
 LAYERS = {
     "compat": "_torch _collectives _tables _imports checkpoint internal utils optim nn fair_dev migrate run testing",
-    "compat.checkpoint": "errors limits units assumptions progress threads options plain_model stores layouts protocol "
-    "tensors containers contents advice integrity ranked copies joining frameworks transforms models sources outputs "
+    "compat.checkpoint": "errors limits units assumptions progress threads keywords plain_model stores layouts "
+    "protocol "
+    "tensors options containers contents advice integrity ranked copies joining frameworks transforms models sources "
+    "outputs "
     "ranks live commands",
     "compat.checkpoint.sources": "saved weights discovery optimizer extra assembly parts model_factory model_fit "
     "own_envelope reader",

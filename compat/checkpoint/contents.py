@@ -54,12 +54,18 @@ class Findings:
     """What the user should know, and the checks that have to read values and so wait until values are wanted."""
 
     notices: list[str] = field(default_factory=list)
+    assumed: list[str] = field(default_factory=list)
     not_kept: list[str] = field(default_factory=list)
     checks: list[Callable[[], None]] = field(default_factory=list)
 
     def notice(self, text: str) -> None:
         if printable(text) not in self.notices:
             self.notices.append(printable(text))
+
+    def assume(self, text: str) -> None:
+        """State a choice that changes tensors, and that the files cannot confirm."""
+        if printable(text) not in self.assumed:
+            self.assumed.append(printable(text))
 
     def drop(self, what: str, why: str) -> None:
         if printable(f"{what}: {why}") not in self.not_kept:

@@ -32,7 +32,9 @@ def compare_buffers(copies: Copies, names: Iterable[str], findings: Findings) ->
     def check() -> None:
         if unequal := [name for name in names if is_unequal(copies, name)]:
             first = f"{copies.word} {copies.numbers[0]}"
-            findings.notice(f"Buffers differ between {copies.word}s; the output has {first}'s: {listing(unequal)}.")
+            findings.notice(
+                f"Buffers differ between {copies.word}s; the output has {first}'s: {listing(unequal, None)}."
+            )
 
     if len(copies) > 1:
         findings.check(check, now=all(_is_known_unequal(copies, name) for name in names))
@@ -58,7 +60,7 @@ def compare_weights(copies: Copies, names: Iterable[str], findings: Findings, dr
         if drifted:
             findings.notice(
                 f"Copies differ slightly between {copies.word}s, by up to {max(drifted.values()):.3g}; the output has "
-                f"{copies.word} {copies.numbers[0]}'s: {listing(drifted, 8)}."
+                f"{copies.word} {copies.numbers[0]}'s: {listing(drifted, None)}."
             )
 
     # What the checksums already show is looked at now, so that `inspect` sees it too.

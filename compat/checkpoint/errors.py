@@ -5,17 +5,26 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+_LONGEST_LINE = 600
+
 
 def printable(text: object) -> str:
     """Names come from untrusted files, and must not put control codes on a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def listing(items: Iterable[object], most: int = 4) -> str:
-    """A short enumeration for a message."""
+def listing(items: Iterable[object], most: int | None = 4) -> str:
+    """An enumeration for a message. A report, which has to account for everything, passes None as `most`."""
     texts = [str(item) for item in items]
-    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    rest = f" and {len(texts) - most} more" if most is not None and len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
+
+
+def abridged(text: str) -> str:
+    """A line of a report, cut in the middle to a length that a person reads."""
+    if len(text) <= _LONGEST_LINE:
+        return text
+    return f"{text[: _LONGEST_LINE * 2 // 3]} [...] {text[-_LONGEST_LINE // 3 :]}"
 
 
 def _spelled(file: object) -> str:
@@ -34,16 +43,21 @@ class CheckpointError(Exception):
         file: object = None,
         advice: str | None = None,
         details: Iterable[str] = (),
+        most_shown: int | None = None,
     ) -> None:
         super().__init__(cause)
         self.cause = cause
         self.file = None if file is None else _spelled(file)
         self.advice = self.default_advice if advice is None else advice
         self.details = list(details)
+        self._most_shown = most_shown  # of the details, in the message
 
     def __str__(self) -> str:
         lines = [f"{self.file}: {self.cause}" if self.file else self.cause]
-        lines += [f"  {detail}" for detail in self.details]
+        shown = self.details[: self._most_shown]
+        lines += [f"  {detail}" for detail in shown]
+        if len(shown) < len(self.details):
+            lines.append(f"  and {len(self.details) - len(shown)} more")
         lines += [self.advice] if self.advice else []
         return "\n".join(printable(line) for line in lines)
 
@@ -72,6 +86,21 @@ class UnsupportedError(CheckpointError):
 
 class DestinationError(CheckpointError):
     """The output cannot be written."""
+
+
+class InternalError(CheckpointError):
+    """compat itself failed. The files may be sound."""
+
+    default_advice = "This is a fault in compat, and no sign of a damaged file. Please report it."
+
+
+@contextmanager
+def owning_up() -> Iterator[None]:
+    """Report a crash of our own code as one. Every fault of a file should have a refusal of its own."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise InternalError(f"compat failed on this source ({type(error).__name__}: {str(error)[:100]})") from error
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Limits on untrusted input. They sit far above real use, and make a hostile or broken file a quick refusal."""
 
+from compat.checkpoint.errors import UnsupportedError
+
 PICKLE_BYTES = 256 * 2**20
 PICKLE_INSTRUCTIONS = 16_000_000
 PICKLE_CONTAINERS = 3_000_000
@@ -8,3 +10,10 @@ DIMENSIONS = 32
 EXPANDED_TENSOR_BYTES = 16 * 2**30  # of a tensor that repeats its storage, as `expand` makes one
 FILES = 100_000
 RANKS = 65_536
+KEY_VALUES = 1000  # in a tuple that is the key of a dict
+
+_LIMIT_ADVICE = "No training run writes such a file. If you trust it, load it in torch and save only its state dicts."
+
+
+def past_limit(what: str) -> UnsupportedError:
+    return UnsupportedError(f"is past the limit of {what}", advice=_LIMIT_ADVICE)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from compat.checkpoint.commands.reports import Description, Report, Summary, Verdict
-from compat.checkpoint.errors import listing, printable
+from compat.checkpoint.errors import abridged, listing, printable
 from compat.checkpoint.outputs.formats import FORMATS
 from compat.checkpoint.units import counted, in_bytes
 
@@ -15,9 +15,9 @@ def render(summary: Summary) -> str:
         rows = [("differs", difference) for difference in _some(summary.differences)]
         verdict = counted(len(summary.differences), "difference") if rows else "the same as the source, to the bit"
         rows.append(("result", f"{summary.destination}: {verdict}"))
-        return _table([*_source_rows(summary)[:1], *(("note", notice) for notice in summary.notices), *rows])
-    rows = _source_rows(summary) + [("note", notice) for notice in summary.notices]
-    rows += [("not kept", item) for item in _some(summary.not_kept)]
+        return _table([*_source_rows(summary)[:1], *_remarks(summary), *rows])
+    rows = _source_rows(summary) + _remarks(summary)
+    rows += [("not kept", abridged(item)) for item in _some(summary.not_kept)]
     if isinstance(summary, Report):
         rows.append(("wrote", f"{summary.destination} ({summary.format}, {in_bytes(summary.bytes_written)}), verified"))
     elif isinstance(summary, Description):
@@ -25,6 +25,11 @@ def render(summary: Summary) -> str:
         rows.append(("problems", f"none in the structure; {checksums}"))
         rows.append(("next", ("" if summary.needs_conversion else "It needs no conversion. ") + summary.next_step))
     return _table(rows)
+
+
+def _remarks(summary: Summary) -> list[tuple[str, str]]:
+    notices = [("note", abridged(notice)) for notice in summary.notices]
+    return notices + [("assumed", abridged(choice)) for choice in summary.assumed]
 
 
 def _source_rows(summary: Summary) -> list[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing of the readers: anything but a result or a CheckpointError is a finding.
+"""Coverage-guided fuzzing of the readers: anything but a result or a refusal is a finding, and so is an InternalError.
 
     pip install atheris
     python -m tests.benchmarks.fuzz CORPUS_FOLDER -max_total_time=600
@@ -17,7 +17,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["compat"]):
-    from compat.checkpoint import CheckpointError, limits
+    from compat.checkpoint import CheckpointError, InternalError, limits
     from compat.checkpoint.commands.conversion import convert
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -62,7 +62,7 @@ def convert_one(data, scratch):
     try:
         convert(source, scratch / "output", overwrite=True, **options)
     except CheckpointError as error:
-        assert "read back" not in error.cause, error
+        assert not isinstance(error, InternalError) and "read back" not in error.cause, error
 
 
 def main():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from compat.checkpoint import CheckpointError, convert
+from compat.checkpoint import CheckpointError, InternalError, convert
 from tests.checkpoint import models
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -177,7 +177,8 @@ def refusal(source, folder, name="refused.pt", **options):
         convert(source, folder / name, **options)
     assert snapshot(folder) == before
     assert raised.value.file and raised.value.advice
-    assert "no fairscale release wrote" not in raised.value.cause, raised.value.__cause__
+    assert not isinstance(raised.value, InternalError), raised.value.__cause__
+    assert " --" not in raised.value.advice, "a caller in Python is told keywords"
     return str(raised.value)
 
 

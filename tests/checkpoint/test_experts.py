@@ -38,7 +38,7 @@ def experts(tmp_path_factory):
 @pytest.mark.parametrize("name", ["local0.pt", "whole.rank0.pt"])
 def test_experts_are_refused_or_all_kept(name, experts, tmp_path):
     message = refusal(experts / name, tmp_path)
-    assert "mid" in message and "--keep-experts" in message
+    assert "mid" in message and "keep_experts=True" in message
     expected = {}
     for rank in range(3):
         expected |= {

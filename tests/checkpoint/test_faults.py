@@ -207,7 +207,7 @@ def test_a_header_that_points_at_the_wrong_bytes(source, tmp_path, monkeypatch):
 
 
 def test_a_destination_that_exists(source, old):
-    assert "--overwrite" in refusal(source, old.parent, old.name)
+    assert "overwrite=True" in refusal(source, old.parent, old.name)
 
 
 @pytest.mark.parametrize("format", ["pt", "dcp"])

@@ -38,7 +38,7 @@ def test_fairseq_converts_the_model_and_on_request_its_average(fairseq, tmp_path
     assert_matches(output, model, optimizer)
     assert output["extra"]["extra_state"] == {"val_loss": 1.5}
     assert output["extra"]["last_optimizer_state"] == {"loss_scale": 4.0}
-    assert "--key extra_state.ema" in report.not_kept[0]
+    assert "key='extra_state.ema'" in report.not_kept[0]
     average, _ = converted(source, tmp_path, key="extra_state.ema", weights_only=True)
     assert_same_bits(average["model"], {name: tensor * 2 for name, tensor in model.state_dict().items()})
 
@@ -78,7 +78,7 @@ def test_fairseqs_flat_fp16_master_state_with_frozen_parameters(tmp_path):
     model, optimizer = support.trained(model, torch.optim.Adam(trainable))
     flat = support.fsdp_rank(trainable, optimizer, [""], 0, 1)["optimizer"]
     torch.save({"model": model.state_dict(), "last_optimizer_state": flat}, tmp_path / "checkpoint_last.pt")
-    assert "--model" in converted(tmp_path, tmp_path)[1].notices[0]
+    assert "model=" in converted(tmp_path, tmp_path)[1].notices[0]
     assert_matches(converted(tmp_path, tmp_path, model=model)[0], model, optimizer)
 
 
@@ -103,7 +103,7 @@ def test_experts_in_files_of_their_own(tmp_path):
         tmp_path / "checkpoint_last-shared-shard1.pt",
         tmp_path / "checkpoint_last-rank-1-shard1.pt",
     ):
-        assert "--keep-experts" in refusal(source, tmp_path)
+        assert "keep_experts=True" in refusal(source, tmp_path)
         weights = converted(source, tmp_path, keep_experts=True)[0]["model"]
         assert torch.equal(weights["out.weight"], model.out.weight)
         assert [weights[f"mid.rank_{rank}.bias"].tolist() for rank in range(2)] == [[16, 17, 18, 19], [17, 18, 19, 20]]
@@ -158,7 +158,7 @@ def test_vissl_shards_with_only_the_trunks_metadata(unflattened, tmp_path):
         heads = [support.fsdp_rank(head, None, [""], rank, 3, unflattened)["model"] for head in model["heads"]]
         base = {"model": {"trunk": trunk["model"], "heads": heads}, "meta": {"trunk": trunk["meta"]}}
         torch.save({"type": "shard", "classy_state_dict": {"base_model": base}}, tmp_path / f"model_shard{rank}.torch")
-    assert "--model" in refusal(tmp_path, tmp_path)
+    assert "model=" in refusal(tmp_path, tmp_path)
     assert_matches(converted(tmp_path, tmp_path, model=model)[0], model)
 
 

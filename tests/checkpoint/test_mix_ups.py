@@ -113,7 +113,7 @@ def test_a_lone_unflattened_shard_is_not_taken_for_whole_weights(tmp_path):
     model = uneven()
     shard = support.fsdp_rank(model, None, [""], 0, 3, [""])["model"]
     torch.save({**shard, **model[2].state_dict(prefix="2.")}, tmp_path / "checkpoint.pt")
-    assert "--model" in refusal(tmp_path, tmp_path)
+    assert "model=" in refusal(tmp_path, tmp_path)
 
 
 def test_a_whole_parameter_of_one_element_among_shards(tmp_path):

@@ -1,12 +1,14 @@
 """Damage real checkpoints at random. Each result is the right tensors or a clean refusal."""
 
+import argparse
 import random
 import shutil
+from collections import OrderedDict
 
 import pytest
 import torch
 
-from compat.checkpoint import CheckpointError, convert
+from compat.checkpoint import CheckpointError, InternalError, convert
 from tests.checkpoint.support import FIXTURES, assert_same_bits, converted
 
 SOURCES = ["legacy/fairseq/input", "legacy/fsdp-0.4.6-frozen/input", "legacy/oss-0.1.4/input", "outputs/0.5.0/dcp"]
@@ -67,6 +69,7 @@ def test_mutations(name, tmp_path):
         try:
             convert(source, output)
         except CheckpointError as error:
+            assert not isinstance(error, InternalError), seed
             assert error.file and error.advice and not output.exists(), seed
             refused += 1
             continue
@@ -75,3 +78,77 @@ def test_mutations(name, tmp_path):
         assert got["optimizer"]["param_groups"] == expected["optimizer"]["param_groups"], seed
         torch.testing.assert_close(got["optimizer"]["state"], expected["optimizer"]["state"], rtol=0, atol=0)
     assert refused > 30
+
+
+ODD_VALUES = [
+    None,
+    -1,
+    0,
+    2**70,
+    1.5,
+    float("nan"),
+    "",
+    "x",
+    b"x",
+    [],
+    [None],
+    [[1]],
+    (),
+    {},
+    {0: 0},
+    {"x": []},
+    {1, 2},
+]
+ODD_VALUES += [torch.zeros(0), torch.ones(()), torch.ones(2, 3), torch.ones(3, dtype=torch.int64), argparse.Namespace()]
+STRUCTURES = [
+    "fairseq",
+    "fsdp-0.3.7-nested",
+    "fsdp-0.4.6-frozen",
+    "gathered-0.4.5-torch1.12.1",
+    "lightning",
+    "oss-0.0.1",
+    "oss-0.1.4",
+]
+
+
+def with_odd_value(rng, value):
+    """A copy in which one member, at any depth, is gone, is renamed, or has an odd value."""
+    if not isinstance(value, dict | list | tuple) or not value or rng.random() < 0.15:
+        return rng.choice(ODD_VALUES)
+    members = dict(value if isinstance(value, dict) else enumerate(value))
+    key = rng.choice(list(members))
+    if rng.random() < 0.1:
+        member = members.pop(key)
+        members |= {rng.choice([None, -1, "x", (0,)]): member} if rng.random() < 0.5 else {}
+    else:
+        members[key] = with_odd_value(rng, members[key])
+    if not isinstance(value, dict):
+        return (list if isinstance(value, list) else tuple)(members.values())
+    changed = OrderedDict(members)
+    if hasattr(value, "_metadata"):
+        changed._metadata = with_odd_value(rng, value._metadata) if rng.random() < 0.2 else value._metadata
+    return changed
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.slow)], ids=len)
+def test_odd_structures_are_converted_or_refused_and_never_crash(name, seeds, tmp_path):
+    source = FIXTURES / "legacy" / name / "input"
+    trees = {file.name: torch.load(file, weights_only=False) for file in sorted(source.iterdir())}
+    shutil.copytree(source, tmp_path / "source")
+    crashes = []
+    for seed in seeds:
+        changed = random.Random(seed).choice(list(trees))
+        is_on_every_rank = seed % 2
+        files = [file for file in trees if file == changed or (is_on_every_rank and file[:4] == changed[:4])]
+        for file in files:
+            torch.save(with_odd_value(random.Random(seed), trees[file]), tmp_path / "source" / file)
+        options = [{"format": "pt"}, {"format": "dcp"}, {"keep_layout": True}][seed % 3]
+        try:
+            convert(tmp_path / "source", tmp_path / "output", overwrite=True, **options)
+        except CheckpointError as error:
+            if isinstance(error, InternalError) or "read back" in error.cause:
+                crashes.append((seed, error.__cause__ or error))
+        for file in files:
+            shutil.copyfile(source / file, tmp_path / "source" / file)
+    assert crashes == []

@@ -48,9 +48,9 @@ def test_the_release_converts_to_the_bit(case, model, tmp_path):
 
 @pytest.mark.parametrize("case", ["fsdp-0.3.0", "fsdp-0.3.4"])
 def test_files_without_metadata_ask_for_the_model(case, tmp_path):
-    assert "--model" in refusal(LEGACY / case / "input", tmp_path)
+    assert "model=" in refusal(LEGACY / case / "input", tmp_path)
 
 
 def test_the_model_supplies_ties_that_old_metadata_lacks(tmp_path):
     _, report = converted(LEGACY / "fsdp-0.3.7-nested" / "input", tmp_path)
-    assert any("tied" in notice and "--model" in notice for notice in report.notices)
+    assert any("tied" in notice and "model=" in notice for notice in report.notices)

@@ -53,7 +53,7 @@ def test_scalar_state_that_disagrees_is_refused(make, tmp_path):
     model, _, ranks = language_ranks()
     paths = save_all(tmp_path, with_state(ranks, "trust", lambda rank: make(float(rank == 2))))
     message = refusal(tmp_path, tmp_path)
-    assert message.startswith(f"{paths[2]}: ") and "trust" in message and "--weights-only" in message
+    assert message.startswith(f"{paths[2]}: ") and "trust" in message and "weights_only=True" in message
     assert_matches(converted(tmp_path, tmp_path, weights_only=True)[0], model)
 
 
@@ -128,7 +128,7 @@ def test_a_frozen_wrapper_that_the_script_left_out(tmp_path):
     model.layers[1].requires_grad_(False)
     model, optimizer = trained(model, torch.optim.Adam(p for p in model.parameters() if p.requires_grad))
     save_all(tmp_path, [regrouped(support.fsdp_rank(model, optimizer, LAYERS, r, 3), [[0, 1, 3]]) for r in range(3)])
-    assert "--model" in refusal(tmp_path, tmp_path)
+    assert "model=" in refusal(tmp_path, tmp_path)
     assert_matches(converted(tmp_path, tmp_path, model=model)[0], model, optimizer)
 
 
@@ -177,7 +177,7 @@ def test_optimizer_shards_beside_whole_weights(record, world_size, tmp_path):
     paths = save_all(tmp_path, [rank["optimizer"] for rank in ranks], "optimizer.rank{}.pt")
     options = {"model": models.Language} if record == "model" else {}
     if record == "_metadata" and world_size > 1:  # the padding hides whether `gate` is a parameter
-        assert "--model" in refusal(tmp_path, tmp_path)
+        assert "model=" in refusal(tmp_path, tmp_path)
         options = {"model": models.Language}
     assert_matches(converted(tmp_path, tmp_path, **options)[0], model, optimizer)
     if world_size > 1:

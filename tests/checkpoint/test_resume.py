@@ -163,7 +163,7 @@ def test_oss_state_goes_into_zero_redundancy_optimizer(runs, tmp_path):
 
 
 def test_dcp_asks_for_the_names_of_oss_state(runs, tmp_path):
-    assert "--model" in refusal(runs / "oss-adam", tmp_path, "dcp")
+    assert "model=" in refusal(runs / "oss-adam", tmp_path, "dcp")
 
 
 def test_flatten_params_wrapper_comes_off(tmp_path):
@@ -172,7 +172,7 @@ def test_flatten_params_wrapper_comes_off(tmp_path):
     model = models.Net()
     expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     torch.save(FlattenParamsWrapper(model).flat_state_dict(), tmp_path / "flat.pt")
-    assert "--model" in refusal(tmp_path / "flat.pt", tmp_path)
+    assert "model=" in refusal(tmp_path / "flat.pt", tmp_path)
     assert_same_bits(converted(tmp_path / "flat.pt", tmp_path, model=models.Net)[0]["model"], expected)
 
 

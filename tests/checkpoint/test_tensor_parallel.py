@@ -132,7 +132,7 @@ def test_opt_in_fsdp_shards_with_its_optimizer(ranks, tmp_path):
 def test_flat_parts_without_metadata_need_the_whole_model(ranks, tmp_path):
     model, optimizer = support.trained(opt())
     save_opt(tmp_path, model, optimizer, ranks, keys=("model", "optimizer"))
-    assert "--model for the whole model" in refusal(tmp_path, tmp_path)
+    assert "model= for the whole model" in refusal(tmp_path, tmp_path)
     assert_matches(converted(tmp_path, tmp_path, model=opt)[0], model, optimizer)
 
 
@@ -150,7 +150,7 @@ def test_another_model_needs_a_plan(pattern, tmp_path):
         source, [{n: cut(t, n, dims, part, 2) for n, t in model.state_dict().items()} for part in range(2)], pattern
     )
     message = refusal(source, tmp_path)
-    assert "--tensor-parallel" in message or pattern == "model_{}.pt"
+    assert "tensor_parallel=" in message or pattern == "model_{}.pt"
     plan.write_text(json.dumps({"*.qkv": {"dim": 0, "blocks": 3}}))
     message = refusal(source, tmp_path, tensor_parallel=plan)
     start = json.loads(message[message.index("{") : message.rindex("}") + 1])

@@ -4,9 +4,10 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from compat.checkpoint import keywords
 from compat.checkpoint.commands.reports import Report, summarise
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import MismatchError, blaming
+from compat.checkpoint.errors import MismatchError, blaming, owning_up
 from compat.checkpoint.integrity import source_storages
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.destination import may_be_a_source, require_apart
@@ -39,25 +40,24 @@ def convert(
     `weights_only`, `dtype`, `tensor_parallel` and `keep_experts`. A refusal raises a `CheckpointError`, and leaves
     `dest` as it was.
     """
-    destination = locate(dest)
-    output = Output.choose(destination, format, keep_layout=keep_layout, max_shard_size=max_shard_size)
-    return convert_on(Team(), source, destination, Reading(**reading_options), output, overwrite, progress)
+    with keywords.in_refusals():
+        output = Output.choose(locate(dest), format, keep_layout=keep_layout, max_shard_size=max_shard_size)
+        return convert_on(Team(), source, Reading(**reading_options), output, overwrite, progress).with_keywords()
 
 
 def convert_on(
     team: Team,
     source: Source,
-    destination: Location,
     reading: Reading,
     output: Output,
     overwrite: bool = False,
     progress: bool = True,
 ) -> Report:
     """Convert on the ranks of a team, which share a file system. The output does not depend on their number."""
-    sources = source_paths(source)
+    sources, destination = source_paths(source), output.destination
     team.run(lambda: require_apart(destination, sources))
     with shared_stage(destination, overwrite, team) as stage:
-        checkpoint, plan = team.run(lambda: _prepare(sources, destination, reading, output, progress and team.is_first))
+        checkpoint, plan = team.run(lambda: _prepare(sources, reading, output, progress and team.is_first))
         storages = team.run(lambda: source_storages(checkpoint, unused_too=not reading.weights_only))
         if team.size > 1:
             _require_same_work(checkpoint, plan, storages, team)
@@ -71,9 +71,10 @@ def convert_on(
 
 
 def _prepare(
-    sources: list[Location], destination: Location, reading: Reading, output: Output, progress: bool
+    sources: list[Location], reading: Reading, output: Output, progress: bool
 ) -> tuple[Checkpoint, OutputPlan]:
     """Do all that needs no tensor's bytes."""
+    destination = output.destination
     if output.format.holds_only_weights:
         reading = replace(reading, weights_only=True)
     with progress_bar("reading", None, progress, unit=" files") as advance:
@@ -81,7 +82,7 @@ def _prepare(
         checkpoint = read(sources, reading, exclude=exclude, advance=advance)
     origin = checkpoint.origin
     require_apart(destination, [*origin.files, *origin.members, *origin.ignored])
-    with blaming(origin.files[0]):
+    with blaming(origin.files[0]), owning_up():
         return checkpoint, output.plan(checkpoint)
 
 

@@ -1,10 +1,9 @@
 """`inspect`: what a checkpoint is, from its structure alone."""
 
-import os
 import shlex
-from dataclasses import fields
 from typing import Any
 
+from compat.checkpoint import keywords
 from compat.checkpoint.commands.reports import Description, summarise
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.options import Reading
@@ -16,7 +15,12 @@ from compat.checkpoint.stores import Location
 
 def inspect(source: Source, *, progress: bool = True, **reading_options: Any) -> Description:
     """Describe a checkpoint. Raises the `CheckpointError` that `convert` would, unless only the values can show it."""
-    sources, reading = source_paths(source), Reading(**reading_options)
+    with keywords.in_refusals():
+        return describe(source, Reading(**reading_options), progress).with_keywords()
+
+
+def describe(source: Source, reading: Reading, progress: bool = True) -> Description:
+    sources = source_paths(source)
     with progress_bar("reading", None, progress, unit=" files") as advance:
         checkpoint = read(sources, reading, advance=advance)
     weights = {name: {"shape": list(t.shape), "dtype": t.dtype.name} for name, t in checkpoint.weights.items()}
@@ -29,13 +33,9 @@ def inspect(source: Source, *, progress: bool = True, **reading_options: Any) ->
 
 
 def _next_step(checkpoint: Checkpoint, sources: list[Location], reading: Reading) -> str:
-    words = ["python", "-m", "compat.migrate", "convert", *map(str, sources)]
-    for option in fields(reading):
-        value = getattr(reading, option.name)
-        if value is True or isinstance(value, str | os.PathLike):
-            words += [f"--{option.name.replace('_', '-')}", *([] if value is True else [os.fspath(value)])]
+    paths = [f"./{source}" if str(source).startswith("-") else str(source) for source in sources]
     name = "converted.pt" if checkpoint.optimizer else "converted.safetensors"
-    command = shlex.join([*words, "-o", name])
+    command = shlex.join(["python", "-m", "compat.migrate", "convert", *paths, *reading.as_flags(), "-o", name])
     if not checkpoint.origin.is_native:
         return command
     advice = checkpoint.origin.without_fairscale

@@ -2,10 +2,13 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+from compat.checkpoint import keywords
 from compat.checkpoint.contents import Checkpoint, step_of
 from compat.checkpoint.layouts.algorithms import algorithm_of
+
+_Summary = TypeVar("_Summary", bound="Summary")
 
 
 @dataclass(kw_only=True)
@@ -26,10 +29,17 @@ class Summary:
     extra: list[str]
     has_checksums: bool
     notices: list[str]
+    assumed: list[str]  # the choices that change tensors, and that the files cannot confirm
     not_kept: list[str]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    def with_keywords(self: _Summary) -> _Summary:
+        """The summary for a caller in Python, whose options are keywords and not flags."""
+        for lines in (self.notices, self.assumed, self.not_kept):
+            lines[:] = map(keywords.with_keywords, lines)
+        return self
 
 
 @dataclass(kw_only=True)
@@ -80,6 +90,7 @@ def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
         "extra": list(map(str, checkpoint.extra)),
         "has_checksums": has_checksums,
         "notices": list(checkpoint.findings.notices),
+        "assumed": list(checkpoint.findings.assumed),
         "not_kept": list(checkpoint.findings.not_kept),
     }
 

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from compat.checkpoint import keywords
 from compat.checkpoint.commands.differences import comparable, differences
 from compat.checkpoint.commands.reports import Verdict, summarise
 from compat.checkpoint.containers.objects import tensors_in
@@ -20,7 +21,12 @@ from compat.checkpoint.stores import Location, locate
 
 def verify(source: Source, dest: str | os.PathLike[str], *, progress: bool = True, **reading_options: Any) -> Verdict:
     """Compare `dest` with what converting `source` gives, to the bit. Pass the reading options of that conversion."""
-    destination, sources, reading = locate(dest), source_paths(source), Reading(**reading_options)
+    with keywords.in_refusals():
+        return compare(source, locate(dest), Reading(**reading_options), progress).with_keywords()
+
+
+def compare(source: Source, destination: Location, reading: Reading, progress: bool = True) -> Verdict:
+    sources = source_paths(source)
     output = _read_output(destination, reading)
     format = format_of(output.origin)
     wanted = replace(reading, weights_only=reading.weights_only or format.holds_only_weights)

@@ -23,6 +23,7 @@ class Container(NamedTuple):
     kind: ContainerKind
     file: SourceFile
     members: Sequence[SourceFile] = ()  # the files that hold the tensors, if this one is an index
+    is_native: bool = False  # it is one of our outputs, or a dcp folder
 
     @property
     def storages(self) -> list[Storage]:
@@ -34,7 +35,7 @@ def read_file(path: Location, repeats: Repeats | None = None) -> Container:
     with blaming(path):
         if path.name == dcp_folder.METADATA_NAME:
             tree, data_files = dcp_folder.read_dcp(file)
-            return Container(tree, kinds.DCP, file, data_files)
+            return Container(tree, kinds.DCP, file, data_files, is_native=True)
         if path.name.endswith(safetensors_file.INDEX_SUFFIX):
             return _read_indexed(file)
     return _read_single(file, repeats)
@@ -52,7 +53,8 @@ def _read_single(file: SourceFile, repeats: Repeats | None = None) -> Container:
     head = file.read(0, min(file.size, 64))
     with blaming(file.path):
         if head.startswith(torch_file.ZIP_MAGIC):
-            return Container(torch_file.read_zip(file, repeats=repeats), kinds.TORCH_ZIP, file)
+            is_native = torch_file.writer_of(head) is torch_file.Writer.NATIVE
+            return Container(torch_file.read_zip(file, repeats=repeats), kinds.TORCH_ZIP, file, is_native=is_native)
         if torch_file.is_old_container(head):
             return Container(torch_file.read_old_container(file), kinds.OLD_TORCH, file)
         if safetensors_file.is_safetensors(head):

@@ -22,7 +22,6 @@ from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 METADATA_NAME = ".metadata"
 DATA_SUFFIX = ".distcp"
-_LONGEST_LIST = 1_000_000
 
 
 def read_dcp(file: SourceFile) -> tuple[dict[str, Any], list[SourceFile]]:
@@ -107,11 +106,11 @@ def nested(items: Iterable[tuple[tuple[str | int, ...], Any]]) -> dict[str, Any]
 
 def _insert(tree: Any, path: tuple[str | int, ...], value: object) -> None:
     if len(path) > limits.NESTING:
-        raise ValueError("it is nested too deeply")
+        raise limits.past_limit(f"{limits.NESTING} levels of nesting")
     for key, following in zip(path, [*path[1:], None], strict=True):
         if isinstance(key, int):
-            if not 0 <= key < _LONGEST_LIST:
-                raise ValueError("a list is too long")
+            if counts([key])[0] >= limits.PICKLE_CONTAINERS:
+                raise limits.past_limit(f"{limits.PICKLE_CONTAINERS:,} items in a list")
             tree.extend([None] * (key + 1 - len(tree)))
         else:
             tree.setdefault(key, None)

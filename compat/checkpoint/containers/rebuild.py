@@ -8,10 +8,11 @@ from typing import Any
 from compat.checkpoint import limits
 from compat.checkpoint.containers.objects import Foreign, Global, Size, StateDict
 from compat.checkpoint.errors import DamagedError
+from compat.checkpoint.limits import past_limit
+from compat.checkpoint.tensors.boxes import Shape
 from compat.checkpoint.tensors.dtypes import DTYPES
-from compat.checkpoint.tensors.lazy import Stored
+from compat.checkpoint.tensors.lazy import Computed, LazyTensor, Stored
 
-_KEY_VALUES = 1000
 _SHARDED_CLASSES = ("torch.distributed", "deepspeed", "colossalai", "fairscale.experimental")
 
 
@@ -26,44 +27,56 @@ def require_small_key(key: Any) -> Any:
     """Hashing a tuple recurses without a bound."""
     if isinstance(key, tuple | frozenset):
         pending = [key]
-        for _ in range(_KEY_VALUES):
+        for _ in range(limits.KEY_VALUES):
             value = pending.pop()
             pending += value if isinstance(value, tuple | frozenset) else ()
             if not pending:
                 return key
-        raise ValueError("a key is too large")
+        raise past_limit(f"{limits.KEY_VALUES:,} values in a key")
     return key
 
 
 def counts(values: Any) -> tuple[int, ...]:
     """A shape, strides or offsets from a file."""
     values = tuple(values)
-    if len(values) > limits.DIMENSIONS or any(type(value) is not int or not 0 <= value < 2**63 for value in values):
+    if len(values) > limits.DIMENSIONS:
+        raise past_limit(f"{limits.DIMENSIONS} dimensions in a tensor")
+    if any(type(value) is not int or not 0 <= value < 2**63 for value in values):
         raise ValueError("impossible shape")
     return values
 
 
-def _tensor(whole: Any, start: Any, shape: Any, strides: Any, dtype: Any = None, flags: Any = None) -> Stored | None:
-    if isinstance(whole, Foreign) or (isinstance(flags, dict) and any(flags.values())):
-        return None  # an unknown storage class, or a view that negates or conjugates
+def _tensor(
+    whole: Any, start: Any, shape: Any, strides: Any, dtype: Any = None, flags: Any = None
+) -> LazyTensor | None:
+    marks = {flag for flag, is_set in flags.items() if is_set} if isinstance(flags, dict) else set()
+    if isinstance(whole, Foreign) or marks - {"conj", "neg"}:
+        return None  # an unknown storage class, or an unknown kind of view
     dtype = whole.dtype if dtype is None else DTYPES.get(dtype.name)
     if dtype is None:
         return None
     (start,), shape, strides = counts([start]), counts(shape), counts(strides)
+    _require_inside(whole.nbytes, dtype.itemsize, start, shape, strides)
+    tensor: LazyTensor = Stored(whole.storage, dtype, shape, start + whole.start, strides)
+    if "conj" in marks:  # such a view has its base's bytes, and only a mark that it stands for other values
+        tensor = Computed(tensor, dtype, lambda values: values.conj())
+    return Computed(tensor, dtype, lambda values: values.neg()) if "neg" in marks else tensor
+
+
+def _require_inside(available: int, itemsize: int, start: int, shape: Shape, strides: Shape) -> None:
     last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    nbytes = math.prod(shape) * dtype.itemsize
-    too_large = math.prod(size or 1 for size in shape) >= 2**60
-    too_large |= nbytes > max(whole.nbytes, limits.EXPANDED_TENSOR_BYTES)
-    if too_large or (nbytes and (last + 1) * dtype.itemsize > whole.nbytes):
-        raise DamagedError(f"is corrupt: a tensor of shape {list(shape)} exceeds its storage of {whole.nbytes} bytes")
-    return Stored(whole.storage, dtype, shape, start + whole.start, strides)
+    nbytes = math.prod(shape) * itemsize
+    if nbytes and (last + 1) * itemsize > available:
+        raise DamagedError(f"is corrupt: a tensor of shape {list(shape)} exceeds its storage of {available} bytes")
+    if nbytes > max(available, limits.EXPANDED_TENSOR_BYTES) or math.prod(size or 1 for size in shape) >= 2**60:
+        raise past_limit(f"{limits.EXPANDED_TENSOR_BYTES >> 30} GiB for a tensor that is larger than its storage")
 
 
-def _parameter(data: Any, *rest: Any) -> Stored | None:
-    return data if isinstance(data, Stored) else None
+def _parameter(data: Any, *rest: Any) -> LazyTensor | None:
+    return data if isinstance(data, LazyTensor) else None
 
 
-def _subclass(maker: Any, kind: Any, args: Any, state: Any) -> Stored | None:
+def _subclass(maker: Any, kind: Any, args: Any, state: Any) -> LazyTensor | None:
     """A tensor with attributes, or of a subclass. Its values are what counts, unless it stands for others."""
     if not isinstance(maker, Global) or not maker.name.startswith("_rebuild_tensor"):
         return None

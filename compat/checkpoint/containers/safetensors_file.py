@@ -6,8 +6,8 @@ from typing import Any
 
 from compat.checkpoint import limits
 from compat.checkpoint.containers.rebuild import counts
-from compat.checkpoint.containers.unpickler import past_limit
 from compat.checkpoint.errors import DamagedError, MismatchError, UnsupportedError
+from compat.checkpoint.limits import past_limit
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.dtypes import DTYPES
 from compat.checkpoint.tensors.lazy import LazyTensor, Stored

@@ -1,5 +1,6 @@
 """torch's two containers: the zip of 1.6 and later, and the run of pickles before it."""
 
+import enum
 import io
 import re
 import struct
@@ -12,14 +13,16 @@ from compat.checkpoint import limits
 from compat.checkpoint.containers.objects import Foreign, Global
 from compat.checkpoint.containers.rebuild import counts
 from compat.checkpoint.containers.repeats import Repeats
-from compat.checkpoint.containers.unpickler import past_limit, unpickle
+from compat.checkpoint.containers.unpickler import unpickle
 from compat.checkpoint.errors import DamagedError, UnsupportedError
+from compat.checkpoint.limits import past_limit
 from compat.checkpoint.stores.range_stream import RangeStream
 from compat.checkpoint.tensors.dtypes import DTYPES, DType
 from compat.checkpoint.tensors.lazy import Stored
 from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 ZIP_MAGIC = b"PK\x03\x04"
+OWN_FOLDER = "converted"  # in the zips that we write; torch accepts any name
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 _OLD_MAGIC_SPELLINGS = (_OLD_MAGIC.to_bytes(10, "little"), str(_OLD_MAGIC).encode())
 _STORAGE_DTYPES = {dtype.storage_class: dtype for dtype in DTYPES.values() if dtype.storage_class}
@@ -33,6 +36,21 @@ class NotACheckpointError(UnsupportedError):
     """A file of some other kind. In a folder it is a stray file, unless its name says otherwise."""
 
     default_advice = "If it should be one, copy or download it again. Otherwise name the checkpoint's files."
+
+
+class Writer(enum.IntEnum):
+    """Who wrote a zip. The value is the date of its records, which torch leaves at zero."""
+
+    TORCH = 0
+    NATIVE = 0x21  # we did, as {"model": ..., "optimizer": ..., "extra": ...}
+    OWN_ENVELOPE = 0x22  # we did, in the envelope of its source
+
+
+def writer_of(head: bytes) -> Writer:
+    """Who wrote the file that starts with these bytes."""
+    date = int.from_bytes(head[12:14], "little")
+    is_ours = head.startswith(ZIP_MAGIC) and head[30:].startswith(f"{OWN_FOLDER}/data.pkl".encode())
+    return Writer(date) if is_ours and date in (Writer.NATIVE, Writer.OWN_ENVELOPE) else Writer.TORCH
 
 
 def is_old_container(head: bytes) -> bool:

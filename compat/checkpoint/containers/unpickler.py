@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 from compat.checkpoint import limits
 from compat.checkpoint.containers.objects import Foreign, Global, StateDict, children
 from compat.checkpoint.containers.rebuild import rebuild, require_small_key
-from compat.checkpoint.errors import DamagedError, UnsupportedError
+from compat.checkpoint.errors import DamagedError
+from compat.checkpoint.limits import past_limit
 
-_LIMIT_ADVICE = "No training run writes such a file. If you trust it, load it in torch and save only its state dicts."
 _INTERNED_LENGTH = 200
 _CONTAINERS = (dict, list, tuple, Foreign)
 
@@ -30,10 +30,6 @@ def unpickle(stream: BinaryIO, persistent_load: Callable[[Any], Any] | None = No
     if isinstance(value, _CONTAINERS):
         _height(value, 0, {})
     return value
-
-
-def past_limit(what: str) -> UnsupportedError:
-    return UnsupportedError(f"is past the limit of {what}", advice=_LIMIT_ADVICE)
 
 
 def _height(value: object, depth: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:

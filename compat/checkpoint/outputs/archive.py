@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
+from compat.checkpoint.containers.torch_file import OWN_FOLDER, Writer
 from compat.checkpoint.outputs.pickler import pickled
 from compat.checkpoint.outputs.plan import Extent, Frames
 from compat.checkpoint.tensors.lazy import LazyTensor
 
-FOLDER_IN_ZIP = "converted"  # torch accepts any name, and this one tells our outputs from sources
 _ALIGNMENT = 64  # so that torch.load(mmap=True) gets aligned tensors
 _ZIP64_FROM = 0xFFFFFFFF
 _IN_ZIP64 = 0xFFFFFFFF
 _VERSION = 45
-_FIRST_OF_JANUARY_1980 = 0x21
 
 
 class _Record(NamedTuple):
@@ -23,12 +22,13 @@ class _Record(NamedTuple):
     content: bytes | LazyTensor
     size: int
     header: int  # from the start of the zip
+    writer: Writer
 
 
 class Archive:
     """One saved object, at `start` of a file."""
 
-    def __init__(self, tree: Any, start: int = 0) -> None:
+    def __init__(self, tree: Any, start: int = 0, writer: Writer = Writer.NATIVE) -> None:
         data, tensors = pickled(tree)
         contents: dict[str, bytes | LazyTensor] = {"data.pkl": data, "byteorder": b"little"}
         contents |= {f"data/{key}": tensor for key, tensor in enumerate(tensors)}
@@ -39,7 +39,7 @@ class Archive:
         offset = 0
         for name, content in contents.items():
             size = len(content) if isinstance(content, bytes) else content.nbytes
-            self._records.append(_Record(f"{FOLDER_IN_ZIP}/{name}".encode(), content, size, offset))
+            self._records.append(_Record(f"{OWN_FOLDER}/{name}".encode(), content, size, offset, writer))
             offset += len(_local_header(self._records[-1], 0))
             if isinstance(content, LazyTensor):
                 self.extents.append(Extent(content, start + offset))
@@ -77,9 +77,7 @@ def _zip64_field(*values: int) -> bytes:
 
 def _common_fields(record: _Record, crc: int, extra: bytes) -> bytes:
     size = _narrow(record.size)
-    return struct.pack(
-        "<5H3I2H", _VERSION, 0, 0, 0, _FIRST_OF_JANUARY_1980, crc, size, size, len(record.name), len(extra)
-    )
+    return struct.pack("<5H3I2H", _VERSION, 0, 0, 0, record.writer, crc, size, size, len(record.name), len(extra))
 
 
 def _local_header(record: _Record, crc: int) -> bytes:

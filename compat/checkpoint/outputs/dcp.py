@@ -122,7 +122,7 @@ def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
         else:
             data.add_object(name, value)
     files = [data.planned(), planned_metadata(items, data.places)]
-    return OutputPlan(files, {METADATA_NAME: nested(items.values())}, is_folder=True)
+    return OutputPlan(files, {METADATA_NAME: nested(items.values())}, is_folder=True, content=checkpoint)
 
 
 def _storage_info(place: Place) -> Foreign:

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from compat.checkpoint.containers.torch_file import ZIP_MAGIC, is_old_container
+from compat.checkpoint.containers.torch_file import ZIP_MAGIC, Writer, is_old_container, writer_of
 from compat.checkpoint.errors import DestinationError, writing_to
-from compat.checkpoint.outputs.archive import FOLDER_IN_ZIP
 from compat.checkpoint.outputs.formats import FORMATS
 from compat.checkpoint.stores import Location
 from compat.checkpoint.stores.store import Kind, Stage
@@ -42,8 +41,7 @@ def may_be_a_source(destination: Location) -> bool:
     with writing_to(destination), destination.store.open(destination.path) as reader:
         reader.read_into(0, memoryview(start))
     head = bytes(start)
-    is_ours = head[30:].startswith(f"{FOLDER_IN_ZIP}/data.pkl".encode())
-    return not is_ours and (head.startswith(ZIP_MAGIC) or is_old_container(head))
+    return writer_of(head) is Writer.TORCH and (head.startswith(ZIP_MAGIC) or is_old_container(head))
 
 
 def require_apart(destination: Location, sources: Iterable[Location]) -> None:

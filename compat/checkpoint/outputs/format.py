@@ -22,6 +22,7 @@ class Format:
     suffixes: tuple[str, ...] = ()  # of a destination that implies this format
     options: tuple[str, ...] = ()  # the fields of `Writing` that apply
     plan: Callable[[Checkpoint, Writing], OutputPlan]
+    review_name: Callable[[str, Checkpoint, Writing], None] = lambda *_: None  # adds notices on the destination's name
     holds_only_weights: bool = False
     has_a_file_for_each_rank: bool = False  # when a running model is saved
     recognise: Callable[[Origin], bool]  # an output that was read

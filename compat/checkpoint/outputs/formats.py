@@ -1,8 +1,10 @@
 """The output formats, and which one a destination gets. A new one is a module with a `Format`, listed here."""
 
+import difflib
 from dataclasses import dataclass, fields
 
 from compat.checkpoint.contents import Checkpoint, Origin
+from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.outputs import dcp, pt, safetensors
 from compat.checkpoint.outputs.format import Format, Writing
 from compat.checkpoint.outputs.plan import OutputPlan
@@ -11,12 +13,14 @@ from compat.checkpoint.units import parse_size
 
 FORMATS = {format.name: format for format in (pt.FORMAT, safetensors.FORMAT, dcp.FORMAT)}
 _DEFAULT = dcp.FORMAT
+_OTHER_TOOLS_SUFFIXES = (".gguf", ".onnx")
 
 
 @dataclass(frozen=True)
 class Output:
-    """A format with its options."""
+    """A destination, with its format and that format's options."""
 
+    destination: Location
     format: Format
     writing: Writing
 
@@ -38,9 +42,10 @@ class Output:
             if option not in chosen.options:
                 takers = " and ".join(own.name for own in FORMATS.values() if option in own.options)
                 raise ValueError(f"--{option.replace('_', '-')} is for {takers}, and the format is {chosen.name}")
-        return cls(chosen, writing)
+        return cls(destination, chosen, writing)
 
     def plan(self, checkpoint: Checkpoint) -> OutputPlan:
+        self.format.review_name(self.destination.name, checkpoint, self.writing)
         return self.format.plan(checkpoint, self.writing)
 
 
@@ -60,4 +65,18 @@ def _implied(destination: Location, options: list[str]) -> Format:
     for format in FORMATS.values():
         if destination.suffix.lower() in format.suffixes:
             return format
+    _refuse_misleading_suffix(destination)
     return next((format for format in (_DEFAULT, *FORMATS.values()) if set(options) <= set(format.options)), _DEFAULT)
+
+
+def _refuse_misleading_suffix(destination: Location) -> None:
+    """Any unknown suffix means dcp, so that a folder's name may have a dot. These were meant as something else."""
+    suffix = destination.suffix.lower()
+    advice = "Or pass --format to keep this name."
+    if suffix in _OTHER_TOOLS_SUFFIXES:
+        advice = f"Convert to safetensors, and give that to the tool that writes {suffix}. {advice}"
+        raise UnsupportedError(f"ends in {suffix}, which is not a format of ours", file=destination, advice=advice)
+    edits = difflib.SequenceMatcher(a=suffix, b=".safetensors").get_opcodes()
+    if sum(max(stop - start, end - begin) for edit, start, stop, begin, end in edits if edit != "equal") <= 2:
+        cause = f"ends in {suffix}, which is not a format of ours"
+        raise UnsupportedError(cause, file=destination, advice=f"Spell it .safetensors. {advice}")

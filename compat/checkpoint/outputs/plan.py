@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 Frames = Iterable[tuple[int, bytes]]  # what lies between the tensors, with its offsets
@@ -35,7 +36,8 @@ class OutputPlan:
     files: list[PlannedFile]
     trees: dict[str, Any]  # what a reader must find in each file that it opens; the other files are reached from these
     is_folder: bool
-    key: str | None = None  # where the weights are, if the tree may hold other models too
+    content: Checkpoint | None = None  # what the reader of sources must make of the files
+    key: str | None = None  # where the weights are, if they are in a foreign envelope
 
     @property
     def size(self) -> int:

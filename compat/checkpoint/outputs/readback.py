@@ -6,7 +6,8 @@ from typing import Any
 
 from compat.checkpoint.containers.any_file import Container, read_file
 from compat.checkpoint.containers.objects import children
-from compat.checkpoint.errors import CheckpointError, DestinationError
+from compat.checkpoint.errors import CheckpointError, DestinationError, UnsupportedError
+from compat.checkpoint.outputs import judge
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.outputs.writer import Checksums
 from compat.checkpoint.stores import Location
@@ -14,8 +15,8 @@ from compat.checkpoint.tensors.compare import alike, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic
 
 
-def require_as_planned(plan: OutputPlan, folder: Location, checksums: Checksums) -> list[Container]:
-    """Check every file of the plan, and return those that a reader opens.
+def require_as_planned(plan: OutputPlan, folder: Location, checksums: Checksums) -> None:
+    """Check every file of the plan.
 
     The tensors' bytes were read back as they were written, so only their places are left to check.
     """
@@ -23,13 +24,15 @@ def require_as_planned(plan: OutputPlan, folder: Location, checksums: Checksums)
     try:
         containers = [read_file(folder / name) for name in plan.trees]
         problem = next(_problems(plan, folder, containers, written), None)
+    except UnsupportedError as error:  # past a limit, which is no fault of the disk
+        raise judge.unloadable(f"it {error.cause}") from None
     except CheckpointError as error:
         problem = error.cause
     if problem is not None:
         raise DestinationError(
             f"does not read back as it was written: {problem}", advice="Check the disk, or use another."
         )
-    return containers
+    judge.require_loadable(plan, containers)
 
 
 def _problems(plan: OutputPlan, folder: Location, containers: list[Container], written: "_Written") -> Iterator[str]:

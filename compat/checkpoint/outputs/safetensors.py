@@ -21,12 +21,14 @@ def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
     _require_storable(checkpoint.weights)
     for left_out in (checkpoint.module_state, checkpoint.extra):
         if left_out:
-            checkpoint.findings.drop(listing(left_out, 8), "safetensors holds only weights; pt and dcp keep this")
+            checkpoint.findings.drop(listing(left_out, None), "safetensors holds only weights; pt and dcp keep this")
     # The format cannot share bytes, so each tied name gets its own.
     tensors: dict[str, LazyTensor] = {name: Span(tensor, tensor.shape) for name, tensor in checkpoint.weights.items()}
     if writing.max_shard_size is None:
-        return OutputPlan([_plan_file(_NAME, tensors)], {_NAME: tensors}, is_folder=False)
-    return _plan_folder(tensors, writing.max_shard_size)
+        plan = OutputPlan([_plan_file(_NAME, tensors)], {_NAME: tensors}, is_folder=False)
+    else:
+        plan = _plan_folder(tensors, writing.max_shard_size)
+    return replace(plan, content=Checkpoint(checkpoint.weights, buffers=checkpoint.buffers))
 
 
 def _require_storable(weights: dict[str, LazyTensor]) -> None:

@@ -7,6 +7,7 @@ from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery.part_files import PartFiles
 from compat.checkpoint.sources.saved.envelope import Envelope
+from compat.checkpoint.sources.saved.keys import spelled
 from compat.checkpoint.sources.saved.plain_data import KeyPath, PlainData, dotted
 from compat.checkpoint.sources.saved.shard_signs import is_local
 from compat.checkpoint.tensors.compare import same_value
@@ -35,8 +36,11 @@ def read_extra(checkpoint: Checkpoint, part: PartFiles, shard_sizes: set[int], i
         extra[key] = PlainData(findings).convert(surplus, (key,))
     for key, envelope in part.side_files.items():
         extra.setdefault(key, PlainData(findings).convert(envelope.tree, (key,)))
-    is_ours = part.main.first.has_native_keys
-    return {**(extra.pop("extra", None) or {}), **extra} if is_ours else extra
+    if not part.main.first.has_native_keys:
+        return extra
+    if not part.main.first.tree.get("model"):
+        extra.pop("model", None)
+    return {**(extra.pop("extra", None) or {}), **extra}
 
 
 class _Exclusions:
@@ -53,6 +57,8 @@ class _Exclusions:
 
     def __call__(self, path: KeyPath, value: Any) -> str | None:
         envelope = self._envelope
+        if envelope.is_native and path[:1] == ("extra",) and not self._is_chosen(path):
+            return None
         if path in envelope.optimizers and (path == self._optimizer_at or not envelope.is_in_native_extra(path)):
             return "" if path == self._optimizer_at else "this optimizer's state, which was not asked for"
         if path and path[:-1] in envelope.layouts and path[-1] in ("param_metadata", "buffer_names"):
@@ -62,11 +68,14 @@ class _Exclusions:
             return "" if path[-1] in chosen.tensors or path[-1] in chosen.others else None
         if path != self._weights_at and path in envelope.weights and self._is_shard(path):
             self.shard_paths.append(path)
-            return f"{_ONE_SHARD} is in a file; convert it with --key {dotted(path)}"
+            return f"{_ONE_SHARD} is in a file; convert it with --key {spelled(path)}"
         if isinstance(value, LazyTensor) and self._is_loose_shard(path, value):
             self.shard_paths.append(path)
             return f"{_ONE_SHARD} is in a file"
         return None
+
+    def _is_chosen(self, path: KeyPath) -> bool:
+        return path == self._optimizer_at or path[:-1] == self._weights_at
 
     def _is_shard(self, path: KeyPath) -> bool:
         weights = self._envelope.weights[path]

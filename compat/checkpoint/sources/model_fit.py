@@ -17,9 +17,11 @@ def compare_with_model(checkpoint: Checkpoint, model: PlainModel, keep_experts: 
         advice = "Pass the model exactly as the saving run built it, without its wrappers."
         raise MismatchError(f"does not fit the model from --model: {problem}", advice=advice)
     if surplus := [name for name in held if name not in shapes and name not in model.buffers]:
-        checkpoint.findings.notice(f"The output has tensors that the model from --model lacks: {listing(surplus)}.")
+        checkpoint.findings.notice(
+            f"The output has tensors that the model from --model lacks: {listing(surplus, None)}."
+        )
     if lacking := [name for name in model.buffers if name not in held]:
-        checkpoint.findings.notice(f"The files lack buffers that the model from --model has: {listing(lacking)}.")
+        checkpoint.findings.notice(f"The files lack buffers that the model from --model has: {listing(lacking, None)}.")
     checkpoint.findings.check(lambda: _notice_broken_ties(checkpoint, model))
 
 
@@ -28,6 +30,7 @@ def _notice_broken_ties(checkpoint: Checkpoint, model: PlainModel) -> None:
     pairs = [(name, p.owner) for name, p in model.parameters.items() if {name, p.owner} <= weights.keys()]
     if broken := [f"{owner} and {name}" for name, owner in pairs if not same_value(weights[name], weights[owner])]:
         checkpoint.findings.notice(
-            f"The model ties {listing(broken)}, but the saving run trained them apart, as FSDP does with a tie across "
+            f"The model ties {listing(broken, None)}, but the saving run trained them apart, as FSDP does with a tie "
+            "across "
             "wrappers. Both are kept: a tied model would load only one."
         )

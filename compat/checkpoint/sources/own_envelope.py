@@ -29,7 +29,7 @@ def tree_in_own_envelope(part: PartFiles, checkpoint: Checkpoint) -> Any:
     tree = envelope.framework.restore(tree) if envelope.framework else tree
     if kinds := sorted({value.kind for value in descendants(tree) if isinstance(value, Foreign)}):
         findings.notice(
-            f"Objects are written back as they came, so loading needs weights_only=False: {listing(kinds, 12)}."
+            f"Objects are written back as they came, so loading needs weights_only=False: {listing(kinds, None)}."
         )
     if checkpoint.origin.parts > 1 and part.weights_at:
         findings.notice("The configuration in the file is unchanged: load it with a model-parallel size of 1.")

@@ -1,13 +1,11 @@
 """Open a source as a `Checkpoint`. Structure is checked now; `Findings.run_checks` does what needs the values."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from compat.checkpoint import transforms
 from compat.checkpoint.contents import Checkpoint, Findings, OptimizerForm, Origin, WeightsForm
-from compat.checkpoint.errors import DamagedError, blaming
+from compat.checkpoint.errors import blaming, owning_up
 from compat.checkpoint.options import Reading
 from compat.checkpoint.progress import Advance, unobserved
 from compat.checkpoint.ranked import Ranked
@@ -41,7 +39,7 @@ class OpenSource:
         """With `keep_steps`, the step counts of state that was saved by name keep their type."""
         findings = Findings()
         model = plain_model(reading.model, findings)
-        with blaming(self._place), _refusing_odd_structures():
+        with blaming(self._place), owning_up():
             catalog = _follow_indexes(Catalog(self._found, model, self.files))
             parts = select(catalog, reading, findings, self._place)
             checkpoint = read_parts(parts, model, reading, findings)
@@ -58,16 +56,6 @@ def read(
     source: Source, reading: Reading, *, exclude: Location | None = None, advance: Advance = unobserved
 ) -> Checkpoint:
     return OpenSource(source, exclude=exclude, advance=advance).read(reading)
-
-
-@contextmanager
-def _refusing_odd_structures() -> Iterator[None]:
-    """A file can put any value in any place, so no list of checks is complete."""
-    try:
-        yield
-    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        cause = f"has a structure that no fairscale release wrote ({type(error).__name__}: {str(error)[:100]})"
-        raise DamagedError(cause, advice="Copy the files again. If that does not help, please report this.") from error
 
 
 def _follow_indexes(catalog: Catalog) -> Catalog:

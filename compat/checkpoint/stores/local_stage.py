@@ -85,7 +85,8 @@ class LocalStage:
         leftovers = [path for path in sorted(self._home.iterdir()) if path.name != _LOCK]
         if leftovers and not is_locked:
             self.notices.append(
-                f"Another run is writing here too, or was killed and left {listing(leftovers)}. This file system has "
+                f"Another run is writing here too, or was killed and left {listing(leftovers, None)}. This file system "
+                "has "
                 "no locks to tell which, so that stays. Delete it once no run is left."
             )
         elif leftovers:

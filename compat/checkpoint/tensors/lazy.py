@@ -110,7 +110,7 @@ def to_bits(tensor: "torch.Tensor") -> np.ndarray:
     bits = dtype_of(tensor.dtype).bits
     if not tensor.numel():
         return np.empty(0, bits)
-    flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().view(bits)
 
 

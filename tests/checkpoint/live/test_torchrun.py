@@ -36,7 +36,7 @@ def torchrun(*arguments):
 
 
 def convert_together(team, source, dest, overwrite=False, **options):
-    convert_on(team, source, locate(dest), Reading(), Output.choose(locate(dest), **options), overwrite)
+    convert_on(team, source, Reading(), Output.choose(locate(dest), **options), overwrite)
 
 
 def content(path):

@@ -1,6 +1,5 @@
 """`load`: read, compare and check on all ranks, and only then change the model."""
 
-import logging
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from compat.checkpoint.errors import CheckpointError, MismatchError, blaming, printable
+from compat.checkpoint import keywords
+from compat.checkpoint.errors import CheckpointError, MismatchError, blaming
 from compat.checkpoint.live.load.fit import Fit, describe
 from compat.checkpoint.live.load.hook_loading import HookLoading
 from compat.checkpoint.live.load.opening import read_for
 from compat.checkpoint.live.load.optimizer_loading import OptimizerLoading, usable_state
 from compat.checkpoint.live.load.weight_loading import WeightLoading
 from compat.checkpoint.live.view import hooks, values
+from compat.checkpoint.live.view.log import log
 from compat.checkpoint.live.view.model import LiveModel
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.live.view.wrappers import team_of
@@ -24,7 +25,7 @@ from compat.checkpoint.ranks import checks
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.sources.discovery.search import Source, source_paths
 
-_logger = logging.getLogger("compat.checkpoint")
+_MODEL_KEYWORD = "saved_model"
 
 
 def load(
@@ -48,7 +49,7 @@ def load(
     """
     reading, team = Reading(model=saved_model, **reading_options), team_of(model, optimizer, process_group)
     paths = team.run(lambda: source_paths(source))
-    with blaming(paths[0]):
+    with blaming(paths[0]), keywords.in_refusals(_MODEL_KEYWORD):
         job = team.run(lambda: _Job(paths, reading, model, None if reading.weights_only else optimizer, team.index))
         share = (team.index, team.size) if checks.reads_same_files(job.checkpoint, team) else (0, 1)
         _require_fit(team, lambda: job.fit, strict)  # at once, because the checks read everything
@@ -60,9 +61,11 @@ def load(
             error.advice = f"Loading had begun, so the model is now incomplete: load again before use. {error.advice}"
             raise
     if team.is_first:
-        not_kept = [f"Not in extra: {item}" for item in job.checkpoint.findings.not_kept]
-        for notice in dict.fromkeys([*(notice for fit in fits for notice in fit.notices), *not_kept]):
-            _logger.warning("%s: %s", printable(paths[0]), printable(notice))
+        findings = job.checkpoint.findings
+        notices = [notice for fit in fits for notice in fit.notices]
+        notices += [f"Assumed: {item}" for item in findings.assumed]
+        notices += [f"Not in extra: {item}" for item in findings.not_kept]
+        log(paths[0], notices, _MODEL_KEYWORD)
     if lines := describe(fits):
         warnings.warn(str(MismatchError("was loaded in part", file=paths[0], details=lines)), stacklevel=2)
     return extra

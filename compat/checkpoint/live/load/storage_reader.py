@@ -1,7 +1,6 @@
 """`FairscaleReader`: any source, as the folder that `convert` would make of it."""
 
 import io
-import logging
 import os
 from dataclasses import replace
 from typing import Any
@@ -17,9 +16,11 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import LoadItemType
 
+from compat.checkpoint import keywords
 from compat.checkpoint.containers.objects import tensors_in
 from compat.checkpoint.errors import CheckpointError, blaming
 from compat.checkpoint.live.view import pieces, values
+from compat.checkpoint.live.view.log import log
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.dcp_items import dcp_items, dcp_tree
 from compat.checkpoint.ranks import checks
@@ -27,8 +28,6 @@ from compat.checkpoint.sources.discovery.search import Source
 from compat.checkpoint.sources.reader import read
 from compat.checkpoint.stores import locate
 from compat.checkpoint.tensors.lazy import LazyTensor
-
-_logger = logging.getLogger("compat.checkpoint")
 
 
 class FairscaleReader(StorageReader):
@@ -42,12 +41,13 @@ class FairscaleReader(StorageReader):
         self._source, self._reading = source, Reading(**reading_options)
         self._open()
 
+    @keywords.in_refusals()
     def _open(self) -> None:
         checkpoint = self._checkpoint = read(self._source, self._reading)
         self._is_used = False
         self._optimizer_refusal: CheckpointError | None = None
         try:
-            with blaming(checkpoint.origin.files[0]):
+            with blaming(checkpoint.origin.files[0]), keywords.in_refusals():
                 tree = dcp_tree(checkpoint)
         except CheckpointError as refusal:
             tree, self._optimizer_refusal = dcp_tree(replace(checkpoint, optimizer=None)), refusal
@@ -84,15 +84,17 @@ class FairscaleReader(StorageReader):
         names = list(dict.fromkeys(item.storage_index.fqn for plan in plans for item in plan.items))
         return [replace(plan, storage_data=(names, index, len(plans))) for index, plan in enumerate(plans)]
 
+    @keywords.in_refusals()
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
         self._is_used = True
         names, index, count = plan.storage_data
         wanted = tensors_in([self._items[name][1] for name in names])
         checks.check_share_of_storages(self._checkpoint, wanted, [], index, count)
-        known = [] if index == 0 else list(self._checkpoint.findings.notices)
-        for notice in checks.run_share_of_checks(self._checkpoint, index, count):
-            if notice not in known:
-                _logger.warning("%s", notice)
+        findings = self._checkpoint.findings
+        known = [] if index == 0 else list(findings.notices)
+        notices = [own for own in checks.run_share_of_checks(self._checkpoint, index, count) if own not in known]
+        notices += [f"Assumed: {item}" for item in findings.assumed if index == 0]
+        log(self._checkpoint.origin.files[0], notices)
         for item in plan.items:
             value = self._items[item.storage_index.fqn][1]
             if item.type == LoadItemType.BYTE_IO:

@@ -52,7 +52,8 @@ class WeightLoading:
         pairs = [pair for pair in self._checkpoint.ties.items() if all(name in named for name in pair)]
         if undone := [f"{b} and {a}" for a, b in pairs if named[a] is not named[b] and named[a].is_parameter]:
             fit.notices.append(
-                f"The saving run tied {listing(undone)}, and this model trains them apart. to_empty() undoes ties."
+                f"The saving run tied {listing(undone, None)}, and this model trains them apart. to_empty() undoes "
+                "ties."
             )
 
     def compare_ties(self, index: int, count: int, fit: Fit) -> None:

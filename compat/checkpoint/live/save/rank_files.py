@@ -20,6 +20,7 @@ class RankFiles:
 
     def __init__(self, checkpoint: Checkpoint, team: Team) -> None:
         self._team, self._data = team, dcp.DataFile(team.index)
+        self._content = checkpoint if team.is_first else None
         self._items = stored_items(dcp_tree(checkpoint))
         turns = itertools.cycle(range(team.size))
         for name, (path, value) in self._items.items():
@@ -39,7 +40,7 @@ class RankFiles:
         places = {key: place for theirs in team.gather(lambda: self._data.places) for key, place in theirs.items()}
         team.on_first(reporting(lambda: writer.write_files([dcp.planned_metadata(self._items, places)], stage)))
         items = [item for item in self._items.values() if team.is_first or isinstance(item[1], LazyTensor)]
-        plan = OutputPlan([own], {METADATA_NAME: nested(items)}, is_folder=True)
+        plan = OutputPlan([own], {METADATA_NAME: nested(items)}, is_folder=True, content=self._content)
         team.run(reporting(lambda: readback.require_as_planned(plan, stage.folder, checksums)))
         team.on_first(stage.commit)
 

@@ -1,6 +1,5 @@
 """`save`: agree on what there is, write it beside the destination, and then put it in its place."""
 
-import logging
 import os
 import warnings
 from collections.abc import Mapping
@@ -10,12 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from compat.checkpoint import keywords
 from compat.checkpoint.errors import UnsupportedError, blaming
 from compat.checkpoint.live.save.merging import Merger
 from compat.checkpoint.live.save.offers import Holdings
 from compat.checkpoint.live.save.one_file import OneFile
 from compat.checkpoint.live.save.rank_files import RankFiles
 from compat.checkpoint.live.view import values
+from compat.checkpoint.live.view.log import log
 from compat.checkpoint.live.view.model import LiveModel
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.live.view.wrappers import team_of
@@ -23,8 +24,6 @@ from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.ranks.writing import shared_stage
 from compat.checkpoint.stores import locate
-
-_logger = logging.getLogger("compat.checkpoint")
 
 
 def save(
@@ -45,7 +44,8 @@ def save(
     """
     team = team_of(model, optimizer, process_group)
     destination = locate(dest)
-    output = Output.choose(destination, format)
+    with keywords.in_refusals():
+        output = Output.choose(destination, format)
     if output.format.holds_only_weights:
         if optimizer is not None or (isinstance(extra, Mapping) and extra):
             message = f"{output.format.name} holds only weights. Save the optimizer and extra as pt or dcp."
@@ -62,8 +62,7 @@ def save(
             files.write(stage)
         team.run(lambda: None)  # the first rank has cleared the stage, so the others may look, or save again
     if team.is_first:
-        for notice in (*own.notices, *checkpoint.findings.notices, *checkpoint.findings.not_kept, *stage.notices):
-            _logger.warning("%s: %s", destination, notice)
+        log(destination, [*own.notices, *checkpoint.findings.notices, *checkpoint.findings.not_kept, *stage.notices])
 
 
 def _files(merger: Merger, output: Output, team: Team) -> RankFiles | OneFile:

@@ -61,7 +61,8 @@ class Companions:
         unused = [path for path in unused if path not in self.chosen.paths and path.suffix not in (".py", ".json")]
         if self.parts.first.optimizer is None and unused:
             self.findings.notice(
-                f"No optimizer state is converted. If it is in {listing(unused, 3)}, name that file as a second source."
+                f"No optimizer state is converted. If it is in {listing(unused, None)}, name that file as a second "
+                "source."
             )
 
     def _has_optimizer(self, envelope: Envelope) -> bool:
@@ -89,7 +90,7 @@ class Companions:
             raise AmbiguousError(
                 f"may belong to any of the models in {part.main.files[0]}",
                 file=holder.path,
-                advice=f"Confirm it with --optimizer-key {listing(map(keys.dotted, holder.optimizers))}, or pass "
+                advice=f"Confirm it with --optimizer-key {keys.spelled(next(iter(holder.optimizers), ()))}, or pass "
                 "--weights-only.",
             )
         at = keys.choose_optimizer(holder, key, part.weights_at if is_inside else None)
@@ -129,7 +130,8 @@ class Companions:
         raise AmbiguousError(
             f"the names do not say which {what} belongs to it:",
             file=chosen.paths[0],
-            details=map(str, sets[:_MOST_LISTED]),
+            details=map(str, sets),
+            most_shown=_MOST_LISTED,
             advice="Name the file that does as a second source"
             + (", or pass --weights-only." if what != "metadata" else "."),
         )

@@ -67,11 +67,11 @@ class _Selection:
             return rivals + [found for found in sets if found is not rivals[0]]
         if (listed := self._as_listed(sets, all_series)) is not None:
             return [listed]
-        more = [f"and {len(rivals) - _MOST_LISTED} more"] if len(rivals) > _MOST_LISTED else []
         raise AmbiguousError(
             f"holds {len(rivals)} checkpoints:",
             file=self.source,
-            details=[*map(str, rivals[:_MOST_LISTED]), *more],
+            details=map(str, rivals),
+            most_shown=_MOST_LISTED,
             advice="Name one of these files as the source: it brings in its siblings. If one is a stray copy, move it. "
             "If they are ranks of one save, rename them so that only the rank differs.",
         )
@@ -126,7 +126,8 @@ class _Selection:
         raise MissingError(
             "holds no checkpoint: no file has a model's state dict",
             file=self.source,
-            details=[f"{error.file} {error.cause}" for error in errors[:3]],
+            details=[f"{error.file} {error.cause}" for error in errors],
+            most_shown=3,
             advice="Name the folder or the files that the training run saved.",
         )
 

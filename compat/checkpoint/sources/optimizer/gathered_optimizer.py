@@ -39,7 +39,7 @@ def name_gathered(
     if expert_ids := saved.surplus.get("uncollected_local_ids"):
         experts = [member.name for member, label in zip(members, labels, strict=True) if label in expert_ids]
         checkpoint.findings.notice(
-            f"The file holds only rank 0's experts, and the other ranks' are in none of it: {listing(experts)}."
+            f"The file holds only rank 0's experts, and the other ranks' are in none of it: {listing(experts, None)}."
         )
     ordered = in_plain_order(checkpoint, list(state))
     group = Group(settings(saved.plain["param_groups"][0]), len(ordered))

@@ -56,6 +56,7 @@ class Envelope:
     members: list[Location] = field(default_factory=list)  # the files that it lists, if it is an index
     joined: list[Location] = field(default_factory=list)  # other files whose content is part of this one
 
+    is_native: bool = False  # the container is ours, so `extra` holds whatever a user put there
     is_slim: bool = False
 
     @property
@@ -92,14 +93,42 @@ class LayoutCache:
 
 def open_envelope(container: Container, layouts: LayoutCache) -> Envelope:
     path = container.file.path
+    members = [member.path for member in container.members]
+    envelope = Envelope(path, container.kind, container.tree, storages=container.storages, members=members)
+    envelope.is_native = container.is_native and envelope.has_native_keys
     with blaming(path):
+        if envelope.is_native:
+            return _search_native(envelope, layouts)
         refuse_other_systems(container.tree)
         top = as_dict(container.tree)
-        framework = frameworks.recognise(top) if top else None
-        tree = framework.prepare(top, path) if framework and top else container.tree
-    members = [member.path for member in container.members]
-    envelope = Envelope(path, container.kind, tree, framework, storages=container.storages, members=members)
+        envelope.framework = frameworks.recognise(top) if top else None
+        if envelope.framework is not None and top:
+            envelope.tree = envelope.framework.prepare(top, path)
     return search_tree(envelope, layouts)
+
+
+def _search_native(envelope: Envelope, layouts: LayoutCache) -> Envelope:
+    """Nothing has to be recognised in our own output: the model and the optimizer are where we put them."""
+    tree = envelope.tree
+    _search({key: tree[key] for key in tree.keys() - {"extra"}}, (), envelope, set(), layouts)
+    if not envelope.optimizers and not tree.get("model"):
+        envelope.weights["model",] = Weights({})
+    elif ("model",) not in envelope.weights and isinstance(state := tree.get("model"), dict) and state:
+        envelope.weights["model",] = Weights({}, {key: own for key, own in state.items() if _is_module_state(key)})
+    for weights in envelope.weights.values():
+        weights.is_native = True
+    return envelope
+
+
+def search_extra(envelope: Envelope) -> None:
+    """Look into the `extra` of our own output too, as a key that the user gave may lead there."""
+    if envelope.is_native and not envelope.is_slim:
+        with blaming(envelope.path):
+            _search(envelope.tree["extra"], ("extra",), envelope, set(), LayoutCache())
+
+
+def _is_module_state(key: object) -> bool:
+    return isinstance(key, str) and names.leaf(key) == names.EXTRA_STATE
 
 
 def search_tree(envelope: Envelope, layouts: LayoutCache) -> Envelope:
@@ -198,7 +227,7 @@ def _is_a_scripts_own(key: str) -> bool:
 
 def _belongs_to_a_module(key: str, value: object) -> bool:
     is_unknown_tensor = isinstance(value, Foreign) and "_rebuild_" in str(value.maker)
-    return is_unknown_tensor or names.leaf(key) == names.EXTRA_STATE
+    return is_unknown_tensor or _is_module_state(key)
 
 
 def require_readable(weights: Weights) -> None:

@@ -1,12 +1,13 @@
 """Choose among the models, optimizers and shard metadata of one file. Nothing is paired by guess."""
 
 import re
+import shlex
 from collections.abc import Collection
 
 from compat.checkpoint import assumptions
 from compat.checkpoint.errors import AmbiguousError, MissingError, listing
 from compat.checkpoint.layouts.fsdp import Layout
-from compat.checkpoint.sources.saved.envelope import Envelope, Weights
+from compat.checkpoint.sources.saved.envelope import Envelope, Weights, search_extra
 from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted
 from compat.checkpoint.sources.saved.shard_signs import key_of_unit
 
@@ -27,14 +28,22 @@ def model_paths(envelope: Envelope) -> list[KeyPath]:
 
 def choose_weights(envelope: Envelope, key: str | None) -> KeyPath:
     if key is not None:
+        _search_extra_for(key, envelope.weights, envelope)
         return _one(matching(key, envelope.weights), list(envelope.weights), envelope, "model", "--key", key)
     if envelope.framework is not None and envelope.framework.weights_at in envelope.weights:
         return envelope.framework.weights_at
     return _one(model_paths(envelope), [], envelope, "model", "--key", None)
 
 
+def _search_extra_for(key: str, known: Collection[KeyPath], envelope: Envelope) -> None:
+    if not matching(key, known):
+        search_extra(envelope)
+
+
 def choose_optimizer(envelope: Envelope, key: str | None, weights_at: KeyPath | None) -> KeyPath | None:
     """The optimizer of the chosen model. `weights_at` is that model, if it is in the same file."""
+    if key is not None:
+        _search_extra_for(key, envelope.optimizers, envelope)
     paths = list(envelope.optimizers)
     if key is not None:
         return _one(matching(key, paths), paths, envelope, "optimizer", "--optimizer-key", key)
@@ -128,15 +137,28 @@ def _one(
 ) -> KeyPath:
     if len(paths) == 1:
         return paths[0]
-    choices = listing(map(dotted, paths or available), _MOST_LISTED)
     if paths:
-        raise AmbiguousError(
-            f"holds {len(paths)} {what}s: {choices}", file=envelope.path, advice=f"Pick one with {flag}."
-        )
-    advice = f"Pass {flag} with one of: {choices}." if available else f"Leave out {flag}, or name the file that has it."
-    raise MissingError(f"has no {what} at {key!r}", file=envelope.path, advice=advice)
+        raise _choice(f"holds {len(paths)} {what}s", paths, envelope, f"Pick one with {flag}.")
+    raise MissingError(
+        f"has no {what} at {key!r}" + (". It has these:" if available else ""),
+        file=envelope.path,
+        details=map(spelled, available),
+        most_shown=_MOST_LISTED,
+        advice=f"Pass {flag} with one of them." if available else f"Leave out {flag}, or name the file that has it.",
+    )
+
+
+def spelled(path: KeyPath) -> str:
+    """A path as the value of `--key` in a shell."""
+    return shlex.quote(dotted(path))
 
 
 def _several(paths: list[KeyPath], envelope: Envelope, cause: str) -> AmbiguousError:
-    advice = "Pick one with --optimizer-key, or pass --weights-only."
-    return AmbiguousError(f"{cause}: {listing(map(dotted, paths), _MOST_LISTED)}", file=envelope.path, advice=advice)
+    return _choice(cause, paths, envelope, "Pick one with --optimizer-key, or pass --weights-only.")
+
+
+def _choice(cause: str, paths: list[KeyPath], envelope: Envelope, advice: str) -> AmbiguousError:
+    if len(paths) <= _MOST_LISTED:
+        return AmbiguousError(f"{cause}: {listing(map(spelled, paths), None)}", file=envelope.path, advice=advice)
+    details = map(spelled, paths)
+    return AmbiguousError(f"{cause}:", file=envelope.path, details=details, most_shown=_MOST_LISTED, advice=advice)

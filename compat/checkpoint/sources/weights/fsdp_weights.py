@@ -61,7 +61,8 @@ def _notice_unrecorded_ties(checkpoint: Checkpoint, layout: Layout, shard: Weigh
         )
     elif empty := _empty_embeddings(checkpoint, shard):
         checkpoint.findings.notice(
-            f"The files have no weights under {listing(empty)}. Shard metadata omits the second name of a module that "
+            f"The files have no weights under {listing(empty, None)}. Shard metadata omits the second name of a module "
+            "that "
             "the model holds twice: if this is one, pass --model to get it."
         )
 

@@ -1,0 +1,68 @@
+"""Before a commit, the reader that `load` uses has to take the output, and find all that was put into it."""
+
+from collections.abc import Iterator
+
+from compat.checkpoint.containers.any_file import Container
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import CheckpointError, UnsupportedError
+from compat.checkpoint.options import Reading
+from compat.checkpoint.outputs.plan import OutputPlan
+from compat.checkpoint.plain_model import ModelParameter, PlainModel
+from compat.checkpoint.sources.reader import OpenSource
+from compat.checkpoint.tensors.compare import alike, same_value
+from compat.checkpoint.tensors.lazy import LazyTensor
+
+
+def require_loadable(plan: OutputPlan, containers: list[Container]) -> None:
+    """`containers` are the plan's files, as the read-back opened them. No tensor's values are read again."""
+    content = plan.content
+    if content is None or (not content.weights and (content.optimizer is not None or plan.key is not None)):
+        return  # optimizer state alone is read only with the model that it belongs to
+    source = OpenSource([container.file.path for container in containers], alone=True)
+    has_named_state = content.optimizer is not None and content.optimizer.names is not None
+    reading = Reading(model=_model_of(content), key=plan.key, weights_only=plan.key is not None or not has_named_state)
+    try:
+        for container in containers:
+            source.files.add(container)
+        found = source.read(reading, keep_steps=True)
+        problem = None if plan.key is not None else next(_losses(content, found, not reading.weights_only), None)
+    except CheckpointError as error:
+        problem = f"it {error.cause}"
+    if problem is not None:
+        raise unloadable(problem)
+
+
+def unloadable(problem: str) -> CheckpointError:
+    advice = "The destination is as it was. Leave that out, or store it in a plainer form."
+    return UnsupportedError(f"would not load again: {problem}", advice=advice)
+
+
+def _model_of(content: Checkpoint) -> PlainModel:
+    """The model that this content would be loaded into."""
+    buffers = {name: shape for name, shape in content.shapes.items() if name in content.buffers}
+    parameters = {
+        name: ModelParameter(shape, True, name) for name, shape in content.shapes.items() if name not in buffers
+    }
+    return PlainModel(parameters, buffers, [*content.weights, *content.module_state], must_match=False)
+
+
+def _losses(content: Checkpoint, found: Checkpoint, with_optimizer: bool) -> Iterator[str]:
+    yield from _changes(content.weights, found.weights, "model")
+    yield from _changes(content.module_state, found.module_state, "model")
+    yield from _changes(content.extra, found.extra, "extra")
+    if with_optimizer and (found.optimizer is None or found.optimizer.names is None):
+        yield "the optimizer state would be lost"
+
+
+def _changes(want: object, got: object, path: str) -> Iterator[str]:
+    if isinstance(want, dict) and isinstance(got, dict):
+        yield from (f"{path}.{key} would be lost" for key in want if key not in got and key == key)
+        for key in want.keys() & got.keys():
+            yield from _changes(want[key], got[key], f"{path}.{key}")
+    elif isinstance(want, list | tuple) and isinstance(got, list | tuple):
+        yield from _changes(dict(enumerate(want)), dict(enumerate(got)), path)
+    elif isinstance(want, LazyTensor):
+        if not isinstance(got, LazyTensor) or not alike(want, got):
+            yield f"{path} would come back as {got!r}"
+    elif not same_value(want, got):
+        yield f"{path} would be lost"
