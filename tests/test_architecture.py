@@ -15,13 +15,15 @@ ROOT = Path(__file__).parents[1]
 
 # From the bottom up. A module may import only from its own entry and from earlier ones.
 LAYERS = {
-    "compat": "_torch _collectives _tables _imports checkpoint internal utils optim nn fair_dev migrate run testing",
+    "compat": "_torch _bytecode _collectives _tables _imports checkpoint internal utils optim nn fair_dev migrate run "
+    "testing",
     "compat.checkpoint": "errors limits units assumptions progress threads keywords plain_model stores layouts "
     "protocol "
     "tensors options containers contents advice integrity ranked copies joining frameworks transforms models sources "
     "outputs "
     "ranks live commands",
-    "compat.checkpoint.sources": "saved weights discovery optimizer extra assembly parts model_factory model_fit "
+    "compat.checkpoint.sources": "saved weights discovery optimizer extra assembly flat_parts parts model_factory "
+    "model_fit "
     "own_envelope reader",
     "compat.checkpoint.live": "view load save",
 }

@@ -53,6 +53,8 @@ NODE_LABEL = _label("machine", "node|host")  # scripts that save on each machine
 STEP_LABEL = _label("epoch|steps?|iteration|updates?|version", "iter|it|ep|phase|seed|run|e|b|v|fp|bf")
 # `run_tp2/` and `lora_r16.pt` name a setting. Only these labels mean a rank or a part in a name that stands alone.
 PLAIN_LABEL = _label("rank|shard|model_part", "consolidated")  # fairseq, metaseq, VISSL and Meta's Llama
+PLAIN_PART_LABEL = _label("model_part|[mt]p_rank", "consolidated")  # metaseq; Megatron; Meta's Llama
+PART_FOLDER = _words(r"consolidated\.[0-9]+")  # Llama 3.1 405B, whose files in it divide the part's keys
 PLAIN_FOLDER = _words("([mt]p_)?rank[-_]?[0-9]+")  # Megatron
 
 # Words that say what a file holds, and not which checkpoint it belongs to.
@@ -98,6 +100,7 @@ WRAPPER_PREFIXES = (
     "_module",  # Lightning's wrapper
     "_orig_mod",  # torch.compile
 )
+RESERVED_PREFIXES = ("_orig_mod",)  # torch.compile; no model has a child of this name
 PARAMETER_ENDINGS = ("weight", "bias")  # torch.nn
 BUFFER_NAMES = {
     *("running_mean", "running_var", "num_batches_tracked"),  # torch's batch norm

@@ -56,20 +56,27 @@ class Findings:
     notices: list[str] = field(default_factory=list)
     assumed: list[str] = field(default_factory=list)
     not_kept: list[str] = field(default_factory=list)
+    never_kept: list[str] = field(default_factory=list)  # those of `not_kept` that --keep-layout loses too
     checks: list[Callable[[], None]] = field(default_factory=list)
 
     def notice(self, text: str) -> None:
         if printable(text) not in self.notices:
             self.notices.append(printable(text))
 
-    def assume(self, text: str) -> None:
+    def assume(self, text: str, *, as_notice_too: bool = False) -> None:
         """State a choice that changes tensors, and that the files cannot confirm."""
         if printable(text) not in self.assumed:
             self.assumed.append(printable(text))
+        if as_notice_too:
+            self.notice(text)
 
-    def drop(self, what: str, why: str) -> None:
-        if printable(f"{what}: {why}") not in self.not_kept:
-            self.not_kept.append(printable(f"{what}: {why}"))
+    def drop(self, what: str, why: str, *, in_any_envelope: bool = False) -> None:
+        """Name what the output lacks. Most of it stays in the source's own envelope, unless `in_any_envelope`."""
+        line = printable(f"{what}: {why}")
+        if line not in self.not_kept:
+            self.not_kept.append(line)
+            if in_any_envelope:
+                self.never_kept.append(line)
 
     def check(self, check: Callable[[], None], *, now: bool = False) -> None:
         if now:
@@ -135,6 +142,9 @@ class Origin:
     weights_at: tuple[Any, ...] = ()  # the keys that lead to the weights in it
     shard_paths: list[tuple[Any, ...]] = field(default_factory=list)  # those that lead to shards that were not joined
     framework: str | None = None
+    settings: dict[Any, Any] = field(default_factory=dict)  # of the model, as the framework saved them
+    module_state: dict[str, Any] = field(default_factory=dict)  # as saved, before it became plain data
+    keeps_types: bool = True  # False if the values in it became plain data when they were written
     without_fairscale: str | None = None  # the framework's advice for files that need no conversion
     is_native: bool = False  # stock torch can use it as it is
     # The inverse of reading: a checkpoint's content in the envelope that this source has.

@@ -1,10 +1,9 @@
 """Join the ranks' shards of an FSDP unit: its weights or its optimizer state, from files or from memory."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from compat.checkpoint import copies
 from compat.checkpoint.layouts.fsdp import Unit, shard_padding, shard_size
 from compat.checkpoint.tensors.lazy import Chain, LazyTensor, Span
 
@@ -22,28 +21,35 @@ class Placed:
     unit: Unit
     held: Held
     path: str = ""  # of its wrapper
+    expert_names: tuple[tuple[str, ...], ...] = ()  # of an expert's members, for each rank that has one of its own
+
+    @classmethod
+    def expert(cls, unit: Unit, path: str, names_of: Callable[[str], Sequence[str]]) -> "Placed":
+        """An expert's unit. `names_of` gives a member's name for each rank."""
+        by_rank = zip(*(names_of(member.name) for member in unit.members), strict=True)
+        return cls(unit, Held.EXPERT, path, tuple(by_rank))
 
     def sizes(self, ranks: int) -> tuple[int, ...]:
         """The lengths that its optimizer state can have. Copied weights can still have sharded state."""
         sharded = shard_size(self.unit.numel, ranks)
-        return (sharded,) if self.held is Held.SHARDED else (sharded, self.unit.numel)
+        return {Held.SHARDED: (sharded,), Held.COPIED: (sharded, self.unit.numel)}.get(self.held, (self.unit.numel,))
 
-    def names(self, numbers: list[int]) -> list[str]:
-        own = [member.name for member in self.unit.members]
+    @property
+    def names(self) -> list[str]:
         if self.held is Held.EXPERT:
-            return [copies.expert_name(name, self.path, number) for number in numbers for name in own]
-        return own
+            return [name for own in self.expert_names for name in own]
+        return [member.name for member in self.unit.members]
 
-    def unflatten(self, tensors: list[LazyTensor], numbers: list[int]) -> dict[str, LazyTensor]:
+    def unflatten(self, tensors: Sequence[LazyTensor]) -> dict[str, LazyTensor]:
         """The members' values, from one tensor per rank: weights or elementwise optimizer state."""
         if self.held is Held.EXPERT:
-            wholes = tensors
+            wholes = tensors[: len(self.expert_names)]
         elif self.held is Held.COPIED and tensors[0].numel == self.unit.numel:
             wholes = tensors[:1]
         else:
             wholes = [Chain(tensors)]
         spans = [Span(whole, member.shape, start) for whole in wholes for member, start, _ in self.unit.spans()]
-        return dict(zip(self.names(numbers), spans, strict=True))
+        return dict(zip(self.names, spans, strict=True))
 
 
 def misplaced_rank(unit: Unit, paddings: Sequence[int | None]) -> int | None:

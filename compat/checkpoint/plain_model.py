@@ -18,6 +18,7 @@ class PlainModel:
     groups: list[list[str]] | None = None
     group_settings: list[dict[str, Any]] = field(default_factory=list)
     must_match: bool = True  # False for a live model, which only helps to read and is compared afterwards
+    description: str = "the model that was given"
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

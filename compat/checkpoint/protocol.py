@@ -59,6 +59,13 @@ class ReplicatedModule(Protocol):
         """The ranks that hold the copies."""
 
 
+class ExpertModule(Protocol):
+    """A layer whose experts are spread over the ranks of a group, as `layouts.experts` describes."""
+
+    def _expert_group(self) -> dist.ProcessGroup:
+        """The ranks that have all experts between them."""
+
+
 class LiveSplit(NamedTuple):
     """This rank's place in the tensor-parallel split of one parameter."""
 
@@ -101,6 +108,10 @@ def reshard(model: nn.Module) -> None:
 
 def replica_group_of(module: nn.Module) -> dist.ProcessGroup | None:
     return cast(ReplicatedModule, module)._replica_group() if hasattr(type(module), "_replica_group") else None
+
+
+def expert_group_of(module: nn.Module) -> dist.ProcessGroup | None:
+    return cast(ExpertModule, module)._expert_group() if hasattr(type(module), "_expert_group") else None
 
 
 def splits_of(module: nn.Module) -> dict[str, LiveSplit]:

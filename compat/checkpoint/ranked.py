@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -41,7 +41,10 @@ class Ranked(Generic[T]):
         return Ranked(values, self.files, self.numbers, self.total, self.is_numbered, self.word)
 
     def where(self, keep: Callable[[T], Any]) -> "Ranked[T]":
-        kept = [position for position, value in enumerate(self.values) if keep(value)]
+        return self.at([position for position, value in enumerate(self.values) if keep(value)])
+
+    def at(self, kept: Sequence[int]) -> "Ranked[T]":
+        """The ranks at these positions, in this order."""
         values, files, numbers = self.values, self.files, self.numbers
         return replace(
             self, values=[values[p] for p in kept], files=[files[p] for p in kept], numbers=[numbers[p] for p in kept]

@@ -28,7 +28,7 @@ def render(summary: Summary) -> str:
 
 
 def _remarks(summary: Summary) -> list[tuple[str, str]]:
-    notices = [("note", abridged(notice)) for notice in summary.notices]
+    notices = [("note", abridged(notice)) for notice in summary.notices if notice not in summary.assumed]
     return notices + [("assumed", abridged(choice)) for choice in summary.assumed]
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from compat.checkpoint import convert, limits
 from tests.checkpoint import models, support
-from tests.checkpoint.support import assert_matches, converted, language_ranks, refusal, save_all
+from tests.checkpoint.support import assert_matches, assert_same_bits, converted, language_ranks, refusal, save_all
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
 
@@ -162,10 +162,18 @@ def test_dtensors_and_sharded_tensors_of_real_ranks(tmp_path):
         assert "torch's own FSDP" in refusal(tmp_path / name, tmp_path)
 
 
-@pytest.mark.parametrize("weight", [torch.eye(2).to_sparse(), torch.empty(2, device="meta"), torch.ones(2) * 1j])
+@pytest.mark.parametrize("weight", [torch.eye(2).to_sparse(), torch.empty(2, device="meta")])
 def test_tensors_that_are_not_their_bytes(weight, tmp_path):
-    torch.save({"weight": weight.conj(), "bias": torch.ones(2)}, tmp_path / "model.pt")
+    torch.save({"weight": weight, "bias": torch.ones(2)}, tmp_path / "model.pt")
     assert "weight is not a dense tensor" in refusal(tmp_path, tmp_path)
+
+
+def test_views_that_conjugate_or_negate(tmp_path):
+    values = torch.randn(3, 2, dtype=torch.complex64)
+    views = {"weight": values, "conjugate": values.conj().T, "negative": values.clone().conj().imag}
+    torch.save(views, tmp_path / "model.pt")
+    plain = {name: view.resolve_conj().resolve_neg() for name, view in views.items()}
+    assert_same_bits(converted(tmp_path, tmp_path)[0]["model"], plain)
 
 
 def test_a_pickled_module(tmp_path):

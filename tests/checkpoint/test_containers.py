@@ -102,7 +102,7 @@ def replaced(old, new):
 EXCESSIVE = {
     "deep lists": (lambda data: b"]" * 100_000 + b"a" * 99_999 + b".", "nesting"),
     "deep marks": (lambda data: b"(" * 100_000 + b".", "nesting"),
-    "a deep key": (lambda data: b"})" + b"\x85" * 500_000 + b"Ns.", "key is too large"),
+    "a deep key": (lambda data: b"})" + b"\x85" * 500_000 + b"Ns.", "limit of 1,000 values in a key"),
     "lists that double": (lambda data: b"]" + b"2\x86" * 60 + b".", "values in a pickle"),
     "a huge string": (lambda data: b"\x8d" + struct.pack("<Q", 2**40) + b".", "MiB for a pickle"),
     "a huge memo slot": (lambda data: b"Nr\xff\xff\xff\x7f.", "holds no checkpoint"),
@@ -115,7 +115,7 @@ EXCESSIVE = {
         lambda data: data.replace(b"K\x04\x85", b"\x8a\x06\0\0\0\0\0\x01\x85", 1).replace(
             b"K\x01\x85", b"K\x00\x85", 1
         ),
-        "exceeds its storage",
+        "limit of 16 GiB",
     ),
 }
 

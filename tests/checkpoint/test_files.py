@@ -150,7 +150,7 @@ def test_two_models_side_by_side_in_one_file_need_both_keys(tmp_path):
     save_all(tmp_path, [{f"{n}_{key}": v for n, run in runs.items() for key, v in run[2][r].items()} for r in range(4)])
     assert "G_model, D_model" in refusal(tmp_path, tmp_path)
     assert "optimizer_key=" in refusal(tmp_path, tmp_path, key="D_model")
-    assert "G_model, D_model" in refusal(tmp_path, tmp_path, key="E_model")
+    assert "G_model\n  D_model" in refusal(tmp_path, tmp_path, key="E_model")
     output, report = converted(tmp_path, tmp_path, key="D_model", optimizer_key="D_optimizer")
     assert_matches(output, *runs["D"][:2])
     assert output["extra"] == {}

@@ -53,7 +53,12 @@ def test_counters_under_any_usual_name(mark, tmp_path):
 
 def test_counts_that_ranks_keep_for_themselves_may_differ(tmp_path):
     save_all(tmp_path, without_optimizer(lambda rank: {"loader": {"step": rank}, "steps_in_epoch": rank, "rank": rank}))
-    assert converted(tmp_path, tmp_path)[1].notices == []
+    for options in ({}, {"keep_layout": True}):
+        report = converted(tmp_path, tmp_path, **options)[1]
+        assert report.notices == []
+        assert report.not_kept == [
+            "loader.step, steps_in_epoch, rank: the other ranks' values, which differ from rank 0's"
+        ]
 
 
 def test_a_rank_that_the_script_saved(tmp_path):

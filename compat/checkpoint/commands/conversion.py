@@ -6,8 +6,9 @@ from typing import Any
 
 from compat.checkpoint import keywords
 from compat.checkpoint.commands.reports import Report, summarise
+from compat.checkpoint.containers.objects import Foreign, descendants
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import MismatchError, blaming, owning_up
+from compat.checkpoint.errors import MismatchError, blaming, listing, owning_up
 from compat.checkpoint.integrity import source_storages
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.destination import may_be_a_source, require_apart
@@ -82,8 +83,19 @@ def _prepare(
         checkpoint = read(sources, reading, exclude=exclude, advance=advance)
     origin = checkpoint.origin
     require_apart(destination, [*origin.files, *origin.members, *origin.ignored])
+    if not output.writing.keep_layout and not output.format.holds_only_weights:
+        _notice_retyped_state(checkpoint)
     with blaming(origin.files[0]), owning_up():
         return checkpoint, output.plan(checkpoint)
+
+
+def _notice_retyped_state(checkpoint: Checkpoint) -> None:
+    saved = checkpoint.origin.module_state.items()
+    if names := [name for name, state in saved if any(isinstance(own, Foreign) for own in descendants(state))]:
+        checkpoint.findings.notice(
+            f"Objects in {listing(names, None)} are now plain data, such as a list for a deque. compat's load gives "
+            "them the types that the module's present state has, and load_state_dict does not."
+        )
 
 
 def _require_same_work(checkpoint: Checkpoint, plan: OutputPlan, storages: list[Storage], team: Team) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from compat.checkpoint import limits
+from compat.checkpoint.containers.objects import TextKeyed
 from compat.checkpoint.containers.rebuild import counts
 from compat.checkpoint.containers.torch_file import read_zip
 from compat.checkpoint.containers.unpickler import unpickle
@@ -117,7 +118,7 @@ def _insert(tree: Any, path: tuple[str | int, ...], value: object) -> None:
         if following is None:
             tree[key] = value
         elif tree[key] is None:
-            tree[key] = [] if isinstance(following, int) else {}
+            tree[key] = [] if isinstance(following, int) else TextKeyed()
         tree = tree[key]
 
 

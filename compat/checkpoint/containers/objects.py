@@ -57,6 +57,10 @@ class Size(tuple):
     __slots__ = ()
 
 
+class TextKeyed(dict):
+    """A dict that dcp flattened, and so has text for keys of any type."""
+
+
 class StateDict(OrderedDict):
     """An `OrderedDict`. Its attributes, such as `_metadata`, are kept apart so that none can hide a method."""
 

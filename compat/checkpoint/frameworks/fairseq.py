@@ -2,15 +2,26 @@
 
 import re
 
-from compat.checkpoint.frameworks.framework import Framework
+from compat.checkpoint.frameworks.framework import Framework, Tree
 from compat.checkpoint.stores import Location
 
-_EXPERT_FILE = re.compile(r"(.*)-rank-0(-shard0)?(\.pt)")
+_EXPERT_FILE = re.compile(r"(.*)-rank-[0-9]+(-shard[0-9]+)?(\.pt)")
 
 
 def _shared_file(path: Location) -> Location | None:
     match = _EXPERT_FILE.fullmatch(path.name)
-    return path.with_name(f"{match[1]}-shared{match[2] or ''}{match[3]}") if match else None
+    return path.with_name(f"{match[1]}-shared{'-shard0' if match[2] else ''}{match[3]}") if match else None
+
+
+def _ties(settings: Tree) -> dict[str, str]:
+    """Encoder and decoder hold one module, and the metadata lists a module only under its first name."""
+    is_shared = settings.get("share_all_embeddings") is True
+    return {"decoder.embed_tokens.weight": "encoder.embed_tokens.weight"} if is_shared else {}
+
+
+def _expert_count(settings: Tree) -> int | None:
+    count = settings.get("moe_expert_count")
+    return count if type(count) is int and count > 0 else None
 
 
 FRAMEWORKS = [
@@ -20,6 +31,9 @@ FRAMEWORKS = [
         weights_at=("model",),
         criterion_at=("criterion",),
         main_file=_shared_file,
+        settings_at=(("cfg", "model"), ("args",)),
+        ties=_ties,
+        expert_count=_expert_count,
         gathers_optimizer=True,
         without_fairscale="fairseq reads this file as it is: drop --zero-sharding, and use another --ddp-backend than "
         "fully_sharded, or run it through `python -m compat.run`.",

@@ -6,7 +6,9 @@ from typing import Any
 
 from compat.checkpoint.containers.any_file import read_file
 from compat.checkpoint.containers.objects import StateDict
+from compat.checkpoint.errors import DamagedError
 from compat.checkpoint.frameworks.framework import Framework, Tree
+from compat.checkpoint.layouts.fsdp import parse_metadata
 from compat.checkpoint.layouts.names import join
 from compat.checkpoint.stores import Location
 
@@ -27,11 +29,27 @@ def _with_base_model(tree: Tree, base: Tree) -> Tree:
     return {**tree, "classy_state_dict": {**tree.get("classy_state_dict", {}), "base_model": base}}
 
 
-def _sets(by_part: Any) -> dict[str, Any]:
+def _sets(by_part: Any) -> dict[str, Tree]:
     """Each shard set, by its path in the model. Heads are a list if any of them is wrapped."""
-    heads = by_part.get("heads") or {}
+    heads = _checked(by_part).get("heads") or {}
     listed = {f"heads.{i}": head for i, head in enumerate(heads)} if isinstance(heads, list) else {"heads": heads}
-    return {"trunk": by_part.get("trunk") or {}, **listed}
+    return {path: _checked(own or {}) for path, own in {"trunk": by_part.get("trunk"), **listed}.items()}
+
+
+def _checked(value: Any) -> Tree:
+    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
+        raise _malformed()
+    return value
+
+
+def _texts(values: Any) -> list[str]:
+    if not isinstance(values, list | tuple | dict) or not all(isinstance(value, str) for value in values):
+        raise _malformed()
+    return list(values)
+
+
+def _malformed() -> DamagedError:
+    return DamagedError("is corrupt: it has VISSL's keys, and other values under them than VISSL saves")
 
 
 def _prepare(tree: Tree, path: Location) -> Tree:
@@ -42,28 +60,37 @@ def _prepare(tree: Tree, path: Location) -> Tree:
     base = _base_model(tree)
     if base is None:
         return tree
+    joined = {key: value for key, value in base.items() if key != "meta"} | {"model": _joined_weights(base["model"])}
+    if (metadata := _joined_metadata(base.get("meta") or {}))["param_metadata"]:
+        joined["meta"] = metadata
+    return _with_base_model(tree, joined)
+
+
+def _joined_weights(by_part: Tree) -> StateDict:
     weights, modules = StateDict(), StateDict()
-    for prefix, state in _sets(base["model"]).items():
+    for prefix, state in _sets(by_part).items():
         weights.update((join(prefix, key), value) for key, value in state.items())
-        own = (getattr(state, "attributes", None) or {}).get("_metadata") or {}
+        own = _checked((getattr(state, "attributes", None) or {}).get("_metadata") or {})
         modules.update((join(prefix, module), version) for module, version in own.items())
     weights.attributes = {"_metadata": modules} if modules else None
+    return weights
+
+
+def _joined_metadata(by_part: Any) -> Tree:
     metadata: Tree = {"param_metadata": [], "buffer_names": []}
-    for prefix, meta in _sets(base.get("meta") or {}).items():
-        wrappers = (meta or {}).get("param_metadata", ())
-        metadata["param_metadata"] += [{**w, "fsdp_path": join(prefix, w["fsdp_path"])} for w in wrappers]
-        metadata["buffer_names"] += [join(prefix, name) for name in (meta or {}).get("buffer_names", ())]
-    others = {key: value for key, value in base.items() if key != "meta"}
-    return _with_base_model(
-        tree, {**others, "model": weights} | ({"meta": metadata} if metadata["param_metadata"] else {})
-    )
+    for prefix, meta in _sets(by_part).items():
+        if wrappers := meta.get("param_metadata"):
+            parse_metadata(meta, ())  # it refuses what is malformed
+            metadata["param_metadata"] += [{**own, "fsdp_path": join(prefix, own["fsdp_path"])} for own in wrappers]
+            metadata["buffer_names"] += [join(prefix, name) for name in meta.get("buffer_names", ())]
+    return metadata
 
 
 def _slices(tree: Tree, path: Location) -> StateDict:
     """The list has the saving machine's paths. Each slice's file is named after a hash of the tensor's name."""
     folder = path.resolved().with_name(f"{path.resolved().path.stem}_layers")
-    files = {name: folder / f"{hashlib.sha1(name.encode()).hexdigest()}.torch" for name in tree["layers"]}
-    return StateDict((name, read_file(file).tree["weight"]) for name, file in files.items())
+    files = {name: folder / f"{hashlib.sha1(name.encode()).hexdigest()}.torch" for name in _texts(tree.get("layers"))}
+    return StateDict((name, _checked(read_file(file).tree).get("weight")) for name, file in files.items())
 
 
 def _restore(tree: Tree) -> Tree:
@@ -77,9 +104,9 @@ def _restore(tree: Tree) -> Tree:
 
 def _shards(tree: Tree, path: Location) -> list[Location]:
     """Only the last component of a listed path counts: shards lie beside their index, wherever that was moved."""
-    listed = tree["shards"] if _kind(tree) == "shard_list" else ()
+    listed = _texts(tree.get("shards")) if _kind(tree) == "shard_list" else []
     folder = path.resolved().parent if path.is_link() else path.parent
-    return [folder / PurePosixPath(str(shard).replace("\0", "")).name for shard in listed]
+    return [folder / PurePosixPath(shard.replace("\0", "")).name for shard in listed]
 
 
 FRAMEWORKS = [
@@ -88,6 +115,7 @@ FRAMEWORKS = [
         recognise=lambda tree: _kind(tree) in ("shard_list", "slice_list", "slice") or _base_model(tree) is not None,
         weights_at=_MODEL,
         prepare=_prepare,
+        children=("trunk", "heads"),
         restore=_restore,
         listed_files=_shards,
     )

@@ -34,8 +34,8 @@ def state_shape(entry: Entry) -> tuple[int, ...] | None:
     if "func_evals" in entry or any(_FACTORED.search(str(key)) for key in shapes):  # L-BFGS's spans all parameters
         return None
     arrays = set(shapes.values()) - {()}
-    if not arrays and shapes.keys() & _ELEMENTWISE:
-        return ()
+    if arrays <= {(1,)} and {shapes[key] for key in shapes.keys() & _ELEMENTWISE} == {()}:
+        return ()  # beside its moments, a vector of one element is a counter or a scale
     return arrays.pop() if len(arrays) == 1 else None
 
 

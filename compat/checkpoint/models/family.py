@@ -2,17 +2,39 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.models.split_rules import Shapes, SplitRules
+from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.stores import Location
+
+
+class FlatPart(NamedTuple):
+    """What the files show of a tensor-parallel part whose weights are flat, and have no metadata."""
+
+    settings: dict[Any, Any]
+    lengths: dict[str, int]  # of each flat parameter, on one rank
+    modules: tuple[str, ...]  # as far as the state dict records them
+    ranks: int
+    parts: Ranked[Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """An architecture under the names of the code that trained it."""
+
     name: str
     recognise: Callable[[Shapes], bool]
     split_rules: SplitRules
     part_count: Callable[[Shapes], int | None]  # where one part's shapes show it
     next_step: str
+    stated_part_count: Callable[[Shapes, Location], int | None] = lambda shapes, file: None  # by files beside a part
+    review: Callable[[Checkpoint], None] = lambda checkpoint: None  # refuses weights that are not what they seem
+    # The model of a flat part, from the saved settings. None if those are not this family's.
+    model_of_flat: Callable[[FlatPart], PlainModel | None] = lambda part: None
+    derived: tuple[str, ...] = ()  # the last components of tensors that the model computes, and that old files hold
 
 
 def shape_of(shapes: Shapes, suffix: str) -> tuple[int, ...] | None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from compat.checkpoint.layouts.splits import REPLICATED, Rule, Split
 from compat.checkpoint.models.family import Family, parts_of_square, shape_of
+from compat.checkpoint.models.opt_flat import model_of_flat
 from compat.checkpoint.models.split_rules import Shapes, SplitRules
 
 
@@ -37,6 +38,7 @@ _RULES: dict[str, Any] = {
 FAMILY = Family(
     name="opt",
     recognise=_recognise,
+    model_of_flat=model_of_flat,
     part_count=lambda shapes: parts_of_square(shape_of(shapes, "self_attn.out_proj.weight")),
     split_rules=SplitRules("opt", _RULES),
     next_step="The output keeps metaseq's names, so it is not a transformers model. To get one, convert with "

@@ -33,14 +33,18 @@ class PartRules:
 
     def for_each(self, shapes: Shapes, ties: dict[str, str], count: int) -> dict[str, Rule]:
         """A rule for every name of a model in `count` parts. Tied names share theirs."""
-        rules = {name: self._rule_for(name, shapes) for name in shapes}
+        rules = {name: self.rule_for(name, shapes) for name in shapes}
         for alias, owner in ties.items():
             rules[owner] = rules[owner] or rules[alias]
         if lacking := [name for name, rule in rules.items() if rule is None and name not in ties]:
             raise self._no_rule(lacking, shapes, count)
         return {name: _fitted(rules[ties.get(name, name)] or REPLICATED, name, shapes[name]) for name in shapes}
 
-    def _rule_for(self, name: str, shapes: Shapes) -> Rule | None:
+    def own_rules_suffice(self, shapes: Shapes) -> bool:
+        """Whether the user's rules cover every name, so that nothing is taken for granted about the model."""
+        return self.own is not None and all(self.own.rule_for(name, shapes) for name in shapes)
+
+    def rule_for(self, name: str, shapes: Shapes) -> Rule | None:
         rule = self.own.rule_for(name, shapes) if self.own else None
         if rule is None and self.family is not None:
             return self.family.split_rules.rule_for(name, shapes)

@@ -47,7 +47,8 @@ def _unflattened(tree: dict[str, Any]) -> Items:
 
 def _is_changed(value: Any) -> bool:
     if isinstance(value, dict):
-        return not value or any(not isinstance(key, str) or _is_changed(item) for key, item in value.items())
+        has_plain_keys = all(isinstance(key, str) and not key.lstrip("-").isdecimal() for key in value)
+        return not value or not has_plain_keys or any(map(_is_changed, value.values()))
     return isinstance(value, list) and any(map(_is_changed, value))
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from compat.checkpoint import assumptions
 from compat.checkpoint.advice import ONE_SAVE
 from compat.checkpoint.contents import Checkpoint, Findings, WeightsForm
 from compat.checkpoint.errors import MismatchError, blaming
@@ -48,14 +49,29 @@ def _rank_weights(
 ) -> tuple[PartFiles, RankWeights]:
     """The state dicts and the metadata that are to be joined, and the files that they are in."""
     weights, layouts = part_weights(part, model), part_layouts(part)
-    if layouts is None or not weights.values:
-        return part, RankWeights(weights, layouts, reading.keep_experts)
-    if model is not None and _leaves_shards_out(layouts.first, weights.first, model):
-        findings.notice("The shard metadata covers only part of the model, so names and shapes come from --model.")
-        return part, RankWeights(weights, None, reading.keep_experts)
-    same_save.require_same_layout(layouts)
-    part = one_shard_group(part, weights, layouts.first, findings)
-    return part, RankWeights(part_weights(part, model), part_layouts(part), reading.keep_experts)
+    if layouts is not None and weights.values:
+        if model is not None and _leaves_shards_out(layouts.first, weights.first, model):
+            findings.notice("The shard metadata covers only part of the model, so names and shapes come from --model.")
+            layouts = None
+        else:
+            same_save.require_same_layout(layouts)
+            part = one_shard_group(part, weights, layouts.first, findings)
+            weights, layouts = part_weights(part, model), part_layouts(part)
+    named = weights.files.index(part.named) if part.named in weights.files else 0
+    saved = RankWeights(weights, layouts, reading.keep_experts, named)
+    if (framework := part.main.first.framework) is not None:
+        saved = replace(saved, ties=framework.ties(part.settings), expert_count=framework.expert_count(part.settings))
+    return part, saved
+
+
+def _state_prefixes(findings: Findings, prefixes: tuple[str, ...]) -> None:
+    """A wrapper's prefix looks like the name of a model's only child. One wrapper is usual, and two alike are not."""
+    if doubtful := [prefix for prefix in prefixes if prefix not in assumptions.RESERVED_PREFIXES]:
+        findings.assume(
+            f"The prefix {'.'.join(prefixes)}. is taken for a wrapper's, and is off all names. If {doubtful[-1]} is a "
+            "real child of the model, pass --model.",
+            as_notice_too=len(doubtful) > 1,
+        )
 
 
 def _join_weights(checkpoint: Checkpoint, part: PartFiles, saved: RankWeights) -> Joined:
@@ -66,7 +82,9 @@ def _join_weights(checkpoint: Checkpoint, part: PartFiles, saved: RankWeights) -
     if scheme.needs_every_rank:
         _require_weights_in_every_file(part, saved.ranks)
     joined = scheme.join(checkpoint, saved)
-    _keep_module_state(checkpoint, first)
+    if model is None:
+        _state_prefixes(checkpoint.findings, first.prefixes)
+    _keep_module_state(checkpoint, replace(first, others=saved.ranks.values[saved.named].others))
     if model is not None and all(name in checkpoint.weights for name in model.owners):
         _follow_model(checkpoint, model)
         return joined._replace(knows_order=True)
@@ -84,7 +102,7 @@ def _add_optimizer(
     models = [own for own in part.main.first.weights.values() if own.is_certain]
     is_alone = place.envelopes is part.main and len(models) <= 1
     wrappers = shard_signs.wrapper_paths(weights.ranks.first) if weights.ranks.values else []
-    around = Surroundings(joined.units, weights.layout, wrappers, weights.ranks, is_alone, same_step)
+    around = Surroundings(joined.units, weights.layout, wrappers, weights.ranks, is_alone, same_step, joined.experts)
     checkpoint.optimizer, origin = read_optimizer(checkpoint, saved, around)
     surplus = sorted(map(str, saved.first.plain_surplus))
     checkpoint.origin.optimizer = replace(origin, saved_ids=len(saved.first.entries), surplus=surplus)
@@ -143,6 +161,7 @@ def _compare_unused_optimizers(part: PartFiles) -> None:
 
 def _keep_module_state(checkpoint: Checkpoint, weights: Weights) -> None:
     plain = PlainData(checkpoint.findings)
+    checkpoint.origin.module_state = weights.others
     checkpoint.module_state = {key: plain.convert(value, (key,)) for key, value in weights.others.items()}
     checkpoint.module_versions = {key: plain.convert(value, (key,)) for key, value in weights.versions.items()}
 

@@ -3,17 +3,32 @@
 from typing import Any
 
 from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import listing
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery.part_files import PartFiles
 from compat.checkpoint.sources.saved.envelope import Envelope
 from compat.checkpoint.sources.saved.keys import spelled
 from compat.checkpoint.sources.saved.plain_data import KeyPath, PlainData, dotted
+from compat.checkpoint.sources.saved.rank_differences import differing_paths
 from compat.checkpoint.sources.saved.shard_signs import is_local
 from compat.checkpoint.tensors.compare import same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 _ONE_SHARD = "only one rank's shard of it"
+
+
+def report_differences(checkpoint: Checkpoint, envelopes: Ranked[Envelope]) -> None:
+    """Name the values that the other files have differently, since the output has only the first one's."""
+    paths = []
+    for other in envelopes.values[1:]:
+        paths += other.differs_at if other.is_slim else [*other.differs_at, *differing_paths(envelopes.first, other)]
+    shards = checkpoint.origin.shard_paths
+    names = [dotted(path) for path in dict.fromkeys(paths) if not any(path[: len(own)] == own for own in shards)]
+    if names:
+        word, first = envelopes.word, envelopes.numbers[0]
+        why = f"the other {word}s' values, which differ from {word} {first}'s"
+        checkpoint.findings.drop(listing(names, None), why, in_any_envelope=True)
 
 
 def read_extra(checkpoint: Checkpoint, part: PartFiles, shard_sizes: set[int], is_one_of_parts: bool) -> dict[Any, Any]:
@@ -25,6 +40,7 @@ def read_extra(checkpoint: Checkpoint, part: PartFiles, shard_sizes: set[int], i
         rest = PlainData(findings, exclude).convert(envelopes.first.tree, ())
         if envelopes is part.main:
             checkpoint.origin.shard_paths = exclude.shard_paths
+        report_differences(checkpoint, envelopes)
         rest = rest if isinstance(rest, dict) else {"items": rest} if rest else {}
         for key, value in rest.items():
             if key in extra and not same_value(extra[key], value):

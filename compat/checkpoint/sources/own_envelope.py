@@ -17,7 +17,7 @@ from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer
 def tree_in_own_envelope(part: PartFiles, checkpoint: Checkpoint) -> Any:
     """The first file of `part`, with the checkpoint's content in place of its own."""
     findings, envelope = checkpoint.findings, part.main.first
-    findings.not_kept.clear()  # whatever could not become plain data is kept here, so only shards are left out
+    findings.not_kept[:] = findings.never_kept  # whatever could not become plain data is kept here
     changes = _changes(part, checkpoint)
     tree = envelope.tree
     if part.weights_at is not None:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from compat.checkpoint import models
-from compat.checkpoint.contents import Checkpoint, Findings
+from compat.checkpoint.contents import Checkpoint, Findings, WeightsForm
 from compat.checkpoint.errors import MismatchError, MissingError, blaming
-from compat.checkpoint.layouts.splits import Split
+from compat.checkpoint.layouts.splits import REPLICATED, Split
 from compat.checkpoint.models.part_rules import PartRules
 from compat.checkpoint.models.split_rules import Shapes
 from compat.checkpoint.options import Reading
@@ -14,63 +14,110 @@ from compat.checkpoint.ranked import Ranked, first_difference
 from compat.checkpoint.sources.assembly import assemble
 from compat.checkpoint.sources.discovery import same_save
 from compat.checkpoint.sources.discovery.part_files import PartFiles, part_layouts, part_weights
+from compat.checkpoint.sources.extra import report_differences
+from compat.checkpoint.sources.flat_parts import model_from_settings
 from compat.checkpoint.sources.saved import shard_signs
 from compat.checkpoint.transforms.merging import merge_parts
 
 
 def read_parts(parts: Ranked[PartFiles], model: PlainModel | None, reading: Reading, findings: Findings) -> Checkpoint:
-    if len(parts) == 1 and not parts.is_numbered:
-        checkpoint = assemble(parts.first, model, reading, findings)
-        if model is None and (count := models.part_count(checkpoint.shapes)) > 1:
-            raise parts.incomplete(count, " If this is a whole model with such shapes, say so with --model.")
-        return checkpoint
-    same_save.require_same_marks([part.main for part in parts.values])
+    if len(parts) > 1:
+        same_save.require_same_marks([part.main for part in parts.values])
     with blaming(parts.files[0]):
         own_model = _model_of_one_part(parts, model, reading)
     assembled = parts.map(lambda part: assemble(part, own_model, reading, findings, len(parts) > 1))
+    is_ours = parts.first.main.first.is_native
     with blaming(parts.files[0]):
-        checkpoint = _merged(assembled, reading)
-    if (family := models.recognise(checkpoint.shapes)) is not None:
-        findings.notice(family.next_step)
+        family = models.recognise(assembled.first.shapes)
+        if family is not None and not is_ours:
+            family.review(assembled.first)
+        if len(parts) > 1 or parts.is_numbered:
+            checkpoint = _merged(assembled, reading, has_model=model is not None)
+            report_differences(checkpoint, parts.map(lambda part: part.main.first))
+            if family is not None:
+                findings.notice(family.next_step)
+        else:
+            checkpoint = assembled.first
+            if model is None and not is_ours and (count := models.part_count(checkpoint.shapes)) > 1:
+                raise parts.incomplete(count, " If this is a whole model with such shapes, say so with --model.")
     checkpoint.model = model
     return checkpoint
 
 
-def _merged(parts: Ranked[Checkpoint], reading: Reading) -> Checkpoint:
+def _merged(parts: Ranked[Checkpoint], reading: Reading, has_model: bool) -> Checkpoint:
     first = parts.first
     known = PartRules.find(reading.tensor_parallel, first.shapes)
-    if len(parts) == 1:
-        _require_all_parts(parts, known)
-        return first
     parts.require_same(
         lambda part: dict.fromkeys(part.weights), lambda *pair: f"another model ({first_difference(*pair)})"
     )
-    rules = known.for_each(first.shapes, first.ties, len(parts))
-    _require_all_parts(parts, known)
-    return merge_parts(parts, rules)
+    rules = known.for_each(first.shapes, first.ties, len(parts)) if len(parts) > 1 else {}
+    _require_all_parts(parts, known, is_confirmed=has_model or reading.tensor_parallel is not None)
+    return merge_parts(parts, rules) if len(parts) > 1 else first
 
 
-def _require_all_parts(parts: Ranked[Checkpoint], known: PartRules) -> None:
-    count = known.family.part_count(parts.first.shapes) if known.family and known.own is None else None
-    if count is not None and count > len(parts):
-        raise parts.incomplete(count)
+def _require_all_parts(parts: Ranked[Checkpoint], known: PartRules, is_confirmed: bool) -> None:
+    """Compare the number of files with what the shapes show, and with what the files beside them state."""
+    shapes = parts.first.shapes
+    if known.family is not None and not known.own_rules_suffice(shapes):
+        shown, stated = known.family.part_count(shapes), known.family.stated_part_count(shapes, parts.files[0])
+        count = stated if stated == len(parts) and (shown or 0) < stated else shown or stated
+        if count is not None and count > len(parts):
+            raise parts.incomplete(count)
+        if count is not None and count < len(parts) and not is_confirmed:
+            _refuse_surplus_parts(parts, count)
     parts.require_complete()
+
+
+def _refuse_surplus_parts(parts: Ranked[Checkpoint], count: int) -> None:
+    shown = "a whole model" if count == 1 else f"one of {count} parts"
+    if parts.first.origin.weights_form is WeightsForm.FSDP_SHARDS and parts.first.origin.ranks > 1:
+        # Files that are numbered by part and by shard come from a trainer, and not from runs that were put together.
+        parts.first.findings.assume(f"The files are {len(parts)} parts as their names say, in the shapes of {shown}.")
+        return
+    raise MismatchError(
+        f"has the shapes of {shown}, and is named like one of {len(parts)} tensor-parallel parts",
+        advice="If the files are from different runs, name one, and rename it if its name calls it a part. If they are "
+        "the parts of a model with such shapes, say so with --tensor-parallel or --model.",
+    )
 
 
 def _model_of_one_part(parts: Ranked[PartFiles], model: PlainModel | None, reading: Reading) -> PlainModel | None:
     """`--model` describes the whole model, and each part has its share of that."""
-    weights, layouts = part_weights(parts.first, model), part_layouts(parts.first)
-    is_bare = layouts is None and bool(weights.values) and shard_signs.is_local(weights.first, None, None)
+    is_numbered = len(parts) > 1 or parts.is_numbered
+    is_bare = is_numbered and _lacks_shapes(parts, reading)
+    if model is not None and len(parts) > 1:
+        held = {} if is_bare else part_weights(parts.first, model).first.shapes
+        model = _share_of(model, PartRules.find(reading.tensor_parallel, model.shapes), len(parts), held)
+    model = model_from_settings(parts, model)
     if is_bare and model is None:
         raise MissingError(
             "is a flat tensor-parallel part without metadata, so it has no names or shapes",
             advice="Pass --model for the whole model. Each part's shapes then follow from the plan: OPT's and Llama's "
             "are built in, and others come from --tensor-parallel PLAN.json.",
         )
-    if model is None or len(parts) == 1:
-        return model
-    held = {} if is_bare else weights.first.shapes
-    return _share_of(model, PartRules.find(reading.tensor_parallel, model.shapes), len(parts), held)
+    return model
+
+
+def _lacks_shapes(parts: Ranked[PartFiles], reading: Reading) -> bool:
+    """Whether the parts are flat or sharded, and have no metadata. Parts that only hold vectors are marked as whole."""
+    weights = part_weights(parts.first, None)
+    if (
+        not weights.values
+        or part_layouts(parts.first) is not None
+        or not shard_signs.is_local(weights.first, None, None)
+    ):
+        return False
+    if len(weights) > 1 or shard_signs.has_flat_keys(weights.first) or shard_signs.wrapper_paths(weights.first):
+        return True
+    # A shard makes vectors of matrices too. Norms are the weights that every part has whole, and those are compared.
+    shapes = weights.first.shapes
+    known = PartRules.find(reading.tensor_parallel, shapes)
+    vectors = [name for name, shape in shapes.items() if len(shape) == 1 and name.endswith("weight")]
+    if any(known.rule_for(name, shapes) != REPLICATED for name in vectors):
+        return True
+    for part in parts.values:
+        part.holds_whole_tensors = True
+    return False
 
 
 def _share_of(model: PlainModel, known: PartRules, count: int, held: Shapes) -> PlainModel:

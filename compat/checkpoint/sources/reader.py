@@ -84,6 +84,7 @@ def _record_origin(checkpoint: Checkpoint, parts: Ranked[PartFiles], found: Foun
     origin.ignored = [path for path in (*found.named, *found.searched) if path not in used]
     if first.framework is not None:
         origin.framework, origin.without_fairscale = first.framework.name, first.framework.without_fairscale
+    origin.settings, origin.keeps_types = parts.first.settings, not first.is_native
     origin.in_own_envelope = functools.partial(tree_in_own_envelope, parts.first)
     saved = first.weights.get(origin.weights_at)
     origin.is_native = saved is not None and saved.tensors.keys() == checkpoint.weights.keys() and _is_plain(origin)

@@ -13,7 +13,9 @@ PAGE = Path(__file__).parents[3] / "migration_guide" / "going_native.md"
 
 
 def test_one_run_passes_through_every_example(tmp_path, monkeypatch):
-    start, end, *wrappings, stock = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
+    start, end, *wrappings, stock = re.findall(
+        r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8").partition("## Resuming in accelerate")[0], re.DOTALL
+    )
     plain = "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)\n"
     assert len(wrappings) == 10
 

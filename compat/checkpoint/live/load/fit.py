@@ -14,6 +14,7 @@ UNTIED = "tied in the model and different in the checkpoint"
 MISSING_STATE = "missing from the saved optimizer"
 UNEXPECTED_STATE = "unexpected state, because the optimizer lacks them"
 OPTIMIZER = "optimizer"
+EXPERTS = "experts"
 
 
 @dataclass
@@ -30,13 +31,13 @@ class Fit:
 def describe(fits: Sequence[Fit]) -> list[str]:
     """A line for each kind of misfit."""
     lines = []
-    for kind in (MISSING, UNEXPECTED, MISSHAPEN, UNTIED, MISSING_STATE, UNEXPECTED_STATE, OPTIMIZER):
+    for kind in (MISSING, UNEXPECTED, MISSHAPEN, UNTIED, MISSING_STATE, UNEXPECTED_STATE, OPTIMIZER, EXPERTS):
         lists = [fit.misfits.get(kind, []) for fit in fits]
         items = list(dict.fromkeys(item for own in lists for item in own))
         if kind in (UNEXPECTED, UNEXPECTED_STATE):
             everywhere = set(items).intersection(*lists)
             items = [item for item in items if item in everywhere]
-        if items and kind == OPTIMIZER:
+        if items and kind in (OPTIMIZER, EXPERTS):
             lines += [f"{kind}: {item}" for item in items[:_MOST_SHOWN]]
         elif items:
             lines.append(f"{kind}: {listing(items, _MOST_SHOWN)}")

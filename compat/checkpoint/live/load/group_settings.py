@@ -6,23 +6,14 @@ from typing import Any
 import torch
 
 from compat.checkpoint.contents import OptimizerState
-from compat.checkpoint.layouts.algorithms import DECOUPLED, algorithm_of
+from compat.checkpoint.layouts.algorithms import DECOUPLED
 from compat.checkpoint.live.load.fit import OPTIMIZER, Fit
 from compat.checkpoint.live.view import values
 from compat.checkpoint.live.view.model import LiveTensor
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.tensors.compare import same_value
 
-_OF_THIS_RUN = ("fused", "foreach", "capturable", "differentiable")  # they choose kernels, and suit the saving machine
-
-
-def other_algorithm(saved: OptimizerState, live: LiveOptimizer) -> str | None:
-    """What the saved optimizer is, if its settings show that it is not of the live one's kind."""
-    if not saved.groups:
-        return None
-    theirs, ours = algorithm_of(saved.groups[0].settings), algorithm_of(live.inner.param_groups[0])
-    are_related = theirs.oldest_keys <= ours.oldest_keys or ours.oldest_keys <= theirs.oldest_keys
-    return None if are_related else theirs.name
+OF_THIS_RUN = ("fused", "foreach", "capturable", "differentiable")  # they choose kernels, and suit the saving machine
 
 
 def restored_settings(
@@ -48,7 +39,7 @@ def restored_settings(
 
 
 def _merged(live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    merged = live | {key: _like(live.get(key), value) for key, value in saved.items() if key not in _OF_THIS_RUN}
+    merged = live | {key: _like(live.get(key), value) for key, value in saved.items() if key not in OF_THIS_RUN}
     if live.get(DECOUPLED):  # dcp holds False where old files did not say
         merged[DECOUPLED] = True
     return merged

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from compat.checkpoint.contents import Checkpoint, WeightsForm
-from compat.checkpoint.errors import AmbiguousError, CheckpointError
+from compat.checkpoint.errors import AmbiguousError, CheckpointError, listing
 from compat.checkpoint.layouts.names import leaf
 from compat.checkpoint.live.load.fit import MISSHAPEN, MISSING, UNEXPECTED, Fit
 from compat.checkpoint.live.load.weight_loading import WeightLoading
@@ -29,6 +29,7 @@ class _Outcome(NamedTuple):
 class HookLoading(WeightLoading):
     def _pair(self, fit: Fit) -> None:
         outcome = self._run(rehearsing=True)
+        self._notice_unknown_versions(fit)
         self._expected_errors = len(outcome.errors)
         fit.add(MISSHAPEN, *outcome.errors)
         strays = self._strays()
@@ -48,9 +49,20 @@ class HookLoading(WeightLoading):
         fit.add(MISSING, *missing)
         self._sources.clear()  # some were computed, and hold memory
 
+    def _notice_unknown_versions(self, fit: Fit) -> None:
+        if not self._checkpoint.origin.container.records_module_versions:
+            modules = self._model.modules.items()
+            upgrading = [path or "the model" for path, module in modules if hooks.may_upgrade_old_state(module)]
+            if upgrading:
+                fit.notices.append(
+                    f"This format records no module versions, so today's are assumed for {listing(upgrading, None)}. "
+                    "If the weights are older, load them from the original files or from pt."
+                )
+
     def _require_one_reading(self, tensor: LiveTensor, copies: dict[str, LazyTensor] | None) -> None:
-        saved = self._checkpoint.weights.get(tensor.name)
-        is_changed = saved is not None and (copies is None or copies.get(tensor.name) is not saved)
+        saved_name = self.names.of[tensor][0]
+        saved = self._checkpoint.weights.get(saved_name)
+        is_changed = saved is not None and (copies is None or copies.get(saved_name) is not saved)
         if is_changed and tensor.is_parameter and _was_flat(self._checkpoint) and hooks.has_save_hooks(self._model):
             raise AmbiguousError(
                 f"the model's load hooks change {tensor.name}, and the shards hold it as it was before its save hooks",
@@ -91,10 +103,11 @@ class HookLoading(WeightLoading):
 
     def _state_dict(self) -> dict[str, Any]:
         checkpoint = self._checkpoint
-        experts = (pair for t in self._model.tensors for pair in zip(self._names_of(t), t.names, strict=True))
-        renamed = dict(experts)
+        renamed = dict(pair for t, saved in self.names.of.items() for pair in zip(saved, t.names, strict=True))
         state: Any = OrderedDict(
-            (renamed.get(name, name), Deferred.of_saved(name, saved)) for name, saved in checkpoint.weights.items()
+            (renamed.get(name, name), Deferred.of_saved(name, saved))
+            for name, saved in checkpoint.weights.items()
+            if name not in self.names.not_for_this_rank
         )
         state.update(self._strays() | self._module_state())
         if checkpoint.origin.container.records_module_versions:

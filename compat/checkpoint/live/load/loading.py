@@ -14,6 +14,7 @@ from compat.checkpoint.live.load.fit import Fit, describe
 from compat.checkpoint.live.load.hook_loading import HookLoading
 from compat.checkpoint.live.load.opening import read_for
 from compat.checkpoint.live.load.optimizer_loading import OptimizerLoading, usable_state
+from compat.checkpoint.live.load.saved_names import SavedNames
 from compat.checkpoint.live.load.weight_loading import WeightLoading
 from compat.checkpoint.live.view import hooks, values
 from compat.checkpoint.live.view.log import log
@@ -50,7 +51,7 @@ def load(
     reading, team = Reading(model=saved_model, **reading_options), team_of(model, optimizer, process_group)
     paths = team.run(lambda: source_paths(source))
     with blaming(paths[0]), keywords.in_refusals(_MODEL_KEYWORD):
-        job = team.run(lambda: _Job(paths, reading, model, None if reading.weights_only else optimizer, team.index))
+        job = team.run(lambda: _Job(paths, reading, model, None if reading.weights_only else optimizer, team))
         share = (team.index, team.size) if checks.reads_same_files(job.checkpoint, team) else (0, 1)
         _require_fit(team, lambda: job.fit, strict)  # at once, because the checks read everything
         fits = _require_fit(team, lambda: job.check(*share), strict)
@@ -62,7 +63,7 @@ def load(
             raise
     if team.is_first:
         findings = job.checkpoint.findings
-        notices = [notice for fit in fits for notice in fit.notices]
+        notices = [notice for fit in fits for notice in fit.notices if notice not in findings.assumed]
         notices += [f"Assumed: {item}" for item in findings.assumed]
         notices += [f"Not in extra: {item}" for item in findings.not_kept]
         log(paths[0], notices, _MODEL_KEYWORD)
@@ -82,13 +83,14 @@ def _require_fit(team: Team, own: Callable[[], Fit], strict: bool) -> list[Fit]:
 class _Job:
     """One rank's part of a load."""
 
-    def __init__(self, source: Source, reading: Reading, model: nn.Module, optimizer: Any, rank: int) -> None:
+    def __init__(self, source: Source, reading: Reading, model: nn.Module, optimizer: Any, team: Team) -> None:
         live_model = LiveModel(model)
         live = None if optimizer is None else LiveOptimizer(optimizer, live_model)
         self.checkpoint, self.fit = read_for(source, reading, live_model, live), Fit()
         self.fit.notices += hooks.notices(live_model)
         loading = HookLoading if hooks.has_load_hooks(live_model) else WeightLoading
-        self._weights = loading(self.checkpoint, live_model, rank, self.fit)
+        names = SavedNames(self.checkpoint, live_model, team, reading.keep_experts, self.fit)
+        self._weights = loading(self.checkpoint, live_model, names, self.fit)
         self._optimizer = None
         if live is not None and (saved := usable_state(self.checkpoint, live, self.fit)) is not None:
             self._optimizer = OptimizerLoading(self.checkpoint, saved, live, live_model, self._weights, self.fit)

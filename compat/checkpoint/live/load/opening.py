@@ -13,6 +13,7 @@ from compat.checkpoint.layouts.names import parent
 from compat.checkpoint.live.view.model import LiveModel
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.options import Reading
+from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.sources.discovery.search import Source
 from compat.checkpoint.sources.reader import OpenSource
 from compat.checkpoint.stores import Location
@@ -23,13 +24,16 @@ def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: Live
     if reading.model is not None:
         return files.read(reading, keep_steps=True)
     groups = None if optimizer is None else [[tensor.name for tensor in group] for group in optimizer.groups]
-    plain = model.plain(groups, [] if optimizer is None else optimizer.settings)
+    local = model.plain(groups, [] if optimizer is None else optimizer.settings)
+    plain = local if reading.keep_experts else model.on_one_gpu(local)
     helped, ungrouped = replace(reading, model=plain), replace(reading, model=replace(plain, groups=None))
     try:
         checkpoint = files.read(helped, keep_steps=True)
     except (AmbiguousError, MismatchError):
         # The live model may differ from the saved one, so these rely on less of it.
         others = [] if groups is None else [ungrouped]
+        if plain is not local:  # flat shards without metadata hold one rank's experts
+            others.append(replace(reading, model=local))
         if reading.tensor_parallel is None and any(tensor.split for tensor in model.tensors):
             others.append(replace(helped, tensor_parallel=_rules_of(model)))
         if (fitting := _first_that_fits(files, [*others, reading])) is None:
@@ -37,13 +41,18 @@ def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: Live
         return fitting
     if checkpoint.optimizer is not None and checkpoint.optimizer.names is None:
         return _first_that_fits(files, [ungrouped]) or checkpoint
-    if groups is None or not _has_flat_state(checkpoint):
-        return checkpoint
-    position = {name: index for index, name in enumerate(model.named)}
+    return _in_the_saved_order(checkpoint, files, reading, plain) if _has_flat_state(checkpoint) else checkpoint
+
+
+def _in_the_saved_order(as_live: Checkpoint, files: OpenSource, reading: Reading, plain: PlainModel) -> Checkpoint:
+    """Read flat state in the model's order too, if the live optimizer has another."""
+    position = {name: index for index, name in enumerate(plain.order)}
+    groups = plain.groups or []
     usual = [sorted(group, key=position.__getitem__) for group in groups]
-    in_usual_order = [] if usual == groups else [replace(helped, model=replace(plain, groups=usual))]
-    other = _first_that_fits(files, in_usual_order)
-    return checkpoint if other is None else _one_of(checkpoint, other, groups, usual)
+    if usual == groups:
+        return as_live
+    as_usual = _first_that_fits(files, [replace(reading, model=replace(plain, groups=usual))])
+    return as_live if as_usual is None else _one_of(as_live, as_usual, groups, usual)
 
 
 def _first_that_fits(files: OpenSource, readings: list[Reading]) -> Checkpoint | None:

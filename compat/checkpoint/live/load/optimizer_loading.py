@@ -7,10 +7,10 @@ import torch
 
 from compat.checkpoint.contents import Checkpoint, OptimizerState, step_of
 from compat.checkpoint.errors import listing
-from compat.checkpoint.layouts.algorithms import algorithm_of
 from compat.checkpoint.layouts.optimizer import Entry, settings, state_fits
+from compat.checkpoint.live.load.algorithm_fit import other_algorithm
 from compat.checkpoint.live.load.fit import MISSHAPEN, MISSING_STATE, OPTIMIZER, UNEXPECTED_STATE, Fit
-from compat.checkpoint.live.load.group_settings import other_algorithm, restored_settings
+from compat.checkpoint.live.load.group_settings import restored_settings
 from compat.checkpoint.live.load.weight_loading import WeightLoading
 from compat.checkpoint.live.view import pieces, values
 from compat.checkpoint.live.view.model import LiveModel, LiveTensor
@@ -42,9 +42,8 @@ def usable_state(checkpoint: Checkpoint, live: LiveOptimizer, fit: Fit) -> Optim
             f"not fit the sizes and shapes of this optimizer's {list(map(len, live.groups))}; build it as the saving "
             "run did, or describe that run with saved_model=",
         )
-    elif (name := other_algorithm(saved, live)) is not None:
-        own = algorithm_of(live.inner.param_groups[0]).name
-        fit.add(OPTIMIZER, f"the state is of {name}, and this optimizer is {own}")
+    elif (problem := other_algorithm(saved, live)) is not None:
+        fit.add(OPTIMIZER, problem)
     else:
         _notice_surplus(checkpoint, fit)
         return saved
@@ -92,6 +91,7 @@ class OptimizerLoading:
                 positions[tensor] = found[0]
             elif tensor.holder.requires_grad:
                 self._fit.add(MISSING_STATE, tensor.name + _untied_hint(tensor.name, checkpoint))
+        used.update(position_of[name] for name in weights.names.not_for_this_rank if name in position_of)
         self._report_unexpected(saved, used)
         return positions
 

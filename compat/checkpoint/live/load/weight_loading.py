@@ -1,31 +1,26 @@
 """Pair a checkpoint's weights with a model's, and read this rank's pieces."""
 
-from typing import Any
-
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import listing
 from compat.checkpoint.live.load.fit import MISSHAPEN, MISSING, UNEXPECTED, UNTIED, Fit
-from compat.checkpoint.live.view import pieces, values
+from compat.checkpoint.live.load.module_state import ModuleState
+from compat.checkpoint.live.load.saved_names import SavedNames
+from compat.checkpoint.live.view import pieces
 from compat.checkpoint.live.view.model import LiveModel, LiveTensor
 from compat.checkpoint.tensors.compare import same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 
 class WeightLoading:
-    def __init__(self, checkpoint: Checkpoint, model: LiveModel, rank: int, fit: Fit) -> None:
-        self._checkpoint, self._model, self._rank = checkpoint, model, rank
-        self.saved_names = {tensor: self._names_of(tensor) for tensor in model.tensors}
+    def __init__(self, checkpoint: Checkpoint, model: LiveModel, names: SavedNames, fit: Fit) -> None:
+        self._checkpoint, self._model, self.names = checkpoint, model, names
+        self.saved_names = dict(names.of)
+        self._module_state = ModuleState(checkpoint, model, fit).restored
         self.misshapen: set[LiveTensor] = set()
         self._sources: dict[LiveTensor, LazyTensor] = {}
         self._tied: list[dict[str, LazyTensor]] = []
         self._pair(fit)
-        lost = checkpoint.findings.not_kept
-        fit.add(MISSHAPEN, *(item for name in checkpoint.module_state for item in lost if item.startswith(name)))
         self._notice_undone_ties(fit)
-
-    def _names_of(self, tensor: LiveTensor) -> list[str]:
-        as_expert = tensor.expert_names(self._rank)
-        return as_expert if any(name in self._checkpoint.weights for name in as_expert) else tensor.names
 
     def _pair(self, fit: Fit) -> None:
         weights, module_state, model = self._checkpoint.weights, self._checkpoint.module_state, self._model
@@ -35,6 +30,7 @@ class WeightLoading:
             else:
                 fit.add(MISSING, *tensor.names)
         used = {name for names in self.saved_names.values() for name in names} | model.stateful.keys()
+        used |= self.names.not_for_this_rank
         fit.add(UNEXPECTED, *(name for name in (*weights, *module_state) if name not in used))
         fit.add(MISSING, *(name for name in model.stateful if name not in module_state))
 
@@ -73,11 +69,6 @@ class WeightLoading:
         for name, state in self._module_state().items():
             if name in self._model.stateful:
                 self._model.stateful[name].set_extra_state(state)
-
-    def _module_state(self) -> dict[str, Any]:
-        stateful = self._model.stateful
-        loaded = values.loaded(self._checkpoint.module_state)
-        return {n: values.like(stateful[n].get_extra_state(), v) if n in stateful else v for n, v in loaded.items()}
 
 
 def _misfit(name: str, saved: LazyTensor, tensor: LiveTensor) -> str | None:

@@ -10,6 +10,7 @@ import torch
 from compat.checkpoint import assumptions
 from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
 from compat.checkpoint.errors import MismatchError, listing
+from compat.checkpoint.layouts.experts import in_expert_order
 from compat.checkpoint.layouts.optimizer import Entry
 from compat.checkpoint.live.save.offers import Holdings, Key, Offer, Offered
 from compat.checkpoint.plain_model import ModelParameter, PlainModel
@@ -53,18 +54,23 @@ class Merger:
     def _merged(self) -> Checkpoint:
         offers = self._offers
         owners = {name: owner for offer in offers for name, owner in offer.owners.items()}
+        owners = {name: owners[name] for name in in_expert_order(owners, self._own.expert_layers)}
         buffers = set().union(*(offer.buffers for offer in offers))
         frozen = set().union(*(offer.frozen for offer in offers))
         tensors = {name: self._tensor((name, None), name in buffers) for name in dict.fromkeys(owners.values())}
         checkpoint = Checkpoint({name: tensors[owner] for name, owner in owners.items()}, buffers=buffers)
         checkpoint.ties = {name: owner for name, owner in owners.items() if name != owner}
         checkpoint.module_state = {k: v for offer in reversed(offers) for k, v in offer.module_state.items()}
+        states = (item for offer in offers for item in offer.module_state.items())
+        self._drifted += dict.fromkeys(
+            name for name, own in states if not same_value(own, checkpoint.module_state[name])
+        )
         checkpoint.module_versions = self._own.versions
         parameters = {n: ModelParameter(tensors[o].shape, o not in frozen, o) for n, o in owners.items()}
         checkpoint.model = PlainModel({n: p for n, p in parameters.items() if n not in buffers}, {}, list(owners))
         checkpoint.optimizer = self._optimizer()
         if self._drifted:
-            checkpoint.findings.notice(f"Copies differ; the first rank's are saved: {listing(self._drifted)}.")
+            checkpoint.findings.notice(f"Copies differ; the first rank's are saved: {listing(self._drifted, None)}.")
         return checkpoint
 
     def _tensor(self, key: Key, from_first: bool = False) -> LazyTensor:
@@ -117,7 +123,7 @@ class Merger:
         groups, names = [], []
         for number, copies in enumerate(zip(*(offer.groups or () for offer in self._offers), strict=True)):
             self._require_same_items(f"group {number}", {index: own for index, (own, _) in enumerate(copies)})
-            members = list(dict.fromkeys(name for _, own in copies for name in own))
+            members = in_expert_order(dict.fromkeys(name for _, own in copies for name in own), self._own.expert_layers)
             groups.append(Group(copies[0][0], len(members)))
             names += members
         return OptimizerState(groups, list(map(self._entry, names)), names, positional=self._own.is_partitioned)

@@ -58,12 +58,8 @@ class Holdings:
         self.is_partitioned = optimizer is not None and optimizer.is_partitioned
         self.views: dict[tuple[Key, Box], torch.Tensor] = {}
         self._ranks = ranks
-        renamed = {
-            name: own
-            for tensor in model.tensors
-            if tensor.is_expert and ranks > 1
-            for name, own in zip(tensor.names, tensor.expert_names(rank), strict=True)
-        }
+        renamed = _names_of_experts(model, rank) if ranks > 1 else {}
+        self.expert_layers = list(model.experts.ranks)
         self._names = {tensor: renamed.get(key, key) for tensor, key in state.keys.items()}
         tensors = {renamed.get(key, key): tensor for key, tensor in state.tensors.items()}
         self.offer.owners = {name: self._names[tensor] for name, tensor in tensors.items()}
@@ -114,6 +110,17 @@ class Holdings:
             else:
                 cause = f"{label} is not elementwise, so the ranks' parts of it have no whole"
                 raise UnsupportedError(cause, advice="Save without the optimizer, and each rank's state by itself.")
+
+
+def _names_of_experts(model: LiveModel, rank: int) -> dict[str, str]:
+    """Each rank's experts need names of their own: their numbers in the whole model, or else names by rank."""
+    names: dict[str, str] = {}
+    for tensor in model.tensors:
+        if model.experts.layer_of(tensor.name) in model.experts.ranks:
+            names.update((name, model.experts.whole_name(name)) for name in tensor.names)
+        elif tensor.is_expert:
+            names.update(zip(tensor.names, tensor.expert_names(rank), strict=True))
+    return names
 
 
 def _checksum(view: torch.Tensor) -> int:

@@ -12,6 +12,7 @@ from torch import nn
 from compat._torch.dtensor import dtensor_layout
 from compat._torch.modules import (
     load_state_dict_code,
+    module_version,
     own_buffers,
     own_modules,
     own_parameters,
@@ -36,6 +37,11 @@ def has_save_hooks(model: LiveModel) -> bool:
 def has_load_hooks(model: LiveModel) -> bool:
     inner = (code for module in model.modules.values() for code in load_state_dict_code(module))
     return any(map(_is_own, (model.modules[""].load_state_dict, *inner)))
+
+
+def may_upgrade_old_state(module: nn.Module) -> bool:
+    """Whether a module has changed its version, and has code of its own that can tell from it what to convert."""
+    return module_version(module) > 1 and any(map(_is_own, load_state_dict_code(module)))
 
 
 def notices(model: LiveModel) -> list[str]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from compat.checkpoint.copies import expert_name
 from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts.names import EXTRA_STATE, is_within, join, leaf, parent
 from compat.checkpoint.live.view import pieces, wrappers
+from compat.checkpoint.live.view.experts import LiveExperts
 from compat.checkpoint.live.view.pieces import Piece
 from compat.checkpoint.plain_model import ModelParameter, PlainModel
 from compat.checkpoint.protocol import LiveShard, LiveSplit, is_sharded, shards_of, splits_of
@@ -68,6 +69,7 @@ class LiveModel:
             self._add_module(path, module, self._hidden.get(path, {}) if self.modules[path] is module else {})
         self.tensors = list(dict.fromkeys(self.named.values()))
         self._require_values()
+        self.experts = LiveExperts(self.modules, {name: tensor.shape for name, tensor in self.named.items()})
 
     def held_by(self, holder: torch.Tensor) -> list[LiveTensor]:
         return self._by_holder.get(id(holder), [])
@@ -80,6 +82,20 @@ class LiveModel:
         }
         buffers = {name: tensor.shape for name, tensor in self.named.items() if not tensor.is_parameter}
         return PlainModel(parameters, buffers, [*self.named, *self.stateful], groups, group_settings, must_match=False)
+
+    def on_one_gpu(self, plain: PlainModel) -> PlainModel:
+        """The plain model with all ranks' experts."""
+        experts = self.experts
+        if not experts.ranks:
+            return plain
+        parameters: dict[str, ModelParameter] = {}
+        for name, parameter in plain.parameters.items():
+            owners = itertools.cycle(experts.names_on_all_ranks(parameter.owner))
+            parameters |= {whole: parameter._replace(owner=next(owners)) for whole in experts.names_on_all_ranks(name)}
+        buffers = {whole: shape for name, shape in plain.buffers.items() for whole in experts.names_on_all_ranks(name)}
+        ordered = {name: parameters[name] for name in experts.on_one_gpu(list(plain.parameters))}
+        groups = None if plain.groups is None else list(map(experts.on_one_gpu, plain.groups))
+        return replace(plain, parameters=ordered, buffers=buffers, order=experts.on_one_gpu(plain.order), groups=groups)
 
     def _note_wrapper(self, path: str, module: Any) -> None:
         if is_sharded(module):

@@ -35,56 +35,61 @@ def loaded(value: Any) -> Any:
     return value
 
 
-def like(live: Any, value: Any) -> Any:
-    """Undo what the formats change, as far as the program's present value shows it.
-
-    Arrays become tensors, enums their values and named tuples plain ones. dcp also makes keys text.
-    """
-    if isinstance(live, np.ndarray) and isinstance(value, torch.Tensor):
-        return value.numpy()
-    if isinstance(live, enum.Enum):
-        return type(live)(value)
-    if isinstance(live, dict) and isinstance(value, dict):
-        keys = {str(key): key for key in live}
-        counts = bool(live) and all(type(key) is int for key in live)
-        items = {}
-        for key, item in value.items():
-            own = int(key) if counts and isinstance(key, str) and key.isdecimal() else keys.get(key, key)
-            items[own] = like(live.get(own), item)
-        return type(value)(items)
-    if isinstance(live, list | tuple) and isinstance(value, list | tuple) and len(live) == len(value):
-        members = list(map(like, live, value))
-        return type(live)(*members) if hasattr(live, "_fields") else type(value)(members)
-    return value
-
-
 def saved(value: Any, where: str) -> Any:
-    """As data that `torch.load` accepts with its defaults. `where` names the value in a refusal."""
+    """A program's value as data that `torch.load` accepts with its defaults. `where` names it in a refusal."""
     if isinstance(value, np.generic | enum.Enum):
         return saved(value.item() if isinstance(value, np.generic) else value.value, where)
     if value is None or type(value) in _ATOMS:
         return value
     if isinstance(value, str | torch.device | os.PathLike):
         return str(value)
-    if isinstance(value, DTensor) and all(placement.is_replicate() for placement in value.placements):
-        return saved(value.to_local(), where)
-    if isinstance(value, torch.Tensor) and not isinstance(value, DTensor) and value.layout == torch.strided:
-        require_dtype(value, where)
-        return InMemory.of_tensor(value)
-    if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
-        return InMemory.of_array(value)
     if isinstance(value, torch.dtype):
         return Global("torch", str(value).removeprefix("torch."))
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return _saved_array(value, where)
+    return _saved_container(value, where)
+
+
+def _saved_array(value: torch.Tensor | np.ndarray, where: str) -> LazyTensor:
+    if isinstance(value, np.ndarray):
+        if value.dtype.name not in DTYPES or isinstance(value, np.ma.MaskedArray):
+            raise _cannot_hold(value, where)
+        return InMemory.of_array(value)
+    if isinstance(value, DTensor) and all(placement.is_replicate() for placement in value.placements):
+        value = value.to_local()
+    if isinstance(value, DTensor) or value.layout != torch.strided:
+        raise _cannot_hold(value, where)
+    require_dtype(value, where)
+    return InMemory.of_tensor(value)
+
+
+def _saved_container(value: Any, where: str) -> Any:
     if isinstance(value, torch.Size):
         return Size(value)
     if isinstance(value, Mapping | argparse.Namespace):
         pairs = (value if isinstance(value, Mapping) else vars(value)).items()
-        items = {saved(key, where): saved(item, f"{where}.{key}") for key, item in pairs}
+        items = {_saved_key(key, where): saved(item, f"{where}.{key}") for key, item in pairs}
+        if len(items) < len(pairs):
+            raise UnsupportedError(f"{where} has two keys that are the same as plain data", advice="Rename one.")
         return Counter(items) if isinstance(value, Counter) else items
-    for kind in (list, tuple, set):
-        if isinstance(value, kind) or (kind is set and isinstance(value, frozenset)):
-            return kind(saved(item, f"{where}.{index}") for index, item in enumerate(value))
-    raise UnsupportedError(
+    if isinstance(value, set | frozenset):
+        return {_saved_key(member, where) for member in value}
+    if isinstance(value, list | tuple):
+        members = [saved(item, f"{where}.{index}") for index, item in enumerate(value)]
+        return members if isinstance(value, list) else tuple(members)
+    raise _cannot_hold(value, where)
+
+
+def _saved_key(key: Any, where: str) -> Any:
+    if isinstance(key, tuple):
+        return tuple(_saved_key(member, where) for member in key)
+    if isinstance(key, frozenset | torch.Tensor):
+        raise _cannot_hold(key, f"a key of {where}")
+    return saved(key, where)
+
+
+def _cannot_hold(value: Any, where: str) -> UnsupportedError:
+    return UnsupportedError(
         f"{where} is a {type(value).__name__}, which a checkpoint cannot hold",
         advice="Pass whole tensors, numbers, text, and dicts and lists of these, such as the object's state_dict().",
     )

@@ -99,7 +99,7 @@ def _groups(model: nn.Module) -> Iterator[Any]:
         yield from (shard.shard_group, shard.replicate_group)
     meshes = {}
     for module in model.modules():
-        yield _replicating_group(module)
+        yield from (_replicating_group(module), protocol.expert_group_of(module))
         yield from data_parallel_groups(module)
         yield from (split.group for split in splits_of(module).values())
         tensors = [*own_parameters(module).values(), *own_buffers(module).values()]

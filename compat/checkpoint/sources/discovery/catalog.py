@@ -1,8 +1,10 @@
 """Group the found files into sets, and tell what each set holds by opening one file of each series."""
 
+import contextlib
+import math
 from dataclasses import dataclass
 
-from compat.checkpoint import assumptions
+from compat.checkpoint import assumptions, models
 from compat.checkpoint.containers.torch_file import NotACheckpointError
 from compat.checkpoint.errors import CheckpointError, MismatchError
 from compat.checkpoint.frameworks.other_systems import OtherSystemError
@@ -12,9 +14,9 @@ from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery import filenames
 from compat.checkpoint.sources.discovery.filenames import FileSet, Name, Role
 from compat.checkpoint.sources.discovery.search import Found
-from compat.checkpoint.sources.saved.envelope import Envelope
+from compat.checkpoint.sources.saved.envelope import Envelope, Weights
 from compat.checkpoint.sources.saved.opened_files import OpenedFiles
-from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter
+from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter, without_wrappers
 from compat.checkpoint.sources.weights.schemes import needs_other_ranks
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import recorded_checksum, sample, view_of
@@ -59,6 +61,10 @@ class Catalog:
 
     def _probe(self, names: list[Name]) -> Series:
         series = Series(names)
+        named = [name.path for name in names if name.path in self.named]
+        with contextlib.suppress(CheckpointError):
+            if len(named) == 1 and self.holds_whole_model(self.open(named[0])):
+                return Series(names, self.open(named[0]))  # its neighbours may be anything
         wanted_sets = [found for found in series.sets() if self._has_wanted(found.names)]
         for name in [name for found in wanted_sets for name in found.names][:_TRIES_PER_SERIES]:
             try:
@@ -109,11 +115,20 @@ class Catalog:
         models = [weights for weights in envelope.weights.values() if weights.is_certain]
         return any(needs_other_ranks(weights, envelope.layouts.values(), self.model) for weights in models)
 
+    def holds_whole_model(self, envelope: Envelope) -> bool:
+        """Whether a file's weights are neither a shard nor, as far as their shapes show, a tensor-parallel part."""
+        held = [weights for weights in envelope.weights.values() if weights.is_certain and weights.tensors]
+        if not held or self.is_shard(envelope):
+            return False
+        if self.model is None:
+            return all(models.part_count(weights.shapes) == 1 for weights in held)
+        return not all(_is_a_part_of(without_wrappers(weights, self.model), self.model) for weights in held)
+
     def holds_shares(self, series: Series) -> bool:
         """Whether the files hold shards, or else the same whole weights beside each rank's own optimizer state."""
         if series.sample is None or self.is_shard(series.sample):
             return series.sample is not None
-        if len(series.names) < 2 or not _has_partial_state(series.sample):
+        if len(series.names) < 2 or not has_partial_state(series.sample):
             return False
         pair = series.names[:2]
         if pair[0].path.parent != pair[1].path.parent and not all(name.path in self.wanted for name in pair):
@@ -122,7 +137,7 @@ class Catalog:
             first, second = (self.open(name.path) for name in pair)
         except CheckpointError:
             return False
-        return _fingerprint(first) == _fingerprint(second)
+        return fingerprint(first) == fingerprint(second)
 
     def narrowed(self, sets: list[FileSet]) -> list[FileSet]:
         """One file brings in its siblings. Several are taken as the user's own choice."""
@@ -163,7 +178,8 @@ class Catalog:
                 if ranks[position] == ranks[position - 1]:
                     cause = f"has the same number, {ranks[position]}, as {paths[position - 1]}"
                     raise MismatchError(cause, file=paths[position], advice="Move the copy out of the folder.")
-            envelopes = [self.open(paths[0]), *map(self.files.open_slim, paths[1:])]
+            first = self.open(paths[0])
+            envelopes = [first, *(self.files.open_slim(path, first) for path in paths[1:])]
             is_numbered = found.rank_at is not None or found.in_given_order
             parts.append((part, Ranked(envelopes, paths, ranks, found.total(found.rank_at), is_numbered)))
         numbers, values = [part for part, _ in parts], [ranked for _, ranked in parts]
@@ -171,16 +187,23 @@ class Catalog:
         return Ranked(values, files, numbers, found.total(found.part_at), found.part_at is not None, "part")
 
 
+def _is_a_part_of(weights: Weights, model: PlainModel) -> bool:
+    shapes = model.shapes
+    cut = [(held, shapes[name]) for name, held in weights.shapes.items() if shapes.get(name, held) != held]
+    return bool(cut) and all(0 < math.prod(held) < math.prod(whole) for held, whole in cut)
+
+
 def _trained(envelope: Envelope) -> list[LazyTensor]:
     tensors = [item for weights in envelope.weights.values() if weights.is_certain for item in weights.tensors.items()]
     return [tensor for name, tensor in tensors if is_conventional_parameter(name)] or [t for _, t in tensors]
 
 
-def _fingerprint(envelope: Envelope) -> list[object]:
+def fingerprint(envelope: Envelope) -> list[object]:
+    """Enough of a file's trained weights to tell them from any others."""
     return [recorded_checksum(tensor) or sample(tensor) for tensor in _trained(envelope)]
 
 
-def _has_partial_state(envelope: Envelope) -> bool:
+def has_partial_state(envelope: Envelope) -> bool:
     """Whether an optimizer has fewer ids than there are parameters, or state in shapes that none has."""
     shapes = [tensor.shape for tensor in _trained(envelope)]
     held = [list(map(state_shape, saved.entries)) for saved in envelope.optimizers.values() if saved.wrapper_of is None]

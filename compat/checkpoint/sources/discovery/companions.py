@@ -125,7 +125,7 @@ class Companions:
         if len(alike) == 1 or len(named) == 1:
             return (alike or named)[0]
         if len(sets) == 1 and not sets[0].identity(chosen).contradicts(chosen.identity(sets[0])):
-            self.findings.notice(f"The {what} is taken from {sets[0]}, the only one in the source.")
+            self.findings.assume(f"The {what} is taken from {sets[0]}, the only one in the source.", as_notice_too=True)
             return sets[0]
         raise AmbiguousError(
             f"the names do not say which {what} belongs to it:",

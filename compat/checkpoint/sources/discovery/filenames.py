@@ -51,6 +51,8 @@ def parse_name(path: Location) -> Name:
         if roles[position] is Role.UNLABELLED and texts[position + 1].strip("-_ ") == "of":
             roles[position] = Role.RANK
     in_folders = len(re.findall(r"[0-9]+", folder))
+    if assumptions.PART_FOLDER.fullmatch(os.path.basename(folder)):
+        roles[in_folders:] = [Role.RANK if role is Role.PART else role for role in roles[in_folders:]]
     plain = {
         p for p in range(in_folders, len(roles)) if assumptions.PLAIN_LABEL.search(texts[p]) or "-of-" in texts[p + 1]
     }
@@ -105,6 +107,17 @@ class FileSet:
 
     def part(self, name: Name) -> int:
         return 0 if self.part_at is None else name.numbers[self.part_at]
+
+    @property
+    def is_named_as_parts(self) -> bool:
+        """Whether the names say so plainly, as `tp2` does not."""
+        text = "" if self.part_at is None else self.names[0].template[self.part_at]
+        return bool(assumptions.PLAIN_PART_LABEL.search(text.lower()))
+
+    @property
+    def is_named_as_ranks(self) -> bool:
+        """Whether the names say so plainly, as `r2` does not."""
+        return self.rank_at in self.names[0].plainly_labelled
 
     def total(self, position: int | None) -> int | None:
         """How many ranks or parts the names promise."""

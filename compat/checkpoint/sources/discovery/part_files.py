@@ -1,5 +1,6 @@
 """The files and keys that were chosen as a checkpoint."""
 
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +12,8 @@ from compat.checkpoint.sources.saved import shard_signs
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights, require_readable
 from compat.checkpoint.sources.saved.plain_data import KeyPath
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer
+from compat.checkpoint.sources.saved.settings import settings_of
+from compat.checkpoint.stores import Location
 
 
 @dataclass
@@ -36,7 +39,14 @@ class PartFiles:
     weights_at: KeyPath | None  # None for a file of optimizer state alone
     optimizer: Place | None = None
     layout: Place | None = None
+    named: Location | None = None  # the one file with whole weights that the user named
+    holds_whole_tensors: bool = False  # there is evidence that vectors are no shards
     side_files: dict[str, Envelope] = field(default_factory=dict)
+
+    @functools.cached_property
+    def settings(self) -> dict[Any, Any]:
+        """The model's settings, as the framework saved them."""
+        return settings_of(self.main.first)
 
     @property
     def file_sets(self) -> list[Ranked[Envelope]]:
@@ -59,6 +69,8 @@ def part_weights(part: PartFiles, model: PlainModel | None) -> Ranked[Weights]:
     if weights.values:
         with blaming(weights.files[0]):
             require_readable(weights.first)
+    if part.holds_whole_tensors:
+        weights = weights.map(lambda own: replace(own, is_known_whole=True))
     return weights.map(lambda own: shard_signs.without_wrappers(own, model))
 
 

@@ -1,6 +1,6 @@
 """Decide which of the found files hold the checkpoint's weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compat.checkpoint import frameworks, models
 from compat.checkpoint.contents import Findings
@@ -12,10 +12,11 @@ from compat.checkpoint.sources.discovery.catalog import Catalog, Series, same_fi
 from compat.checkpoint.sources.discovery.companions import Companions
 from compat.checkpoint.sources.discovery.filenames import FileSet, Role
 from compat.checkpoint.sources.discovery.part_files import PartFiles, ranks_as_parts
-from compat.checkpoint.sources.saved import keys
+from compat.checkpoint.sources.discovery.siblings import Choice, Siblings
+from compat.checkpoint.sources.saved import children, keys
 from compat.checkpoint.sources.saved.bundles import ranks_in
 from compat.checkpoint.sources.saved.envelope import Envelope, explain_absence
-from compat.checkpoint.sources.saved.split_files import join_split_files
+from compat.checkpoint.sources.saved.split_files import join_key_files, join_split_files
 from compat.checkpoint.stores import Location
 
 _MOST_LISTED = 12
@@ -34,15 +35,32 @@ class _Selection:
 
     def parts(self) -> Ranked[PartFiles]:
         self.catalog.raise_for_unreadable(self.catalog.all_series, needs_optimizer=not self.reading.weights_only)
-        chosen, *supplements = self._weight_sets()
-        loaded = self.catalog.load(chosen)
+        found, *supplements = self._weight_sets()
+        choice = Choice(found, found) if supplements else self._siblings.choose(found)
+        loaded = self._with_key_files_joined(self.catalog.load(choice.weights))
         for supplement in supplements:
             loaded = join_split_files(loaded, self.catalog.load(supplement))
+        if not supplements:
+            _refuse_experts_alone(loaded.first)
         if len(loaded) == 1 < len(loaded.first) and not loaded.is_numbered and self._are_parts(loaded.first.first):
             loaded = ranks_as_parts(loaded.first.map(lambda envelope: self.catalog.open(envelope.path)))
         parts = loaded.map(self._unbundled).map(self._part)
-        Companions(self.catalog, self.reading, self.findings, parts, chosen).attach()
+        parts.first.named = choice.named
+        Companions(self.catalog, self.reading, self.findings, parts, choice.save).attach()
         return parts
+
+    @property
+    def _siblings(self) -> Siblings:
+        return Siblings(self.catalog, self.reading, self.findings)
+
+    def _with_key_files_joined(self, loaded: Ranked[Ranked[Envelope]]) -> Ranked[Ranked[Envelope]]:
+        loaded = loaded.map(join_key_files)
+        for files in loaded.values:
+            if len(files) == 1 < (files.total or 0) and files.numbers[0] > 0 and not files.first.optimizers:
+                if loaded.is_numbered:
+                    raise replace(files, word="file").incomplete(files.total or 0)
+                self.findings.notice(f"{files.files[0]} is read alone, and its name says that it is one of several.")
+        return loaded
 
     def _are_parts(self, sample: Envelope | None) -> bool:
         """With a plan, numbered files of whole tensors are parts, whatever their names call them."""
@@ -77,7 +95,8 @@ class _Selection:
         )
 
     def _sets_of(self, series: Series) -> list[FileSet]:
-        return self.catalog.weight_sets(series, is_numbered=self._are_parts(series.sample))
+        sets = self.catalog.weight_sets(series, is_numbered=self._are_parts(series.sample))
+        return [own for found in sets for own in self._siblings.separated(found)]
 
     def _series_with_weights(self) -> list[Series]:
         samples = [(series, series.sample) for series in self.catalog.all_series if series.sample is not None]
@@ -103,7 +122,8 @@ class _Selection:
         series = Series(names, all_series[0].sample)
         if not self._are_parts(series.sample) and not self.catalog.holds_shares(series):
             return None
-        self.findings.notice("The file names have no ranks, so the files are taken in the order given.")
+        text = "The file names have no ranks, so the files are taken in the order given."
+        self.findings.assume(text, as_notice_too=True)
         return FileSet(names, in_given_order=True)
 
     def _lone_optimizer(self) -> FileSet:
@@ -136,13 +156,27 @@ class _Selection:
         is_alone = len(envelopes) == 1 and not envelopes.is_numbered and self.reading.key is None
         if not is_alone or (ranks := ranks_in(first)) is None or not self.catalog.is_shard(first):
             return envelopes
-        self.findings.notice(f"The list of shards in {first.path} is taken as ranks 0 to {len(ranks) - 1}.")
+        text = f"The list of shards in {first.path} is taken as ranks 0 to {len(ranks) - 1}."
+        self.findings.assume(text, as_notice_too=True)
         return ranks
 
     def _part(self, envelopes: Ranked[Envelope]) -> PartFiles:
         holder = next((envelope for envelope in envelopes.values if envelope.weights), None)
-        return PartFiles(envelopes, None if holder is None else keys.choose_weights(holder, self.reading.key))
+        if holder is None:
+            return PartFiles(envelopes, None)
+        if (child := children.chosen_child(holder, self.reading.key)) is not None:
+            return PartFiles(children.only_child(envelopes, child, self.reading, self.findings), child.weights_at)
+        return PartFiles(envelopes, keys.choose_weights(holder, self.reading.key))
 
 
 def _completes(supplement: FileSet, main: FileSet) -> bool:
     return frameworks.main_file(supplement.paths[0]) == main.paths[0]
+
+
+def _refuse_experts_alone(files: Ranked[Envelope]) -> None:
+    """Refuse several ranks' expert files without the file of what they share."""
+    shared = frameworks.main_file(files.files[0])
+    names = [name for weights in files.first.weights.values() if weights.is_certain for name in weights.tensors]
+    if shared is not None and len(files) > 1 and names and all("expert" in name for name in names):
+        cause = f"holds only experts, and {shared.name} with the rest of the model is missing"
+        raise MissingError(cause, file=files.files[0], advice="Put that file beside this one.")

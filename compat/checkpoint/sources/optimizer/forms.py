@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from compat.checkpoint import assumptions
 from compat.checkpoint.advice import ONE_SAVE, ask_for_model
@@ -11,10 +11,10 @@ from compat.checkpoint.contents import Checkpoint, OptimizerForm, OptimizerOrigi
 from compat.checkpoint.errors import AmbiguousError, MismatchError
 from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
-from compat.checkpoint.layouts.fsdp import Layout
+from compat.checkpoint.layouts.fsdp import Layout, Unit
 from compat.checkpoint.layouts.optimizer import parameter_ids, state_shape
 from compat.checkpoint.ranked import Ranked
-from compat.checkpoint.sources.optimizer import fsdp_optimizer, oss_optimizer, unit_ids
+from compat.checkpoint.sources.optimizer import expert_optimizer, fsdp_optimizer, oss_optimizer, unit_ids
 from compat.checkpoint.sources.optimizer.gathered_optimizer import name_gathered
 from compat.checkpoint.sources.optimizer.oss_share import is_one_ranks_share
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
@@ -35,6 +35,7 @@ class Surroundings:
     ranks: Ranked
     is_alone: bool  # the state is in the weights' file, which has no other model
     same_step: bool  # the files have counters, and those agree
+    experts: expert_optimizer.ExpertNames
 
 
 Saved = Ranked[SavedOptimizer]
@@ -50,6 +51,38 @@ def read_optimizer(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -
         if (outcome := read_form(checkpoint, saved, around)) is not None:
             return outcome
     return _of_whole_parameters(checkpoint, saved, around)
+
+
+def _with_experts(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -> Outcome | None:
+    """Each rank's whole state, in any of the forms below, for a model of which it held only some experts."""
+    if not around.experts or around.units is not None:
+        return None
+    local = expert_optimizer.as_one_rank_had_it(checkpoint, around.experts)
+    if saved.first.wrapper_of is None and _is_flat(local, saved, around):
+        return None
+    alone = replace(around, experts={})
+    outcomes = saved.map(lambda own: read_optimizer(local, _by_itself(own, saved), alone))
+    states = outcomes.map(lambda outcome: _named(local, outcome.state))
+    if all(states.values):
+        named: Ranked[Any] = states
+        return Outcome(expert_optimizer.join_ranks(checkpoint, named, around.experts), outcomes.first.origin)
+    if len(saved) == 1 and outcomes.first.state is None:
+        return outcomes.first
+    cause = "has optimizer state without names, so it is not clear which of it is each expert's"
+    raise AmbiguousError(cause, file=saved.files[0], advice=ask_for_model(checkpoint))
+
+
+def _by_itself(own: SavedOptimizer, saved: Saved) -> Saved:
+    """One rank's state as if it were the only one."""
+    file = next(file for file, rank in zip(saved.files, saved.values, strict=True) if rank is own)
+    return Ranked([replace(own, surplus=own.plain_surplus)], [file], [0])
+
+
+def _named(checkpoint: Checkpoint, state: OptimizerState | None) -> OptimizerState | None:
+    if state is None or state.names is not None:
+        return state
+    listed = oss_optimizer.names_from_order(checkpoint, state)
+    return None if listed is None else replace(state, names=listed)
 
 
 def _gathered(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -> Outcome | None:
@@ -150,7 +183,7 @@ def _beside_whole_weights(checkpoint: Checkpoint, saved: Saved, around: Surround
     if len(saved) > 1:
         saved.require_complete()
     if around.layout is not None and around.layout.units:
-        found = _units_from_layout(checkpoint, saved, around.layout)
+        found = _units_from_layout(checkpoint, saved, around.layout, around.experts)
     else:
         try:
             found = unit_ids.units_of_whole_weights(checkpoint, saved, around.wrappers)
@@ -170,15 +203,28 @@ def _beside_whole_weights(checkpoint: Checkpoint, saved: Saved, around: Surround
     )
 
 
-def _units_from_layout(checkpoint: Checkpoint, saved: Saved, layout: Layout) -> list[Placed] | None:
-    units = [Placed(unit, Held.SHARDED, wrapper.path) for wrapper in layout.wrappers for unit in wrapper.units]
+def _units_from_layout(
+    checkpoint: Checkpoint, saved: Saved, layout: Layout, experts: expert_optimizer.ExpertNames
+) -> list[Placed] | None:
+    units = [_placed(unit, wrapper.path, experts) for wrapper in layout.wrappers for unit in wrapper.units]
     units, sizes = unit_ids.in_parameters_order(checkpoint, units), unit_ids.state_sizes(saved.first)
     if len(saved) == 1 and not set(filter(None, sizes)) <= {placed.unit.numel for placed in units}:
         return None
     if len(sizes) == len(units) and len(saved.first.plain["param_groups"]) == 1:
-        known = [(placed.unit, size) for placed, size in zip(units, sizes, strict=True) if size]
+        known = [
+            (placed.unit, size)
+            for placed, size in zip(units, sizes, strict=True)
+            if size and placed.held is Held.SHARDED
+        ]
         world_size.require_all_ranks(saved, known, checkpoint.findings, "")
     return unit_ids.units_by_id(checkpoint, saved, units)
+
+
+def _placed(unit: Unit, path: str, experts: expert_optimizer.ExpertNames) -> Placed:
+    """How the ranks hold a unit's optimizer state: an expert's is whole, and any other's is sharded."""
+    if unit.members and all(member.name in experts for member in unit.members):
+        return Placed.expert(unit, path, experts.__getitem__)
+    return Placed(unit, Held.SHARDED, path)
 
 
 def _is_too_small(checkpoint: Checkpoint, saved: SavedOptimizer) -> bool:
@@ -261,4 +307,4 @@ def _refuse_wrapper_order(checkpoint: Checkpoint, saved: Saved, wrappers: list[s
 
 
 # Each gives None for state of another form. The first that does not counts, so those with the surest signs come first.
-_FORMS = (_gathered, _old_oss, _by_name, _beside_shards, _beside_whole_weights)
+_FORMS = (_with_experts, _gathered, _old_oss, _by_name, _beside_shards, _beside_whole_weights)

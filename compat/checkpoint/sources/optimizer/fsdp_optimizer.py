@@ -31,7 +31,7 @@ def join_optimizer(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], units:
         require_distinct(entries.map(lambda rank: [t for p in sharded for t in _tensors(rank[p])]), checkpoint.findings)
 
     shape = OptimizerState(groups_of(saved.first.plain), [])
-    members = [[name for placed in group for name in placed.names(saved.numbers)] for group in shape.by_group(units)]
+    members = [[name for placed in group for name in placed.names] for group in shape.by_group(units)]
     ordered = [name for group in members for name in in_plain_order(checkpoint, group)]
     groups = [Group(group.settings, len(own)) for group, own in zip(shape.groups, members, strict=True)]
     return OptimizerState(groups, [state[name] for name in ordered], ordered)
@@ -56,10 +56,10 @@ def _settings(saved: SavedOptimizer) -> dict[str, Any]:
 
 def _unit_state(checkpoint: Checkpoint, placed: Placed, entries: Ranked[Entry]) -> dict[str, Entry]:
     unit = placed.unit
-    members = placed.names(entries.numbers)
+    members = placed.names
     if placed.held is Held.EXPERT:  # each has its own steps, and some may never have run
         alone = Placed(unit, Held.COPIED)
-        ranks = (Ranked([entry], [file], [0]) for entry, file in zip(entries.values, entries.files, strict=True))
+        ranks = (entries.at([position]) for position in range(len(placed.expert_names)))
         return dict(
             zip(members, (e for rank in ranks for e in _unit_state(checkpoint, alone, rank).values()), strict=True)
         )
@@ -81,7 +81,7 @@ def _values(checkpoint: Checkpoint, placed: Placed, key: str, ranks: Ranked[Any]
         elif key in _ZERO_IN_PADDING and shard_padding(unit.numel, len(ranks), len(ranks) - 1):
             shards = ranks.map(lambda tensor: {unit.key: tensor})
             checkpoint.findings.check(lambda: require_zero_padding(shards, [unit], f" {WEIGHTS_ONLY}"))
-        return placed.unflatten(ranks.values, ranks.numbers)
+        return placed.unflatten(ranks.values)
     if (len(ranks) > 1 or len(unit.members) > 1) and _describes_the_shard(value):
         cause = f"the optimizer state {label} is not elementwise, so it has no per-parameter form"
         raise UnsupportedError(cause, file=ranks.files[0], advice="Pass --weights-only to convert the weights.")
@@ -90,7 +90,7 @@ def _values(checkpoint: Checkpoint, placed: Placed, key: str, ranks: Ranked[Any]
         lambda odd, usual: f"{label} is {show(odd)} here and {show(usual)} there",
         ONE_SAVE if key == "step" else f"{ONE_SAVE} {WEIGHTS_ONLY}",
     )
-    return dict.fromkeys(placed.names(ranks.numbers), value)
+    return dict.fromkeys(placed.names, value)
 
 
 def _describes_the_shard(value: object) -> bool:

@@ -153,6 +153,8 @@ def by_position(checkpoint: Checkpoint, saved: dict[str, Any], file: Location, i
         ]
         if sizes == list(map(len, model.groups)) and not misfits:
             optimizer.names = listed
+            members = [Member(name, model.parameters[name].shape) for name in listed]
+            _assume_order(checkpoint, members, "the order of the optimizer that was given")
         elif model.must_match:
             problem = f"its groups have {sizes} parameters, and the model's {list(map(len, model.groups))}"
             problem = (
@@ -163,7 +165,7 @@ def by_position(checkpoint: Checkpoint, saved: dict[str, Any], file: Location, i
             )
         return optimizer
     if model is not None:
-        optimizer.names = _names_from_order(checkpoint, optimizer)
+        optimizer.names = names_from_order(checkpoint, optimizer)
     if optimizer.names is None and checkpoint.weights:
         _compare_with_weights(checkpoint, optimizer, file, is_alone)
     steps = sorted(set(filter(None, map(step_of, optimizer.entries))))
@@ -175,17 +177,26 @@ def by_position(checkpoint: Checkpoint, saved: dict[str, Any], file: Location, i
     return optimizer
 
 
-def _names_from_order(checkpoint: Checkpoint, optimizer: OptimizerState) -> list[str] | None:
+def names_from_order(checkpoint: Checkpoint, optimizer: OptimizerState) -> list[str] | None:
+    """The names of state by position, if it fits the parameters in their order in exactly one way."""
     found = parameters.once_each(parameters.candidates(checkpoint))
     known = checkpoint.model.parameters if checkpoint.model else {}
     trainable = [c for c in found if c.member.name not in known or known[c.member.name].trainable]
     for own in (found, trainable):
         try:
             if len(own) == len(optimizer.entries) and (members := _pairing(optimizer, own)) is not None:
+                _assume_order(checkpoint, members, "the model's order")
                 return [member.name for member in members]
         except Undecided:
             return None
     return None
+
+
+def _assume_order(checkpoint: Checkpoint, members: list[Member], order: str) -> None:
+    if len({member.shape for member in members}) < len(members):
+        checkpoint.findings.assume(
+            f"The optimizer state has positions and no names, so parameters of equal shape are taken in {order}."
+        )
 
 
 def _compare_with_weights(checkpoint: Checkpoint, optimizer: OptimizerState, file: Location, is_alone: bool) -> None:

@@ -29,8 +29,10 @@ class Weights:
     modules: tuple[str, ...] | None = None  # the keys of `_metadata`: every module in order, wrappers too
     versions: dict[str, Any] = field(default_factory=dict)
     is_certain: bool = True  # False for a dict of tensors that may be anything
-    is_native: bool = False  # in one of the output formats, and so not guessed to be a shard
+    is_known_whole: bool = False  # as in one of the output formats, and so not guessed to be a shard
     per_rank: frozenset[str] = frozenset()  # the keys that came from a file of one rank's experts
+    has_final_names: bool = False  # we wrote them, so no wrapper's prefix is left
+    prefixes: tuple[str, ...] = ()  # of wrappers, which were taken off the keys
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -58,6 +60,7 @@ class Envelope:
 
     is_native: bool = False  # the container is ours, so `extra` holds whatever a user put there
     is_slim: bool = False
+    differs_at: list[KeyPath] = field(default_factory=list)  # from the first rank's, noted before it became slim
 
     @property
     def has_native_keys(self) -> bool:
@@ -116,7 +119,8 @@ def _search_native(envelope: Envelope, layouts: LayoutCache) -> Envelope:
     elif ("model",) not in envelope.weights and isinstance(state := tree.get("model"), dict) and state:
         envelope.weights["model",] = Weights({}, {key: own for key, own in state.items() if _is_module_state(key)})
     for weights in envelope.weights.values():
-        weights.is_native = True
+        weights.is_known_whole = True
+        weights.has_final_names = not envelope.container.is_chunked  # stock dcp writes such folders too
     return envelope
 
 
@@ -135,7 +139,7 @@ def search_tree(envelope: Envelope, layouts: LayoutCache) -> Envelope:
     with blaming(envelope.path):
         _search(envelope.tree, (), envelope, set(), layouts)
     for weights in envelope.weights.values():
-        weights.is_native = envelope.container.holds_whole_tensors or envelope.has_native_keys
+        weights.is_known_whole = envelope.container.holds_whole_tensors or envelope.has_native_keys
     return envelope
 
 

@@ -14,10 +14,15 @@ from compat.checkpoint.sources.saved.shard_signs import key_of_unit
 _MOST_LISTED = 12
 
 
+def normalised(key: str) -> str:
+    """A key with dots, also if it was spelled with slashes or brackets."""
+    return re.sub(r"[/\[]", ".", key).replace("]", "").strip(".") or "."
+
+
 def matching(key: str, paths: Collection[KeyPath]) -> list[KeyPath]:
     """The path that `key` spells, with dots, slashes or brackets, or else the paths below it."""
     exact = [path for path in paths if dotted(path) == (key or ".")]
-    key = re.sub(r"[/\[]", ".", key).replace("]", "").strip(".") or "."
+    key = normalised(key)
     exact = exact or [path for path in paths if dotted(path) == key]
     return exact or [path for path in paths if dotted(path).startswith(f"{key}.")]
 

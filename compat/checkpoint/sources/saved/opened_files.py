@@ -6,6 +6,7 @@ from compat.checkpoint.containers.any_file import Container, read_file
 from compat.checkpoint.containers.repeats import Repeats
 from compat.checkpoint.progress import Advance, unobserved
 from compat.checkpoint.sources.saved.envelope import Envelope, LayoutCache, open_envelope
+from compat.checkpoint.sources.saved.rank_differences import differing_paths
 from compat.checkpoint.stores import Location
 
 
@@ -27,10 +28,11 @@ class OpenedFiles:
             self.add(read_file(path, self._repeats))
         return self._envelopes[path]
 
-    def open_slim(self, path: Location) -> Envelope:
+    def open_slim(self, path: Location, first: Envelope) -> Envelope:
         """The envelope of a rank after the first, of which less is kept."""
         if path in self._envelopes:
             return self._envelopes[path]
         envelope = self.open(path)
+        envelope.differs_at = differing_paths(first, envelope)
         envelope.slim(self._shared)
         return envelope

@@ -64,11 +64,7 @@ class PlainData:
 
     def _container(self, value: Any, path: KeyPath) -> Any:
         if isinstance(value, dict):
-            pairs = ((self._key(key), self._convert(item, (*path, key))) for key, item in value.items())
-            kept = {key: item for key, item in pairs if item is not _LOST}
-            if value and not kept:
-                return _LOST if path else {}
-            return type(value)(kept) if isinstance(value, Counter | StateDict) else kept
+            return self._dict(value, path)
         if isinstance(value, set | frozenset):
             return {self._key(member) for member in value}
         items = [self._convert(item, (*path, position)) for position, item in enumerate(value)]
@@ -78,6 +74,13 @@ class PlainData:
         if isinstance(value, Size) and all(type(item) is int for item in items):
             return Size(items)
         return items if isinstance(value, list) else tuple(items)
+
+    def _dict(self, value: dict, path: KeyPath) -> Any:
+        pairs = ((self._key(key), self._convert(item, (*path, key))) for key, item in value.items())
+        kept = {key: item for key, item in pairs if item is not _LOST}
+        if value and not kept:
+            return _LOST if path else {}
+        return type(value)(kept) if isinstance(value, Counter | StateDict) else kept
 
     def _key(self, key: Any) -> Any:
         if isinstance(key, tuple):
@@ -94,10 +97,15 @@ class PlainData:
         if kind.startswith("pathlib") and all(isinstance(arg, str) for arg in value.args):
             return posixpath.join("", *value.args)
         if kind.startswith("numpy"):
-            array = _numpy_value(value)
+            array = numpy_value(value)
             return self._lose(path, f"NumPy data that torch has no dtype for ({kind})") if array is None else array
         if kind.startswith("omegaconf.") and (key := next((k for k in ("_content", "_val") if k in attributes), None)):
             return self._convert(attributes[key], path)
+        return self._members_of(value, path)
+
+    def _members_of(self, value: Foreign, path: KeyPath) -> Any:
+        """What an object of any other class holds."""
+        kind, attributes = value.kind, value.attributes
         if (items := as_dict(value)) is not None:
             return self._container(items, path)
         if value.elements or kind == "collections.deque":
@@ -110,8 +118,8 @@ class PlainData:
         return self._lose(path, f"an object made by {kind}, which is never imported")
 
 
-def _numpy_value(value: Foreign) -> Any:
-    """A scalar as a number, an array as a tensor."""
+def numpy_value(value: Foreign) -> Any:
+    """A NumPy scalar as a number, or an array as a tensor. None for any other object."""
     maker = value.kind.rpartition(".")[2]
     try:
         if maker == "scalar":

@@ -1,5 +1,6 @@
 """Recognise an optimizer's state dict in any of fairscale's forms, and undo what was done to its values."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,7 @@ class SavedOptimizer:
     wrapper_of: dict[int, Any] | None = None  # `param_id_map` of gathered state
     is_one_rank: bool = False  # OSS said so itself
     surplus: dict[str, Any] = field(default_factory=dict)  # such as `loss_scale` and AdaScale's entry
+    flaw: str | None = None  # what is malformed; the rest is then empty
     lost_state: Findings = field(default_factory=Findings)  # what could not become plain data
     lost_settings: Findings = field(default_factory=Findings)
 
@@ -68,6 +70,8 @@ def _has_groups(value: dict) -> bool:
 
 def saved_optimizer(value: dict) -> SavedOptimizer:
     value = {"state": {}, **value}
+    if (flaw := next(_flaws(value), None)) is not None:
+        return SavedOptimizer([{"state": {}, "param_groups": []}], flaw=flaw)
     generation = oss.generation(value)
     saved = SavedOptimizer([], generation, value.get("param_id_map"), value.get("local_state_dict") is True)
     saved.surplus = {key: item for key, item in value.items() if key not in _STRUCTURE}
@@ -85,7 +89,63 @@ def saved_optimizer(value: dict) -> SavedOptimizer:
     return saved
 
 
+def _flaws(value: dict) -> Iterator[str]:
+    """What no optimizer saves. Each check may rely on those before it."""
+    if not _is_a_map_of_ids(value.get("param_id_map", {})) or not _are_ids(value.get("uncollected_local_ids") or []):
+        yield "its param_id_map"
+    generation = oss.generation(value)
+    if generation == 3 and not _is_a_partition(value["partition"], len(value["state"])):
+        yield "its partition"
+    if generation == 1 and not isinstance(value["states"], list):
+        yield "its states"
+    for rank in oss.split_ranks(value) if generation < 4 else [value]:
+        yield from _flaws_of_one_rank(rank)
+
+
+def _flaws_of_one_rank(rank: Any) -> Iterator[str]:
+    if not isinstance(rank, dict) or not _has_groups(rank):
+        yield "its groups"
+    for group in rank["param_groups"]:
+        listed = group.get("param_names", group["params"])
+        if not isinstance(listed, list | tuple) or len(listed) != len(group["params"]):
+            yield "its param_names"
+    state, ids = as_dict(rank.get("state")), set(parameter_ids(rank))
+    scale = rank.get("optim_scale", 1)
+    if state is None or not isinstance(scale, int | float) or not scale:
+        yield "its state"
+    for key, entry in (state or {}).items():
+        is_surplus = isinstance(key, str) and key not in ids
+        if entry is not None and not is_surplus and not _is_an_entry(entry):
+            yield f"the state of parameter {key}"
+
+
+def _are_ids(values: Any) -> bool:
+    return isinstance(values, list | tuple) and all(type(value) is int for value in values)
+
+
+def _is_a_map_of_ids(value: Any) -> bool:
+    return isinstance(value, dict) and _are_ids([*value, *(own for own in value.values() if own is not None)])
+
+
+def _is_a_partition(ranges: Any, count: int) -> bool:
+    is_list = isinstance(ranges, list | tuple) and len(ranges) == count > 0
+    return is_list and all(_are_ids(own) and len(own) == 2 for own in ranges)
+
+
+def _is_a_factor(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, LazyTensor) and value.numel == 1)
+
+
+def _is_an_entry(entry: Any) -> bool:
+    items = as_dict(entry)
+    if items is None:
+        return False
+    return all(_is_a_factor(items.get(f"{key}_scale", 1)) for key in _MOMENTS)
+
+
 def require_sound(saved: SavedOptimizer, findings: Findings) -> None:
+    if saved.flaw is not None:
+        raise DamagedError(f"has optimizer state that is malformed in {saved.flaw}", advice=WEIGHTS_ONLY)
     for lost in saved.lost_state.not_kept:
         raise UnsupportedError(f"has optimizer state that is not plain data ({lost})", advice=WEIGHTS_ONLY)
     findings.not_kept += [lost for lost in saved.lost_settings.not_kept if lost not in findings.not_kept]

@@ -1,5 +1,6 @@
 """Tell a local state dict from a whole one, and read the wrapping from `_metadata`."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -39,7 +40,7 @@ def without_wrappers(weights: Weights, model: PlainModel | None) -> Weights:
     while prefix := next(
         (prefix for prefix in assumptions.WRAPPER_PREFIXES if _is_wrapper_prefix(prefix, weights, model)), None
     ):
-        weights = _renamed(weights, prefix)
+        weights = replace(_renamed(weights, prefix), prefixes=(*weights.prefixes, prefix))
     if model is not None and any(".module." in key for key in weights.tensors):
         # `checkpoint_wrapper` of 0.3.0 inserts `module`. Only the model tells that from a real child.
         known = set(model.order)
@@ -50,7 +51,9 @@ def without_wrappers(weights: Weights, model: PlainModel | None) -> Weights:
 
 
 def _is_wrapper_prefix(prefix: str, weights: Weights, model: PlainModel | None) -> bool:
-    if model is not None and any(name.startswith(f"{prefix}.") for name in model.order):
+    if model is not None and _depth(prefix, model.order) >= max(_depth(prefix, weights.tensors), 1):
+        return False  # the model has a child of that name
+    if weights.has_final_names and model is None:
         return False
     if "" in wrapper_paths(weights):  # below FSDP, it is the name of a real child
         return False
@@ -60,6 +63,11 @@ def _is_wrapper_prefix(prefix: str, weights: Weights, model: PlainModel | None) 
     if not keys:
         return bool(below) and all(names.is_within(module, prefix) for module in below)
     return all(key.startswith(f"{prefix}.") for key in keys)
+
+
+def _depth(prefix: str, keys: Iterable[str]) -> int:
+    """How often a prefix stands at the start of a key, at most."""
+    return max((len(list(itertools.takewhile(prefix.__eq__, key.split(".")[:-1]))) for key in keys), default=0)
 
 
 def _renamed(weights: Weights, prefix: str) -> Weights:
@@ -100,7 +108,7 @@ def is_local(weights: Weights, layout: Layout | None, model: PlainModel | None) 
         return not is_whole_under(weights, layout)
     if model is not None and not model.parameters.keys().isdisjoint(weights.tensors):
         return _is_cut_from(weights, model)
-    return not weights.is_native and _looks_local(weights)
+    return not weights.is_known_whole and _looks_local(weights)
 
 
 def _is_cut_from(weights: Weights, model: PlainModel) -> bool:

@@ -1,18 +1,20 @@
 """The scheme of fairscale's FSDP and FlattenParamsWrapper: join local state dicts into whole weights."""
 
+import functools
 from dataclasses import replace
 
 from compat.checkpoint import assumptions, copies
-from compat.checkpoint.contents import Checkpoint, WeightsForm
+from compat.checkpoint.contents import Checkpoint, Findings, WeightsForm
 from compat.checkpoint.errors import MismatchError, MissingError, blaming, listing
 from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
-from compat.checkpoint.layouts.fsdp import Layout, Unit
+from compat.checkpoint.layouts.fsdp import Layout, Unit, Wrapper
 from compat.checkpoint.ranked import Ranked, require_distinct
 from compat.checkpoint.sources.saved import shard_signs
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.shard_signs import key_of_unit, module_order
 from compat.checkpoint.sources.weights import world_size
+from compat.checkpoint.sources.weights.experts import Experts
 from compat.checkpoint.sources.weights.order import restore_order
 from compat.checkpoint.sources.weights.other_keys import NO_METADATA, add_other_keys, tie
 from compat.checkpoint.sources.weights.scheme import Joined, RankWeights, Scheme
@@ -21,36 +23,56 @@ from compat.checkpoint.tensors.compare import sample
 
 
 def _join(checkpoint: Checkpoint, saved: RankWeights) -> Joined:
-    shards, layouts = saved.ranks, saved.layouts
+    shards, layouts, findings = saved.ranks, saved.layouts, checkpoint.findings
     tensors = shards.map(lambda weights: weights.tensors)
     with blaming(shards.files[0]):
         layout = _layout(checkpoint, shards, layouts)
-    placed = _place(layout, shards, layouts, saved.keep_experts)
+    experts = Experts(saved, _plain_shapes(shards.first, layout), findings)
+    placed = _place(layout, saved, experts)
     _require_ranks_in_order(checkpoint, tensors, layouts, [p.unit for p in placed if p.held is Held.SHARDED])
     for p in placed:
-        checkpoint.weights |= p.unflatten([rank[p.unit.key] for rank in tensors.values], shards.numbers)
-    _add_ties(checkpoint, layout, placed, shards.numbers)
-    placed += add_other_keys(checkpoint, shards, layout, placed, saved.keep_experts)
-    copied = [p.unit.key for p in placed if p.held is Held.COPIED]
-    copies.compare_weights(tensors, copied, checkpoint.findings, 0, copies.expert_refusal)
+        checkpoint.weights |= p.unflatten([rank[p.unit.key] for rank in tensors.values])
+    _add_ties(checkpoint, layout, experts, saved.ties)
+    placed += add_other_keys(checkpoint, saved, layout, placed, experts)
+    _compare_whole_units(tensors, placed, experts, findings)
     if checkpoint.model is None:
         _notice_unrecorded_ties(checkpoint, layout, shards.first)
     if layouts is None or not all(names.is_flat_key(p.unit.key) for p in placed):
         position = {key: index for index, key in enumerate(tensors.first)}
         placed.sort(key=lambda p: position[p.unit.key])
+    knows_order = restore_order(checkpoint, shards.first, placed, experts.by_local_name)
+    experts.put_in_order(checkpoint)
     form = WeightsForm.FSDP_SHARDS if layouts is not None or len(shards) > 1 else WeightsForm.FLAT
-    return Joined(form, placed, restore_order(checkpoint, shards.first, placed))
+    return Joined(form, placed, knows_order, experts.by_local_name)
 
 
-def _add_ties(checkpoint: Checkpoint, layout: Layout, placed: list[Placed], numbers: list[int]) -> None:
-    expert_keys = {p.unit.key for p in placed if p.held is Held.EXPERT}
+def _plain_shapes(shard: Weights, layout: Layout) -> dict[str, tuple[int, ...]]:
+    """The shapes of one rank's model without its wrappers."""
+    units = {unit.key for unit in layout.units}
+    others = {key: shape for key, shape in shard.shapes.items() if key not in units}
+    return others | {member.name: member.shape for unit in layout.units for member in unit.members}
+
+
+def _compare_whole_units(tensors: copies.Copies, placed: list[Placed], experts: Experts, findings: Findings) -> None:
+    copied = [p.unit.key for p in placed if p.held is Held.COPIED]
+    copies.compare_weights(tensors, copied, findings, 0, copies.expert_refusal)
+    for p in placed:
+        if p.held is Held.EXPERT:
+            experts.compare_copies(p.unit.key, len(p.expert_names))
+
+
+def _add_ties(checkpoint: Checkpoint, layout: Layout, experts: Experts, stated: dict[str, str]) -> None:
+    """Add the second names that the metadata records, and those that the framework's settings state."""
     for wrapper in layout.wrappers:
-        for pair in wrapper.ties:
-            if any(unit.key in expert_keys for unit in wrapper.units):
-                for number in numbers:
-                    tie(checkpoint, *(copies.expert_name(name, wrapper.path, number) for name in pair))
+        for owner, alias in wrapper.ties:
+            if owner in experts.by_local_name:
+                for pair in zip(experts.by_local_name[owner], experts.names(alias, wrapper.path), strict=True):
+                    tie(checkpoint, *pair)
             else:
-                tie(checkpoint, *pair)
+                tie(checkpoint, owner, alias)
+    for alias, owner in stated.items():
+        if owner in checkpoint.weights:
+            tie(checkpoint, owner, alias)
 
 
 def _notice_unrecorded_ties(checkpoint: Checkpoint, layout: Layout, shard: Weights) -> None:
@@ -78,7 +100,13 @@ def _layout(checkpoint: Checkpoint, shards: Ranked[Weights], layouts: Ranked[Lay
         if checkpoint.model is None:
             cause = "holds flat parameters or shards, and no metadata with their names and shapes"
             raise MissingError(cause, advice=NO_METADATA)
-        return layout_from_model(shards.first, checkpoint.model, len(shards))
+        layout = layout_from_model(shards.first, checkpoint.model, len(shards))
+        if any(len(unit.members) > 1 for unit in layout.units):
+            checkpoint.findings.assume(
+                f"The flat parameters are cut in the order of {checkpoint.model.description}. The files confirm only "
+                "their total lengths, and not the order of parameters of equal size."
+            )
+        return layout
     wrappers = [
         replace(wrapper, units=tuple(replace(u, key=key_of_unit(u.key, shards.first)) for u in wrapper.units))
         for wrapper in layouts.first.wrappers
@@ -93,24 +121,34 @@ def _layout(checkpoint: Checkpoint, shards: Ranked[Weights], layouts: Ranked[Lay
     return layout
 
 
-def _place(layout: Layout, shards: Ranked[Weights], layouts: Ranked[Layout] | None, keep_experts: bool) -> list[Placed]:
-    tensors = shards.map(lambda weights: weights.tensors)
+def _place(layout: Layout, saved: RankWeights, experts: Experts) -> list[Placed]:
+    tensors = saved.ranks.map(lambda weights: weights.tensors)
     placed = []
     for wrapper in layout.wrappers:
-        held = {}
+        whole = {unit.key for unit in wrapper.units if _is_whole(unit, wrapper, layout, saved)}
+        is_kept_by_rank = saved.keep_experts and any(copies.is_unequal(tensors, key) for key in whole)
         for unit in wrapper.units:
-            is_whole = tensors.first[unit.key].numel == unit.numel
-            if is_whole and unit.numel <= 1 < len(shards):  # a shard and a copy have the same length
-                is_whole = (
-                    wrapper.expert or unit.key in shards.first.per_rank or _is_unpadded(unit, layout, layouts, tensors)
-                )
-            held[unit] = Held.COPIED if is_whole else Held.SHARDED
-        whole = [unit.key for unit, how in held.items() if how is Held.COPIED]
-        is_expert = keep_experts and any(copies.is_unequal(tensors, key) for key in whole)
-        for unit, how in held.items():
             path = wrapper.path or names.parent(unit.key)
-            placed.append(Placed(unit, Held.EXPERT if is_expert and how is Held.COPIED else how, path))
+            is_numbered = [experts.is_numbered(member.name) for member in unit.members]
+            if unit.key in whole and (is_kept_by_rank or (is_numbered and all(is_numbered))):
+                placed.append(Placed.expert(unit, path, functools.partial(experts.names, path=path)))
+            else:
+                placed.append(Placed(unit, Held.COPIED if unit.key in whole else Held.SHARDED, path))
+    if shared := [p.unit.key for p in placed if p.held is Held.SHARDED and any(map(experts.is_numbered, p.names))]:
+        experts.notice_sharded(shared)
     return placed
+
+
+def _is_whole(unit: Unit, wrapper: Wrapper, layout: Layout, saved: RankWeights) -> bool:
+    """Whether each rank has all of a unit, and not a shard of it."""
+    shards = saved.ranks
+    if shards.first.tensors[unit.key].numel != unit.numel:
+        return False
+    if unit.numel > 1 or len(shards) == 1:
+        return True
+    # A shard of one element and a copy have the same length.
+    tensors = shards.map(lambda weights: weights.tensors)
+    return wrapper.expert or unit.key in shards.first.per_rank or _is_unpadded(unit, layout, saved.layouts, tensors)
 
 
 def _is_unpadded(unit: Unit, layout: Layout, layouts: Ranked[Layout] | None, tensors: copies.Copies) -> bool:

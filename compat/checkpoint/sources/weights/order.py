@@ -1,5 +1,7 @@
 """Put joined weights back into the plain model's order, which flattening loses."""
 
+from collections.abc import Mapping
+
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.joining import Placed
 from compat.checkpoint.layouts import names
@@ -7,24 +9,34 @@ from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.shard_signs import module_order
 
 
-def restore_order(checkpoint: Checkpoint, shard: Weights, placed: list[Placed]) -> bool:
+def restore_order(
+    checkpoint: Checkpoint, shard: Weights, placed: list[Placed], experts: Mapping[str, tuple[str, ...]]
+) -> bool:
     """Put the weights in the plain model's order. False if the files do not give it."""
-    modules = module_order(shard)
-    in_units = [name for p in placed for name in (member.name for member in p.unit.members)]
-    flat = sum(names.is_flat_key(p.unit.key) for p in placed)
-    is_known = modules is not None or not flat or len(placed) == 1
-    if modules is None:
-        modules = list(dict.fromkeys(map(names.parent, [*(in_units if flat else shard.tensors), *checkpoint.weights])))
+    # A numbered expert goes where its module is in the files. A name by rank goes behind the module that it extends.
+    local = {own: name for name, by_rank in experts.items() if by_rank[0] == name for own in by_rank}
+    in_units = [member.name for p in placed for member in p.unit.members]
+    is_flat = any(names.is_flat_key(p.unit.key) for p in placed)
+    saved_order = in_units if is_flat else list(shard.tensors)
+    recorded = module_order(shard)
+    modules = recorded or dict.fromkeys(map(names.parent, [*saved_order, *checkpoint.weights]))
     position = {module: index for index, module in enumerate(modules)}
+    within = {name: index for index, name in enumerate(saved_order)}
 
-    def place(name: str) -> tuple[int, bool, bool]:
+    def place(own: str) -> tuple[int, bool, bool, int]:
+        name = local.get(own, own)
         module = names.parent(name)
-        while module and module not in position:  # an expert's name has a component of its own
+        while module and module not in position:
             module = names.parent(module)
-        return position.get(module, -1), module != names.parent(name), name in checkpoint.buffers
+        return (
+            position.get(module, -1),
+            module != names.parent(name),
+            own in checkpoint.buffers,
+            within.get(name, len(within)),
+        )
 
-    within = {name: index for index, name in enumerate(in_units if flat else shard.tensors)}
-    ordered = sorted(checkpoint.weights, key=lambda name: (*place(name), within.get(name, len(within))))
-    checkpoint.weights = {name: checkpoint.weights[name] for name in ordered}
+    checkpoint.weights = {name: checkpoint.weights[name] for name in sorted(checkpoint.weights, key=place)}
+    if len(placed) == 1 or (recorded is None and not is_flat):
+        return True
     # A script that merges two state dicts has the first one's `_metadata`.
-    return is_known and (len(placed) == 1 or all(names.parent(name) in position for name in in_units))
+    return recorded is not None and all(names.parent(name) in position for name in in_units)

@@ -6,9 +6,9 @@ from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, Member, Unit
-from compat.checkpoint.ranked import Ranked
-from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.shard_signs import is_known_buffer
+from compat.checkpoint.sources.weights.experts import Experts
+from compat.checkpoint.sources.weights.scheme import RankWeights
 from compat.checkpoint.tensors.compare import alike, same_value, view_of
 
 NO_METADATA = (
@@ -25,9 +25,10 @@ def tie(checkpoint: Checkpoint, owner: str, alias: str) -> None:
 
 
 def add_other_keys(
-    checkpoint: Checkpoint, shards: Ranked[Weights], layout: Layout, placed: list[Placed], keep_experts: bool
+    checkpoint: Checkpoint, saved: RankWeights, layout: Layout, placed: list[Placed], experts: Experts
 ) -> list[Placed]:
     """Add those keys to the checkpoint's weights. Returns a unit for each parameter that no wrapper owned."""
+    shards = saved.ranks
     tensors = shards.map(lambda weights: weights.tensors)
     units, buffer_names = {p.unit.key for p in placed}, set(layout.buffer_names)
     buffers, unwrapped = [], []
@@ -40,19 +41,23 @@ def add_other_keys(
         elif names.is_flat_key(key):
             cause = f"has {key}, which the metadata does not describe"
             raise MismatchError(cause, file=shards.files[0], advice=NO_METADATA)
-        elif not is_buffer and (own := _as_parameter(checkpoint, key, tensors, keep_experts)) is not None:
+        elif (
+            not is_buffer and (own := _as_parameter(checkpoint, key, tensors, saved.keep_experts, experts)) is not None
+        ):
             unwrapped.append(own)
         else:
             buffers.append(key)
-    _add_buffers(checkpoint, tensors, buffers, placed)
+    _add_buffers(checkpoint, tensors, buffers, placed, experts)
     for own in unwrapped:
         if tensors.first[own.unit.key].numel not in own.sizes(len(shards)):
             raise MismatchError(f"{own.unit.key} does not fit the model", file=shards.files[0], advice=NO_METADATA)
-        checkpoint.weights |= own.unflatten([rank[own.unit.key] for rank in tensors.values], shards.numbers)
+        checkpoint.weights |= own.unflatten([rank[own.unit.key] for rank in tensors.values])
     return unwrapped
 
 
-def _as_parameter(checkpoint: Checkpoint, key: str, tensors: copies.Copies, keep_experts: bool) -> Placed | None:
+def _as_parameter(
+    checkpoint: Checkpoint, key: str, tensors: copies.Copies, keep_experts: bool, experts: Experts
+) -> Placed | None:
     """The unit of a floating-point tensor that no wrapper owned. None if the model has no such parameter."""
     model, tensor = checkpoint.model, tensors.first[key]
     if model is not None and key not in model.parameters:
@@ -60,24 +65,31 @@ def _as_parameter(checkpoint: Checkpoint, key: str, tensors: copies.Copies, keep
     if model is not None and model.parameters[key].owner != key:  # tied there, and trained by itself in the saving run
         shape = model.parameters[key].shape
         return Placed(_lone_unit(key, shape), Held.COPIED if tensor.shape == shape else Held.SHARDED)
-    held = Held.EXPERT if keep_experts and copies.is_unequal(tensors, key) else Held.COPIED
-    return Placed(_lone_unit(key, tensor.shape), held, names.parent(key))
+    if experts.is_numbered(key) or (keep_experts and copies.is_unequal(tensors, key)):
+        return _lone_expert(key, tensor.shape, names.parent(key), experts)
+    return Placed(_lone_unit(key, tensor.shape), Held.COPIED, names.parent(key))
 
 
-def _add_buffers(checkpoint: Checkpoint, tensors: copies.Copies, keys: list[str], placed: list[Placed]) -> None:
-    experts = sorted({p.path for p in placed if p.held is Held.EXPERT}, key=len, reverse=True)
+def _add_buffers(
+    checkpoint: Checkpoint, tensors: copies.Copies, keys: list[str], placed: list[Placed], experts: Experts
+) -> None:
+    paths = sorted({p.path for p in placed if p.held is Held.EXPERT}, key=len, reverse=True)
     shared = []
     for key in keys:
-        path = next((path for path in experts if names.is_within(key, path)), None)
-        if path is None:
+        path = next((path for path in paths if names.is_within(key, path)), None)
+        if path is None and not experts.is_numbered(key):
             checkpoint.weights[key] = tensors.first[key]
             shared.append(key)
         else:
-            own = Placed(_lone_unit(key, tensors.first[key].shape), Held.EXPERT, path)
-            checkpoint.weights |= own.unflatten([rank[key] for rank in tensors.values], tensors.numbers)
-            checkpoint.buffers.update(own.names(tensors.numbers))
+            own = _lone_expert(key, tensors.first[key].shape, path or "", experts)
+            checkpoint.weights |= own.unflatten([rank[key] for rank in tensors.values])
+            checkpoint.buffers.update(own.names)
     checkpoint.buffers.update(shared)
     copies.compare_buffers(tensors, shared, checkpoint.findings)
+
+
+def _lone_expert(key: str, shape: tuple[int, ...], path: str, experts: Experts) -> Placed:
+    return Placed.expert(_lone_unit(key, shape), path, lambda name: experts.names(name, path))
 
 
 def _lone_unit(key: str, shape: tuple[int, ...]) -> Unit:

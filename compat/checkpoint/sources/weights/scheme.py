@@ -1,7 +1,7 @@
 """What a way of cutting a model over ranks has to provide."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from compat.checkpoint.contents import Checkpoint, WeightsForm
@@ -12,12 +12,16 @@ from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved.envelope import Weights
 
 
-class RankWeights(NamedTuple):
-    """The state dicts of all ranks, with their shard metadata."""
+@dataclass(frozen=True)
+class RankWeights:
+    """The state dicts of all ranks, with what else the files and the user say about them."""
 
     ranks: Ranked[Weights]
     layouts: Ranked[Layout] | None
     keep_experts: bool
+    named: int = 0  # the position of the file that the user named: of whole weights, the output has its copy
+    ties: dict[str, str] = field(default_factory=dict)  # alias to owner, from the framework's settings
+    expert_count: int | None = None  # from the same
 
     @property
     def layout(self) -> Layout | None:
@@ -30,6 +34,7 @@ class Joined(NamedTuple):
     form: WeightsForm
     units: list[Placed] | None = None  # of shards or flat weights, in the order of the wrapped model's `parameters()`
     knows_order: bool = True  # whether the files show the order of the plain model's parameters
+    experts: Mapping[str, tuple[str, ...]] = {}  # for a name in the files, the name of each rank's own in the output
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter, is_known_buffer, wrapper_paths
+from compat.checkpoint.sources.weights.experts import Experts
 from compat.checkpoint.sources.weights.scheme import Joined, RankWeights, Scheme
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import view_of
@@ -18,20 +19,36 @@ def _join(checkpoint: Checkpoint, saved: RankWeights) -> Joined:
     tensors = ranks.map(lambda weights: weights.tensors)
     wrappers = wrapper_paths(ranks.first)
     checkpoint.buffers = _known_buffers(tensors.first, layout, checkpoint.model)
-    experts = _expert_modules(tensors, checkpoint.buffers, set(wrappers)) if saved.keep_experts else {}
+    experts = Experts(saved, ranks.first.shapes, checkpoint.findings)
+    by_rank = _expert_modules(tensors, checkpoint.buffers, set(wrappers)) if saved.keep_experts else {}
+    named = tensors.values[saved.named]
     owners: dict[object, str] = {}
-    for name, tensor in tensors.first.items():
-        if name in experts:
-            for number, rank in zip(ranks.numbers, tensors.values, strict=True):
-                checkpoint.weights[copies.expert_name(name, experts[name], number)] = rank[name]
+    for name, tensor in named.items():
+        if name in by_rank or experts.is_numbered(name):
+            _add_expert(checkpoint, name, experts.names(name, by_rank.get(name, "")), tensors, experts)
             continue
         owner = owners.setdefault(view_of(tensor), name)
-        checkpoint.weights[name] = tensors.first[owner]
+        checkpoint.weights[name] = named[owner]
         if owner != name:
             checkpoint.ties[name] = owner
+    experts.put_in_order(checkpoint)
+    shared = tensors.at([saved.named, *(position for position in range(len(tensors)) if position != saved.named)])
+    shared = shared.map(lambda rank: {name: own for name, own in rank.items() if name not in experts.by_local_name})
     is_gathered = bool(wrappers or ranks.first.per_rank)  # then equal to the bit, except for experts
-    _compare_copies(checkpoint, tensors, is_gathered, knows_buffers=checkpoint.model is not None or layout is not None)
-    return Joined(WeightsForm.GATHERED if wrappers or layout is not None else WeightsForm.WHOLE)
+    _compare_copies(checkpoint, shared, is_gathered, knows_buffers=checkpoint.model is not None or layout is not None)
+    form = WeightsForm.GATHERED if wrappers or layout is not None else WeightsForm.WHOLE
+    return Joined(form, experts=experts.by_local_name)
+
+
+def _add_expert(
+    checkpoint: Checkpoint, name: str, own_names: tuple[str, ...], tensors: copies.Copies, experts: Experts
+) -> None:
+    checkpoint.weights.update(zip(own_names, (rank[name] for rank in tensors.values), strict=False))
+    if name in checkpoint.buffers:
+        checkpoint.buffers.remove(name)
+        checkpoint.buffers.update(own_names)
+    else:
+        experts.compare_copies(name, len(own_names))
 
 
 def _known_buffers(tensors: dict[str, LazyTensor], layout: Layout | None, model: PlainModel | None) -> set[str]:
@@ -47,7 +64,7 @@ def _expert_modules(tensors: copies.Copies, buffers: set[str], wrappers: set[str
 
 
 def _compare_copies(checkpoint: Checkpoint, tensors: copies.Copies, is_gathered: bool, knows_buffers: bool) -> None:
-    shared = [name for name in tensors.first if name in checkpoint.weights]
+    shared = list(tensors.first)
     weights = [
         name for name in shared if name not in checkpoint.buffers and tensors.first[name].dtype.is_floating_point
     ]

@@ -34,7 +34,8 @@ def require_all_ranks(shards: Ranked, sizes: Sequence[tuple[Unit, int]], finding
             return
         is_even = len({b - a for a, b in itertools.pairwise(numbers)}) == 1
         if is_even and (shards.total == count or numbers[-1] + 1 not in possible):
-            findings.notice(f"The files numbered {listing(numbers, None)} are taken as ranks 0 to {count - 1}.")
+            text = f"The files numbered {listing(numbers, None)} are taken as ranks 0 to {count - 1}."
+            findings.assume(text, as_notice_too=True)
             return
     nearest = min(max(numbers[-1] + 1, possible.start), possible.stop - 1)
     raise shards.incomplete(shards.total or nearest, hint)

@@ -43,7 +43,7 @@ def _parameters(states: Sequence[State], layouts: list[Layout], strict: bool) ->
         if not absent:
             shards = [state[unit.key] for state in states]
             placed = Placed(unit, _how_held(copies, shards, is_expert=unit.key in experts, strict=strict))
-            members = placed.unflatten(list(map(InMemory.of_tensor, shards)), list(range(len(shards))))
+            members = placed.unflatten(list(map(InMemory.of_tensor, shards)))
             whole.update({name: member.read().to(shards[0].device) for name, member in members.items()})
     return whole | {alias: whole[owner] for wrapper in wrappers for owner, alias in wrapper.ties if owner in whole}
 

@@ -1,0 +1,62 @@
+"""Whether saved optimizer state is of the live optimizer's algorithm. Settings and state both have to agree."""
+
+from compat.checkpoint.contents import OptimizerState
+from compat.checkpoint.errors import listing
+from compat.checkpoint.layouts.algorithms import algorithm_of
+from compat.checkpoint.live.load.group_settings import OF_THIS_RUN
+from compat.checkpoint.live.view.optimizer import LiveOptimizer
+
+_MOMENTS = {"exp_avg", "exp_avg_sq"}
+# The state that each of torch's optimizers reads in a step. With several sets, any one will do.
+_STATE_KEYS = {
+    "Adadelta": [{"square_avg", "acc_delta"}],
+    "Adafactor": [{"row_var", "col_var"}, {"variance"}],
+    "Adagrad": [{"sum"}],
+    "Adam": [_MOMENTS],
+    "AdamW": [_MOMENTS],
+    "Adamax": [{"exp_avg", "exp_inf"}],
+    "ASGD": [{"ax", "eta", "mu"}],
+    "LBFGS": [{"func_evals"}],
+    "Muon": [{"momentum_buffer"}],
+    "NAdam": [{*_MOMENTS, "mu_product"}],
+    "RAdam": [_MOMENTS],
+    "RMSprop": [{"square_avg"}],
+    "Rprop": [{"prev", "step_size"}],
+    "SGD": [{"momentum_buffer"}],
+    "SparseAdam": [_MOMENTS],
+}
+_BOOKKEEPING = {"params", "param_names", "initial_lr", "maximize", *OF_THIS_RUN}
+
+
+def other_algorithm(saved: OptimizerState, live: LiveOptimizer) -> str | None:
+    """What shows that the state is another algorithm's. None if nothing does."""
+    if not saved.groups:
+        return None
+    own, theirs = type(live.inner).__name__, algorithm_of(saved.groups[0].settings).name
+    if not _settings_agree(saved.groups[0].settings, live.inner.param_groups[0]):
+        return f"the state is of {theirs}, and this optimizer is {own}"
+    accepted = _keys_that_it_reads(live)
+    for entry in filter(None, saved.entries if accepted else ()):
+        if not any(keys <= entry.keys() for keys in accepted):
+            lacking = listing(sorted(map(str, accepted[0] - entry.keys())))
+            return f"the state is of another algorithm: it has {listing(entry)}, and {own} needs {lacking}"
+    return None
+
+
+def _settings_agree(saved: dict, live: dict) -> bool:
+    theirs, ours = algorithm_of(saved), algorithm_of(live)
+    if theirs is ours:
+        return True
+    if not ours.oldest_keys:  # an optimizer that we do not know takes the state of one that has all its settings
+        return live.keys() - _BOOKKEEPING <= saved.keys()
+    are_both_torchs = "maximize" in saved and "maximize" in live  # then no setting is lacking for its age or origin
+    return not are_both_torchs and (theirs.oldest_keys <= ours.oldest_keys or ours.oldest_keys <= theirs.oldest_keys)
+
+
+def _keys_that_it_reads(live: LiveOptimizer) -> list[set[str]]:
+    """The keys that a parameter's state needs: known for torch's classes, and otherwise seen in the live state."""
+    kind = type(live.inner)
+    if kind.__module__.startswith("torch.optim.") and kind.__name__ in _STATE_KEYS:
+        return _STATE_KEYS[kind.__name__]
+    entries = (entry for entry in live.inner.state.values() if isinstance(entry, dict) and entry)
+    return [set(keys) for keys in {frozenset(entry) - {"step"} for entry in entries}]

@@ -1,0 +1,64 @@
+"""Flat weights without metadata, whose model follows from the settings that were saved with them."""
+
+import contextlib
+from dataclasses import replace
+
+from compat.checkpoint import models
+from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedError
+from compat.checkpoint.layouts import names
+from compat.checkpoint.models.family import FlatPart
+from compat.checkpoint.models.opt_flat import states_fused_attention
+from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.sources.discovery.part_files import PartFiles, part_layouts, part_weights
+from compat.checkpoint.sources.saved.envelope import Weights
+from compat.checkpoint.sources.weights.wrapping import layout_from_model
+
+_BUILD_IT_SO = "Leave out --model, or build it as the saving run did."
+
+
+def model_from_settings(parts: Ranked[PartFiles], given: PlainModel | None) -> PlainModel | None:
+    """The model of one part: the one that the settings describe, or `given` if that cuts the same tensors."""
+    weights = part_weights(parts.first, given)
+    if not weights.values or part_layouts(parts.first) is not None:
+        return given
+    lengths = {key: tensor.numel for key, tensor in weights.first.tensors.items() if names.is_flat_key(key)}
+    if not lengths:
+        return given
+    flat = FlatPart(parts.first.settings, lengths, weights.first.modules or (), len(weights), parts)
+    if given is None:
+        return _stated(flat)
+    if states_fused_attention(flat.settings) and any(name.endswith("q_proj.weight") for name in given.parameters):
+        cause = "says in its cfg that K, V and Q are fused, and the model that was given has them apart"
+        raise MismatchError(cause, advice=_BUILD_IT_SO)
+    stated = None
+    with contextlib.suppress(AmbiguousError, MismatchError, UnsupportedError):  # then the given model decides
+        stated = _stated(flat)
+    if stated is None:
+        return given
+    if stated.shapes.items() <= given.shapes.items():
+        return _with_training_of(stated, given)
+    _require_same_cuts(weights, stated, given)
+    return given
+
+
+def _require_same_cuts(weights: Ranked[Weights], stated: PlainModel, given: PlainModel) -> None:
+    """The given model may have other names for the same tensors, and nothing else."""
+    ours, theirs = (layout_from_model(weights.first, own, len(weights)).units for own in (stated, given))
+    for pair in zip(*([member for unit in own for member in unit.members] for own in (ours, theirs)), strict=False):
+        is_elsewhere = pair[0].name != pair[1].name and pair[0].name in given.parameters
+        if pair[0].shape != pair[1].shape or is_elsewhere:
+            cause = f"has {pair[0].name} by its cfg, where the model that was given has {pair[1].name}"
+            raise MismatchError(cause, advice=_BUILD_IT_SO)
+
+
+def _stated(flat: FlatPart) -> PlainModel | None:
+    return next(filter(None, (family.model_of_flat(flat) for family in models.FAMILIES.values())), None)
+
+
+def _with_training_of(stated: PlainModel, given: PlainModel) -> PlainModel:
+    """The stated order of the parameters, with what only the given model knows: frozen ones, groups and buffers."""
+    parameters = {
+        name: own._replace(trainable=given.parameters[name].trainable) for name, own in stated.parameters.items()
+    }
+    return replace(given, parameters=parameters, description=stated.description)

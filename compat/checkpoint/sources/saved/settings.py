@@ -1,0 +1,19 @@
+"""The model's settings, where a framework saves them with the weights."""
+
+from typing import Any
+
+from compat.checkpoint.containers.objects import as_dict
+from compat.checkpoint.contents import Findings
+from compat.checkpoint.sources.saved.envelope import Envelope
+from compat.checkpoint.sources.saved.plain_data import PlainData
+
+
+def settings_of(envelope: Envelope) -> dict[Any, Any]:
+    """The settings as plain data. Empty where the file has none."""
+    for first, *rest in envelope.framework.settings_at if envelope.framework else ():
+        found = PlainData(Findings()).convert((as_dict(envelope.tree) or {}).get(first), ())
+        for key in rest:
+            found = found.get(key) if isinstance(found, dict) else None
+        if isinstance(found, dict) and found:
+            return found
+    return {}

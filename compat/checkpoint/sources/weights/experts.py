@@ -1,0 +1,89 @@
+"""Experts are whole on every rank, under the same names and with other values. Each needs a name of its own."""
+
+from compat.checkpoint import assumptions, copies
+from compat.checkpoint.contents import Checkpoint, Findings
+from compat.checkpoint.errors import CheckpointError, MismatchError, listing
+from compat.checkpoint.layouts.experts import gate_rows, in_expert_order, parse_expert, partial_layers
+from compat.checkpoint.sources.weights.scheme import RankWeights
+from compat.checkpoint.stores import Location
+
+
+class Experts:
+    """The output's names for the ranks' experts: by their numbers where the files show those, or else by rank.
+
+    `shapes` are those of one rank's plain model. A set of files that lacks experts is refused here.
+    """
+
+    def __init__(self, saved: RankWeights, shapes: dict[str, tuple[int, ...]], findings: Findings) -> None:
+        self._ranks, self._keeps_ranks, self._findings = saved.ranks, saved.keep_experts, findings
+        self.by_local_name: dict[str, tuple[str, ...]] = {}  # the names that were handed out, for each rank in turn
+        _require_same_count(shapes, saved.expert_count, saved.ranks.files[0])
+        self._layers = partial_layers(shapes, saved.expert_count)
+        if len(saved.ranks) == 1 and not saved.ranks.first.per_rank:
+            self._notice_lone_file(shapes, saved.expert_count)
+            self._layers = {}
+        for path, layer in self._layers.items():
+            if len(saved.ranks) < layer.holders:
+                raise saved.ranks.incomplete(layer.holders, f" {path} has {layer.total} experts, {layer.local} a rank.")
+            saved.ranks.require_complete()
+
+    def _notice_lone_file(self, shapes: dict[str, tuple[int, ...]], count: int | None) -> None:
+        held = [f"{layer.local} of {layer.total} in {path or 'the layer'}" for path, layer in self._layers.items()]
+        if count is not None and not any(map(parse_expert, shapes)):
+            held += [f"none of {rows} in {path}" for path, rows in gate_rows(shapes).items()]
+        if held:
+            self._findings.notice(
+                f"The file holds only some of the experts, under one rank's own numbers: {listing(held, None)}. "
+                "The others are in the other ranks' files."
+            )
+
+    def notice_sharded(self, keys: list[str]) -> None:
+        """Say that experts were not wrapped by themselves, so that FSDP made one set of all ranks' own."""
+        self._findings.notice(
+            f"The experts in {listing(keys, None)} were sharded like other parameters, so all ranks shared one set, "
+            "and the output has fewer experts than the gate has rows."
+        )
+
+    def is_numbered(self, name: str) -> bool:
+        """Whether the files show that this is an expert's tensor, and which number it has on each rank."""
+        expert = parse_expert(name) if self._layers and not self._keeps_ranks else None
+        return expert is not None and expert.layer in self._layers
+
+    def names(self, name: str, path: str) -> tuple[str, ...]:
+        """A tensor's name for each rank in turn, without the ranks that only hold copies. `path` is its expert."""
+        expert = parse_expert(name)
+        if expert is not None and self.is_numbered(name):
+            layer = self._layers[expert.layer]
+            names = tuple(layer.name_on(rank, expert) for rank in range(layer.holders))
+        else:
+            names = tuple(copies.expert_name(name, path, number) for number in self._ranks.numbers)
+        self.by_local_name[name] = names
+        return names
+
+    def compare_copies(self, key: str, holders: int) -> None:
+        """With more ranks than experts, the later ranks repeat the earlier ones. `key` is in the state dicts."""
+        tensors = self._ranks.map(lambda weights: weights.tensors)
+        for first in range(min(holders, len(tensors) - holders)):
+            own = tensors.at(range(first, len(tensors), holders))
+            copies.compare_weights(own, [key], self._findings, assumptions.REPLICA_DRIFT, _not_a_copy)
+
+    def put_in_order(self, checkpoint: Checkpoint) -> None:
+        """Sort the experts by their numbers, as the model on one GPU has them."""
+        if self._layers and not self._keeps_ranks:
+            order = in_expert_order(checkpoint.weights, self._layers, behind_gates=bool(self._ranks.first.per_rank))
+            checkpoint.weights = {name: checkpoint.weights[name] for name in order}
+
+
+def _require_same_count(shapes: dict[str, tuple[int, ...]], count: int | None, file: Location) -> None:
+    for path, rows in gate_rows(shapes).items():
+        if count not in (None, rows):
+            cause = f"says in its settings that there are {count} experts, and the gate of {path} has {rows}"
+            raise MismatchError(cause, file=file, advice="Use the files of one save.")
+
+
+def _not_a_copy(name: str, file: Location, first: Location) -> CheckpointError:
+    return MismatchError(
+        f"has more ranks than experts, so {name} should be a copy of that in {first}, and it differs",
+        file=file,
+        advice="If the ranks were grouped in another way, pass --keep-experts. Otherwise use the files of one save.",
+    )
