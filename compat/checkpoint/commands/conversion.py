@@ -57,7 +57,7 @@ def convert_on(
     """Convert on the ranks of a team, which share a file system. The output does not depend on their number."""
     sources, destination = source_paths(source), output.destination
     team.run(lambda: require_apart(destination, sources))
-    with shared_stage(destination, overwrite, team) as stage:
+    with shared_stage(output, overwrite, team) as stage:
         checkpoint, plan = team.run(lambda: _prepare(sources, reading, output, progress and team.is_first))
         storages = team.run(lambda: source_storages(checkpoint, unused_too=not reading.weights_only))
         if team.size > 1:

@@ -4,17 +4,18 @@ from collections.abc import Iterable
 
 from compat.checkpoint.containers.torch_file import ZIP_MAGIC, Writer, is_old_container, writer_of
 from compat.checkpoint.errors import DestinationError, writing_to
-from compat.checkpoint.outputs.formats import FORMATS
+from compat.checkpoint.outputs.formats import FORMATS, Output
 from compat.checkpoint.stores import Location
 from compat.checkpoint.stores.store import Kind, Stage
 
 
-def stage_for(destination: Location, overwrite: bool) -> Stage:
-    return destination.store.stage(destination, lambda: require_free(destination, overwrite))
+def stage_for(output: Output, overwrite: bool) -> Stage:
+    return output.destination.store.stage(output.destination, lambda: require_free(output, overwrite))
 
 
-def require_free(destination: Location, overwrite: bool) -> None:
+def require_free(output: Output, overwrite: bool) -> None:
     """Refuse a destination that exists, or a folder whose replacement would delete other things."""
+    destination = output.destination
     if not destination.exists():
         return
     if not overwrite:
@@ -22,7 +23,7 @@ def require_free(destination: Location, overwrite: bool) -> None:
     if destination.kind() is Kind.OTHER:
         raise DestinationError("is not a regular file", file=destination, advice="Choose another path.")
     with writing_to(destination):
-        if destination.is_folder() and (others := _other_names(destination)):
+        if destination.is_folder() and not output.format.carries_other_files and (others := _other_names(destination)):
             cause = f"is a folder with more than a checkpoint in it, such as {others[0]}"
             raise DestinationError(cause, advice="Choose another path: this one would be replaced.")
 

@@ -27,5 +27,6 @@ class Format:
     has_a_file_for_each_rank: bool = False  # when a running model is saved
     recognise: Callable[[Origin], bool]  # an output that was read
     files_in: Callable[[Location], set[str]] = lambda folder: set()  # those that make up one output in a folder
+    carries_other_files: bool = False  # into the new folder, where other formats refuse to replace such a folder
     # What the output holds of a source, which `verify` compares. It gets the source and the output.
     as_stored: Callable[[Checkpoint, Checkpoint], Checkpoint] = lambda source, output: source

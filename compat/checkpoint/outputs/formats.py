@@ -1,7 +1,7 @@
 """The output formats, and which one a destination gets. A new one is a module with a `Format`, listed here."""
 
 import difflib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from compat.checkpoint.contents import Checkpoint, Origin
 from compat.checkpoint.errors import UnsupportedError
@@ -46,7 +46,14 @@ class Output:
 
     def plan(self, checkpoint: Checkpoint) -> OutputPlan:
         self.format.review_name(self.destination.name, checkpoint, self.writing)
-        return self.format.plan(checkpoint, self.writing)
+        plan = self.format.plan(checkpoint, self.writing)
+        return replace(plan, carried=lambda: self._other_names(plan)) if self.format.carries_other_files else plan
+
+    def _other_names(self, plan: OutputPlan) -> list[str]:
+        if not self.destination.is_folder():
+            return []
+        replaced = self.format.files_in(self.destination) | {file.name for file in plan.files}
+        return [name for name in self.destination.names() if name not in replaced]
 
 
 def format_of(origin: Origin) -> Format:

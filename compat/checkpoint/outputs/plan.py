@@ -38,6 +38,7 @@ class OutputPlan:
     is_folder: bool
     content: Checkpoint | None = None  # what the reader of sources must make of the files
     key: str | None = None  # where the weights are, if they are in a foreign envelope
+    carried: Callable[[], list[str]] = list  # the names in the destination that stay; asked just before the commit
 
     @property
     def size(self) -> int:

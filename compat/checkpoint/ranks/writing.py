@@ -9,27 +9,27 @@ from zlib_ng.zlib_ng import crc32
 from compat.checkpoint.errors import DestinationError, writing_to
 from compat.checkpoint.outputs import readback, writer
 from compat.checkpoint.outputs.destination import stage_for
+from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.outputs.writer import Block
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.ranks.checks import check_storages_together
 from compat.checkpoint.ranks.team import Team, share
-from compat.checkpoint.stores import Location
 from compat.checkpoint.stores.store import Stage
 from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 
 @contextlib.contextmanager
-def shared_stage(destination: Location, overwrite: bool, team: Team) -> Iterator[Stage]:
+def shared_stage(output: Output, overwrite: bool, team: Team) -> Iterator[Stage]:
     """One stage for all ranks. The first of them claims it, commits it and clears it."""
-    stage = stage_for(destination, overwrite)
+    stage = stage_for(output, overwrite)
 
     def join(token: str) -> None:
         stage.join(token)
         if not stage.folder.is_folder():
             raise DestinationError(
                 "is not the place where the first rank writes",
-                file=destination,
+                file=output.destination,
                 advice="Give every rank the same destination, on a file system that they share.",
             )
 
@@ -63,6 +63,7 @@ def write_plan(plan: OutputPlan, stage: Stage, team: Team, sources: list[Storage
         checksums = writer.write_frames(plan.files, stage, written)
         readback.require_as_planned(plan, stage.folder, checksums)
         writer.sync_files(plan.files, stage)
+        stage.carry(plan.carried())
         stage.commit(None if plan.is_folder else plan.files[0].name)
 
     team.on_first(create)

@@ -12,7 +12,7 @@ import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from compat.checkpoint.errors import DestinationError, listing, writing_to
@@ -129,6 +129,14 @@ class LocalStage:
     def open(self, name: str) -> LocalFile:
         return LocalFile(self._new / name, "r+b")
 
+    def carry(self, names: Sequence[str]) -> None:
+        for name in names:
+            source = self._target / name
+            if source.is_dir() and not source.is_symlink():
+                shutil.copytree(source, self._new / name, symlinks=True, copy_function=_link_or_copy)
+            else:
+                _link_or_copy(source, self._new / name)
+
     def commit(self, name: str | None = None) -> None:
         staged = self._new if name is None else self._new / name
         with writing_to(self.destination):
@@ -147,6 +155,13 @@ class LocalStage:
         elif not _rename_with(_EXCHANGE, staged, self._target):
             os.rename(self._target, self._own / "old")
             os.rename(staged, self._target)
+
+
+def _link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:  # not every file system has hard links
+        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def _rename_with(flag: int, source: Path, target: Path) -> bool:

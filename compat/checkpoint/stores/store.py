@@ -1,7 +1,7 @@
 """What the converter needs of a place that keeps files: list, stat, read a range, write and commit."""
 
 import enum
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -62,6 +62,9 @@ class Stage(AbstractContextManager["Stage"], Protocol):
 
     def open(self, name: str) -> AbstractContextManager[StagedFile]:
         """Open a file that was created."""
+
+    def carry(self, names: Sequence[str]) -> None:
+        """Make these files and folders, which are in the destination now, part of the output too."""
 
     def commit(self, name: str | None = None) -> None:
         """Make `folder`, or the one file in it called `name`, the destination. Its files must be synced."""

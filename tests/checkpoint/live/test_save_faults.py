@@ -10,6 +10,7 @@ import torch
 from compat.checkpoint import DestinationError, load, save
 from compat.checkpoint.outputs import readback, writer
 from compat.checkpoint.outputs.destination import stage_for
+from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.stores import locate
 from compat.checkpoint.stores.local_stage import LocalStage
 from compat.testing import RankError, run_ranks
@@ -120,7 +121,10 @@ def test_only_a_checkpoint_is_replaced(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(DestinationError, match="more than a checkpoint"):
         save(tmp_path, net())
-    with stage_for(locate(tmp_path / "busy"), True), pytest.raises(DestinationError, match="another run"):
+    with (
+        stage_for(Output.choose(locate(tmp_path / "busy")), True),
+        pytest.raises(DestinationError, match="another run"),
+    ):
         save(tmp_path / "busy", net())
     save(tmp_path / "last.pt", *trained(1))
     load(tmp_path / "last.pt", model := net(1))

@@ -58,7 +58,7 @@ def save(
         checkpoint = merger.checkpoint
         checkpoint.extra = team.run(lambda: _saved_extra(extra) if team.is_first else {})
         files = team.run(lambda: _files(merger, output, team))
-        with shared_stage(destination, True, team) as stage:
+        with shared_stage(output, True, team) as stage:
             files.write(stage)
         team.run(lambda: None)  # the first rank has cleared the stage, so the others may look, or save again
     if team.is_first:
