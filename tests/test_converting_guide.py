@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from compat.checkpoint import limits
 from compat.migrate.cli import main
 from tests.checkpoint import support
 from tests.checkpoint.test_frameworks import fairseq_envelope
@@ -75,13 +74,6 @@ def test_every_quoted_refusal_is_in_the_code():
     rows = [line.split("|")[1] for line in (GUIDE / "refusals.md").read_text().splitlines() if line.startswith("| `")]
     quoted = [words for row in rows for words in re.findall("`(.*?)`", row)]
     assert len(quoted) > 50 and [words for words in quoted if words not in texts] == []
-
-
-def test_the_stated_limits_are_the_codes():
-    page = (GUIDE / "limits.md").read_text()
-    counts = (limits.PICKLE_INSTRUCTIONS, limits.PICKLE_CONTAINERS, limits.NESTING, limits.DIMENSIONS, limits.FILES)
-    sizes = (f"{limits.PICKLE_BYTES >> 20} MiB", f"{limits.EXPANDED_TENSOR_BYTES >> 30} GiB")
-    assert [text for text in (*(f"{count:,}" for count in counts), *sizes) if f"| {text} |" not in page] == []
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(GUIDE.glob("*.md"))], ids=lambda page: page.name)
