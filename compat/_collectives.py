@@ -42,7 +42,9 @@ def message_device(group: Any, near: torch.device = CPU) -> torch.device:
 
 def sending_from(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Make `device` the current accelerator. Scripts often move the model there and never select it."""
-    return contextlib.nullcontext() if device.type in ("cpu", "meta") else torch.accelerator.device_index(device.index)
+    if device.type == "cpu" or device.type != current_accelerator().type:
+        return contextlib.nullcontext()
+    return torch.accelerator.device_index(device.index)
 
 
 def gather_objects(item: Any, group: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from compat._torch.accelerator import hide_accelerator
 from compat.testing import ranks
 from tests.accelerator.harness import Accelerators
 
@@ -11,9 +12,12 @@ def pytest_addoption(parser):
     parser.addoption("--spawn", action="store_true", help="spawn all ranks, as on macOS and on machines with a GPU")
 
 
-def pytest_configure(config):
-    if config.getoption("--spawn"):
+@pytest.fixture(scope="session", autouse=True)
+def on_the_cpu(request):
+    """Tests compute on the CPU whatever the machine has. Those that want more start ranks, as `accelerators` does."""
+    if request.config.getoption("--spawn") or not ranks._can_fork():
         ranks._can_fork = lambda: False
+    hide_accelerator()
 
 
 @pytest.fixture(params=["simulated", "gpu"])

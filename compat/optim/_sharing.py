@@ -22,10 +22,10 @@ class Sharing:
         self._blocks: dict[_Block, int] = {}  # with their owners
         self._never_trained: set[torch.Tensor] = set()
 
-    def economize(self, owned: Owned) -> None:
+    def economize(self, owned: Owned, group: Any) -> None:
         """From now on send one message for each rank, as fairscale does. Parameters become views of those messages.
 
-        `expect_gradients` must then be told of any parameter that is frozen now and gets a gradient later.
+        Every rank must call this. `expect_gradients` must then be told of a frozen parameter that gets a gradient.
         """
         self._blocks = {}
         for owner, parameters in enumerate(owned):
@@ -34,7 +34,8 @@ class Sharing:
                 if parameter.requires_grad and parameter.numel() and type(parameter.data) is torch.Tensor:
                     kinds.setdefault((parameter.dtype, parameter.device), []).append(parameter)
             self._blocks.update((_Block(members), owner) for members in kinds.values())
-        self._never_trained = {p for parameters in owned for p in parameters if not p.requires_grad}
+        self._never_trained = set()  # so that the ranks confer on all that are frozen
+        self._never_trained = self._frozen_without_gradient(owned, group)
 
     def expect_gradients(self, parameters: Iterable[torch.Tensor]) -> None:
         self._never_trained.difference_update(parameters)

@@ -113,7 +113,7 @@ def _pickled(function: Callable[[int], object]) -> bytes:
 
 
 class _Starter(threading.Thread):
-    """OpenMP keeps a pool for each thread that has used it, and a fork of such a thread waits for ever on that pool."""
+    """A fresh thread to fork from. A fork of one that has used OpenMP would wait for ever on that thread's pool."""
 
     def __init__(self, processes: list[BaseProcess]) -> None:
         super().__init__(daemon=False)
@@ -152,9 +152,11 @@ def _rank_main(
         torch.set_num_threads(1)  # the ranks share the cores
         size = str(world_size)
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+        if backend == "gloo":
+            hide_accelerator()  # from the modules that the function imports
         function = pickle.loads(work.read_bytes()) if isinstance(work, Path) else work
         if backend == "gloo":
-            hide_accelerator()
+            hide_accelerator()  # one that such a module has added to torch
         elif backend == "nccl":
             torch.cuda.set_device(rank)
         dist.init_process_group(backend, init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)

@@ -87,7 +87,7 @@ def trains_saves_and_resumes(build, options, device, expected):
     torch.accelerator.set_device_index(current)
 
 
-@pytest.mark.parametrize("selects_device", [True, False])
+@pytest.mark.parametrize("selects_device", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_training_saving_and_resuming(accelerators, selects_device):
     def scenario(rank, device):
         expected = trained_plainly(range(2), ranks=all_ranks())
@@ -199,6 +199,7 @@ def test_habits(accelerators):
     accelerators.run(scenario, selects_device=False)
 
 
+@pytest.mark.slow
 def test_one_rank(accelerators):
     def scenario(rank, device):
         expected = trained_plainly(range(2), ranks=all_ranks())
@@ -209,6 +210,7 @@ def test_one_rank(accelerators):
     accelerators.run(scenario, 1)
 
 
+@pytest.mark.slow
 def test_hybrid_sharding(accelerators):
     def scenario(rank, device):
         shard, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])

@@ -94,7 +94,7 @@ def broadcasts_objects(rank, device):
     assert rank == 0 or received["step"].device == device
 
 
-@pytest.mark.parametrize("selects_device", [True, False])
+@pytest.mark.parametrize("selects_device", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_oss_and_sharded_ddp(accelerators, selects_device):
     def scenario(rank, device):
         trains_and_consolidates(rank, device)

@@ -14,8 +14,7 @@ from compat.nn import FlattenParamsWrapper, checkpoint_wrapper
 from compat.nn.checkpoint import is_checkpointing, is_recomputing
 from compat.nn.checkpoint.checkpoint_activations import disable_checkpointing
 from compat.nn.checkpoint.checkpoint_utils import patch_batchnorm
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+from tests.accelerator.harness import Accelerators
 
 
 class Layer(nn.Module):
@@ -40,13 +39,22 @@ def train(model, device):
     return scale.grad, [parameter.grad for parameter in model.parameters()], dict(model.state_dict()), torch.rand(1)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("offload", [False, True])
-def test_gradients_statistics_and_random_numbers_are_unchanged(device, offload):
+def assert_training_is_unchanged(device, offload):
     layer = Layer().to(device)
     assert checkpoint_wrapper(layer, offload_to_cpu=offload) is layer
     torch.testing.assert_close(train(layer, device), train(Layer().to(device), device), rtol=0, atol=0)
     assert layer.runs == [(True, False)] * 2 + [(False, True)] * 4
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_gradients_statistics_and_random_numbers_are_unchanged(offload):
+    assert_training_is_unchanged("cpu", offload)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_the_same_on_a_gpu(offload):
+    """The simulated accelerator has no autocast, and no generator of its own."""
+    Accelerators(are_simulated=False).run(lambda rank, device: assert_training_is_unchanged(device.type, offload), 1)
 
 
 def test_only_the_inputs_are_kept():

@@ -8,12 +8,10 @@ import compat.nn.model_parallel as mp
 from compat.nn.model_parallel import random
 from compat.testing import run_ranks
 
-DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
 
 def draws(seed, count):
-    generator = torch.Generator(DEVICE).manual_seed(seed)
-    return [torch.rand(4, device=DEVICE, generator=generator) for _ in range(count)]
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.rand(4, generator=generator) for _ in range(count)]
 
 
 def test_a_fork_has_a_stream_of_its_own():
@@ -22,13 +20,13 @@ def test_a_fork_has_a_stream_of_its_own():
     tracker.add("inner", 2)
     saved = tracker.get_states()
     for outer, inner in zip(draws(1, 3), draws(2, 3), strict=True):
-        assert torch.equal(torch.rand(4, device=DEVICE), outer)
+        assert torch.equal(torch.rand(4), outer)
         with tracker.fork("inner"):
-            assert torch.equal(torch.rand(4, device=DEVICE), inner)
+            assert torch.equal(torch.rand(4), inner)
     for _ in range(2):
         tracker.set_states(saved)
         with tracker.fork("inner"):
-            assert torch.equal(torch.rand(4, device=DEVICE), draws(2, 1)[0])
+            assert torch.equal(torch.rand(4), draws(2, 1)[0])
 
 
 def test_mistakes_are_explained():
@@ -47,7 +45,7 @@ def _seeded_draw(rank):
     host_state = torch.get_rng_state()
     mp.model_parallel_cuda_manual_seed(5)
     with mp.get_cuda_rng_tracker().fork():
-        drawn = torch.rand(4, device=DEVICE)
+        drawn = torch.rand(4)
     assert torch.equal(torch.get_rng_state(), host_state)
     return drawn
 
@@ -69,7 +67,7 @@ def test_checkpoint_repeats_the_dropout_of_a_fork():
         torch.manual_seed(0)
         tracker.reset()
         tracker.add("dropout", 3)
-        inputs = torch.randn(200, device=DEVICE, requires_grad=True)
+        inputs = torch.randn(200, requires_grad=True)
         call(call(inputs)).sum().backward()
         return inputs.grad, tracker.get_states()
 

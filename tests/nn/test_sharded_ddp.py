@@ -586,6 +586,18 @@ def a_dropped_wrapper_is_freed_and_inert(rank):
     assert model.gain.grad == rank
 
 
+@in_every_mode
+def a_parameter_that_was_frozen_with_its_gradient_moves_on_all_ranks(rank, options):
+    model, twin = Net(), Net()
+    for net in (model, twin):
+        whole_batch_backward(net, 0)
+        net.first.requires_grad_(False)
+    wrapper, optimizer = wrap(model, **options)
+    for stepping in (optimizer, torch.optim.SGD(twin.parameters(), **SETTINGS)):
+        stepping.step()
+    assert_same_weights(wrapper, twin)
+
+
 @scenario
 def the_environment_decides_unless_the_argument_does(rank):
     def keeps_all(value, **options):

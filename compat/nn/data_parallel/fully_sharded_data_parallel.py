@@ -265,10 +265,10 @@ class FullyShardedDataParallel(CheckpointMethods):
                     "process_group=(shard_group, replicate_group)."
                 )
         running = [wrapper for wrapper in holders if wrapper.training_state is not TrainingState.SUMMON_FULL_PARAMS]
-        placement.select_device(running)
         with outside_inference_mode():
             for wrapper in running:
                 wrapper._recover()
+                wrapper._select_device()
             if family is None and len(running) == len(holders) and not self._groups.is_alone:
                 warn_of_late_parameters(self)
             settings = {wrapper._engine: placement.settings_of(wrapper) for wrapper in running}

@@ -46,6 +46,7 @@ def _device_module(extension):
         is_available=lambda: True,
         is_initialized=lambda: True,
         _initialized=True,
+        _lazy_init=lambda: None,  # until torch has called this, it may skip `synchronize`
         _is_in_bad_fork=lambda: False,
         device_count=lambda: extension.DEVICE_COUNT,
         current_device=extension.current_device,

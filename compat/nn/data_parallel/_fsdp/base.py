@@ -217,6 +217,18 @@ class WrapperBase(ModuleOverrides):
                 if parameter.grad is not None:
                     parameter.grad.data = parameter.grad.data.cpu()
             shard.hide()
+        if self.move_params_to_cpu:
+            self._select_device()  # no parameter shows it any longer
+
+    def _select_device(self) -> None:
+        """Make the compute device the current one, as torch's device meshes do. Many scripts never select it.
+
+        It stays selected, because `fully_shard` works on the current device's streams until a backward pass ends.
+        """
+        if self._engine.shards and not self._groups.is_alone and (device := self.compute_device).type != "cpu":
+            current = current_accelerator()
+            if device.type == current.type and device != current:
+                torch.accelerator.set_device_index(device.index)
 
     def _recover(self) -> None:
         """Give the model its shards back, if a load or a backward pass raised."""

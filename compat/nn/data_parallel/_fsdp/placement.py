@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from compat._collectives import current_accelerator
 from compat._torch.modules import own_buffers
 from compat.nn.data_parallel._fsdp.base import WrapperBase
 from compat.nn.data_parallel._fsdp.engine import outside_inference_mode
@@ -32,19 +31,6 @@ def settings_of(wrapper: WrapperBase) -> Settings:
         offload=wrapper.move_params_to_cpu,
         reshard_after_forward=bool(wrapper.reshard_after_forward) and not keeps_root,
     )
-
-
-def select_device(wrappers: Iterable[WrapperBase]) -> None:
-    """Make the wrappers' accelerator the current one, as torch's device meshes do. Many scripts never select it.
-
-    It stays selected, because `fully_shard` orders its work on the current device's streams until a backward pass ends.
-    """
-    for wrapper in wrappers:
-        if wrapper._engine.shards and not wrapper._groups.is_alone:
-            device = wrapper.compute_device
-            if device.type != "cpu" and device.type == current_accelerator().type:
-                torch.accelerator.set_device_index(device.index)
-            return
 
 
 def survey(root: WrapperBase) -> dict[Any, list[nn.Module]]:

@@ -22,7 +22,7 @@ class TrainingLoop:
         self._yet_to_step: set[int] = set()
         if shards_gradients:
             for optimizer in optimizers:
-                optimizer._sharing.economize(optimizer._owned())
+                optimizer._sharing.economize(optimizer._owned(), optimizer.group)
 
     def parameters(self) -> list[torch.Tensor]:
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
