@@ -18,6 +18,8 @@ DROPPED = {
     "FlattenParamsWrapper": ["ssd_offload", "ssd_directory"],
     "checkpoint_wrapper": ["maintain_forward_counter"],
     "ShardedDataParallel": ["optimizer", "optimizer_params", "world_size", "buffer_size"],
+    "Pipe": ["style", "group", "worker_map", "input_device", "pipelined_backward", "retain_graph", "loss_fn"],
+    "AdaScale": ["patch_optimizer"],
 }
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 

@@ -1,6 +1,11 @@
 """The fate of the arguments of Pipe, its balancing functions, the mixture of experts and AdaScale."""
 
-from compat._tables.fates import Table, mapped
+from compat._tables.fates import Table, mapped, refused
+
+_ACROSS_PROCESSES = refused(
+    "Until fairscale 0.1.4, Pipe also ran across processes. Use torch.distributed.pipelining for that.",
+    unless=(None, False),
+)
 
 _BALANCING = {
     "partitions": mapped("The length of the balance."),
@@ -23,6 +28,10 @@ ARGUMENTS: Table = {
         "chunks": mapped("The number of micro-batches."),
         "checkpoint": mapped("Which micro-batches run under `torch.utils.checkpoint`, in the non-reentrant form."),
         "deferred_batch_norm": mapped("Batch norms update their running statistics once for each whole batch."),
+        **dict.fromkeys(
+            ("style", "group", "worker_map", "input_device", "pipelined_backward", "retain_graph", "loss_fn"),
+            _ACROSS_PROCESSES,
+        ),
     },
     "DeferredBatchNorm": {
         **dict.fromkeys(("num_features", "eps", "momentum", "affine"), mapped("As for torch's batch norms.")),
@@ -55,6 +64,7 @@ ARGUMENTS: Table = {
         **_ADASCALE,
         "is_scaled_loss": mapped("Each loss is divided by the number of accumulated passes."),
         "debias_ewma": mapped("The averages are corrected as in Adam. If false, they begin as plain means."),
+        "patch_optimizer": refused("From fairscale 0.1.1. Call `step` on the AdaScale object.", unless=(False,)),
     },
     "AdaScaleWrapper": {
         "params": mapped("The parameters or groups for `optim_cls`."),

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from compat._collectives import combined, sending_from
 from compat._imports import mirror_fairscale
+from compat._tables.arguments import takes_older_arguments
 from compat._torch.autograd import backward_pass_id
 from compat._torch.optimizer_wrapper import OptimizerWrapper, call_last_in_backward, pass_accumulates_into
 from compat.optim import _gradient_noise as noise
@@ -29,6 +30,7 @@ class AdaScale(OptimizerWrapper):
     passes on each, with their mean. Every rank must run that many passes for each step.
     """
 
+    @takes_older_arguments("AdaScale")
     def __init__(
         self,
         optimizer: Optimizer,

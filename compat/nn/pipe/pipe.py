@@ -10,6 +10,7 @@ from torch import nn
 
 from compat._collectives import sending_from
 from compat._imports import mirror_fairscale
+from compat._tables.arguments import check_arguments
 from compat.nn.pipe import _batches
 from compat.nn.pipe._batches import Batch
 from compat.nn.pipe.batchnorm import DeferredBatchNorm
@@ -37,7 +38,9 @@ class Pipe(nn.Module):
         chunks: int = 1,
         checkpoint: str = "except_last",
         deferred_batch_norm: bool = False,
+        **older_arguments: object,
     ) -> None:
+        check_arguments("Pipe", **older_arguments)
         super().__init__()
         self.chunks, self.checkpoint = int(chunks), str(checkpoint)
         if balance is None:
