@@ -26,7 +26,7 @@ class Fsdp1Member(NamedTuple):
 
 
 def fsdp1_members(module: Any) -> Iterator[Fsdp1Member]:
-    """Those of one wrapper. Any other module has none."""
+    """The parameters in one wrapper's flat parameter. Any other module has none."""
     if not is_fsdp1(module) or module._handle is None:
         return
     flat = module._handle.flat_param

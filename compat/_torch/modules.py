@@ -1,7 +1,7 @@
 """The tables and hooks inside `nn.Module`."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,15 +61,6 @@ def load_state_dict_code(module: torch.nn.Module) -> list[Any]:
 
 def module_version(module: torch.nn.Module) -> int:
     return module._version
-
-
-def saved_versions(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What a state dict records about each module, by its path."""
-    return getattr(state, "_metadata", {})
-
-
-def set_saved_versions(state: Any, versions: Mapping[str, Any]) -> None:
-    state._metadata = versions
 
 
 class ModuleOverrides(torch.nn.Module):

@@ -13,7 +13,7 @@ def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Callab
 
 
 class ZeroOverrides:
-    """Put ahead of ZeroRedundancyOptimizer in a class's bases, it hands that class's private steps to the subclass.
+    """A base that goes ahead of ZeroRedundancyOptimizer, and hands that class's private steps to the subclass.
 
     The subclass decides who owns each parameter, builds the rank's optimizer, and shares the updated parameters.
     """
@@ -33,10 +33,10 @@ class ZeroOverrides:
         return params
 
     def _verify_same_dense_param_type(self) -> None:
-        """Only bucket views need a single dtype, and they are not used."""
+        """Accept mixed dtypes. Only bucket views need a single one, and they are not used."""
 
     def _get_is_trainable_mask(self) -> list[bool]:
-        """Nothing is cached that freezing would spoil, so there is no change to report."""
+        """A mask that never changes, because nothing is cached that freezing would spoil."""
         return []
 
     def _partition_parameters(self, params_per_rank: Any = None) -> list[list[dict[str, Any]]]:
@@ -55,7 +55,7 @@ class ZeroOverrides:
 
 
 class GradScalerOverrides(torch.amp.GradScaler):
-    """Unscales float16 gradients too, and lets a subclass revise the finding that some gradient overflowed."""
+    """A scaler that unscales float16 gradients too, and lets a subclass revise the finding of an overflow."""
 
     def _agree_on_overflow(self, overflowed: torch.Tensor) -> torch.Tensor:
         return overflowed

@@ -44,14 +44,7 @@ class Sharing:
         """Give every rank the owners' values. Every rank of `group` must call this."""
         rank = dist.get_rank(group)
         unchanged = self._frozen_without_gradient(owned, group)
-        for block in self._blocks:
-            block.find_strays()
-        self._blocks = {block: owner for block, owner in self._blocks.items() if block.fits_members()}
-        blocks = {
-            block: owner
-            for block, owner in self._blocks.items()
-            if not unchanged or unchanged.isdisjoint(block.members)
-        }
+        blocks = self._blocks_to_send(unchanged)
         left_out = {id(p) for p in unchanged}.union(*(map(id, block.members) for block in blocks))
         messages = [[p for p in parameters if id(p) not in left_out] for parameters in owned]
         for block, owner in blocks.items():
@@ -61,6 +54,14 @@ class Sharing:
         _collectives.broadcast(messages, group, as_float16=as_float16)
         for block in blocks:
             block.write_strays()
+
+    def _blocks_to_send(self, unchanged: set[torch.Tensor]) -> dict["_Block", int]:
+        for block in self._blocks:
+            block.find_strays()
+        self._blocks = {block: owner for block, owner in self._blocks.items() if block.fits_members()}
+        if not unchanged:
+            return self._blocks
+        return {block: owner for block, owner in self._blocks.items() if unchanged.isdisjoint(block.members)}
 
     def _frozen_without_gradient(self, owned: Owned, group: Any) -> set[torch.Tensor]:
         """The parameters that no step has moved. A frozen one moves if it has a gradient, as only its owner knows."""

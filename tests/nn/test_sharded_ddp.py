@@ -619,6 +619,8 @@ def mistakes(rank):
     model = Net()
     with pytest.raises(TypeError, match="must be an OSS"):
         ShardedDataParallel(model, torch.optim.SGD(model.parameters()))
+    with pytest.warns(UserWarning, match="max_norm"):
+        wrap(nn.Embedding(2, 2, max_norm=1.0))
     with pytest.raises(RuntimeError, match="The models differ"):
         wrap(nn.Linear(2, 3 if rank == 2 else 2))
     model.gain.grad = torch.zeros((), requires_grad=True)

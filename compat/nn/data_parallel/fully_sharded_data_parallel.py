@@ -238,7 +238,7 @@ class FullyShardedDataParallel(CheckpointMethods):
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
     def _lazy_init(self) -> None:
-        """Decide whether this is the outermost wrapper. Frameworks call this and the next one."""
+        """Decide whether this is the outermost wrapper. Frameworks call this, and `_reset_lazy_init`."""
         self._claim(get_fsdp_instances(self))
 
     def _reset_lazy_init(self) -> None:

@@ -81,6 +81,8 @@ class ShardedDataParallel(nn.Module):
         if reduce_fp16 and reduce_buffer_size > 0:
             warnings.warn("As in fairscale, reduce_fp16 is turned off unless reduce_buffer_size=0.", stacklevel=3)
             reduce_fp16 = False
+        if dist.get_world_size(self._process_group) > 1:
+            _warn_of_max_norm(module)
         shards_gradients = _sharding_from_environment() if shard_gradients is None else bool(shard_gradients)
         if sync_models_at_startup:
             self._sync_model()
@@ -109,7 +111,7 @@ class ShardedDataParallel(nn.Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes inside accumulate gradients locally. The next one outside, or `reduce`, averages the sum."""
+        """A context in which gradients accumulate locally. The next pass outside, or `reduce`, averages the sum."""
         loop = self._training_loop
         was_accumulating, loop.is_accumulating = loop.is_accumulating, True
         try:
@@ -152,7 +154,7 @@ class ShardedDataParallel(nn.Module):
         self._reducer.averages.forget_all()
 
     def __getattr__(self, name: str) -> Any:
-        """Attributes that the wrapper lacks are the model's."""
+        """An attribute of the wrapper, or else of the model."""
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -198,6 +200,16 @@ class ShardedDataParallel(nn.Module):
         if mask != self._trainable_mask and self._warn_on_trainable_params_changed:
             _logger.warning("ShardedDataParallel noticed that the set of trainable parameters has changed.")
         self._trainable_mask = mask
+
+
+def _warn_of_max_norm(model: nn.Module) -> None:
+    if any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm for layer in model.modules()):
+        warnings.warn(
+            "An embedding with max_norm changes, in place, the rows that each rank looks up. As in fairscale, a step "
+            "keeps only the owner's changes, so training differs from that in one process. Limit the rows after each "
+            "step instead, with `weight.data.renorm_(2, 0, max_norm)`.",
+            stacklevel=4,
+        )
 
 
 def _sharding_from_environment() -> bool:

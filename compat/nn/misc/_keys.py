@@ -5,12 +5,12 @@ from typing import Any
 
 
 def replace_prefix(state: MutableMapping[str, Any], old: str, new: str, *, keep: Container[str] = ()) -> None:
-    """Rename in place. The renamed keys move to the end, in their order."""
+    """Rename the keys that start with `old`, in place. The renamed keys move to the end, in their order."""
     moved = [(key, state.pop(key)) for key in list(state) if key.startswith(old) and key not in keep]
     state.update((new + key[len(old) :], value) for key, value in moved)
 
 
 def rename_first_flat_key(state: MutableMapping[str, Any], prefix: str) -> None:
-    """Up to fairscale 0.3.7, a wrapper's flat parameter had no number."""
+    """Give a wrapper's flat parameter its number, which it lacked up to fairscale 0.3.7."""
     if f"{prefix}flat_param" in state:
         state[f"{prefix}flat_param_0"] = state.pop(f"{prefix}flat_param")

@@ -67,7 +67,7 @@ class Packing:
         return [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=False)]
 
     def slice(self, whole: torch.Tensor) -> list[torch.Tensor]:
-        """Like `split`. These views have a slower backward pass, and stay usable after an optimizer step."""
+        """Each parameter as a view that stays usable after a step. Its backward pass is slower than with `split`."""
         spans = itertools.pairwise(itertools.accumulate(self.numels, initial=0))
         with torch.inference_mode(False), torch.enable_grad():
             return [whole[start:stop].view(shape) for (start, stop), shape in zip(spans, self.shapes, strict=True)]

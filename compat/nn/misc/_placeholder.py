@@ -8,7 +8,7 @@ from compat._torch.tensors import tensor_without_storage
 
 
 class Placeholder(torch.Tensor):
-    """Has the parameter's shape, dtype and device. Any use of its values is an error."""
+    """A tensor with the parameter's shape, dtype and device. Any use of its values is an error."""
 
     parameter_name: str
 

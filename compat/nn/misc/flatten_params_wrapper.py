@@ -204,9 +204,9 @@ class FlattenParamsWrapper(ModuleOverrides):
         self._rest()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FlattenParamsWrapper":
-        for packing in self._packings if self.is_flattened else []:
+        if self.is_flattened:
             # torch cannot copy views that have a gradient function, and the copy makes its own.
-            views = (getattr(slot.module, slot.attribute) for slot in packing.owners)
+            views = (getattr(slot.module, slot.attribute) for packing in self._packings for slot in packing.owners)
             memo.update({id(view): None for view in views})
         result = memo[id(self)] = type(self).__new__(type(self))
         result.__setstate__(copy.deepcopy(vars(self), memo))
@@ -233,8 +233,7 @@ def _pack(module: nn.Module, param_list: list[Any]) -> list[Packing]:
         raise ValueError("param_list holds a parameter that is not the module's")
     for packing in packings:
         _check_uniform(packing)
-        if scripted := [slot.name for _, slot in packing.places() if isinstance(slot.module, torch.jit.ScriptModule)]:
-            raise ValueError(f"{scripted[0]} is in a script module, which cannot be flattened. Do not flatten it.")
+        _check_not_scripted(packing)
     return [packing for packing in packings if packing.owners]
 
 
@@ -253,6 +252,12 @@ def _check_uniform(packing: Packing) -> None:
                 f"parameters that are flattened together need the same {quality}, but {found}. "
                 "Wrap them separately, or do not flatten them."
             )
+
+
+def _check_not_scripted(packing: Packing) -> None:
+    for _, slot in packing.places():
+        if isinstance(slot.module, torch.jit.ScriptModule):
+            raise ValueError(f"{slot.name} is in a script module, which cannot be flattened. Do not flatten it.")
 
 
 def _flatten(packing: Packing) -> FlatParameter:

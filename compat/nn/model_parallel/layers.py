@@ -274,7 +274,7 @@ class ParallelEmbedding(_Embedding):
 
     @torch.no_grad()
     def _limit_norms(self, tokens: torch.Tensor, max_norm: float) -> None:
-        """The limit is on a whole vector, of which a rank has only a piece."""
+        """Limit the norms of these tokens' whole vectors, of which a rank has only a piece."""
         vectors = gather_from_model_parallel_region(self.weight[tokens])
         self.weight[tokens] = scatter_to_model_parallel_region(vectors.renorm(self.norm_type, 0, max_norm))
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from compat.nn import FullyShardedDataParallel as FSDP
 from tests.nn.fsdp.harness import Model, adam, assert_same_weights, loss, mean_loss, on_ranks, train, wrapped
@@ -42,6 +43,27 @@ def what_stays_gathered_is_gathered_once_in_a_step():
                 assert reshards or sent[1] == []
                 assert not model.has_full_params
             assert_same_weights(model, plain)
+
+
+class Recomputing(Model):
+    def __init__(self, is_reentrant):
+        super().__init__()
+        self._is_reentrant = is_reentrant
+
+    def forward(self, tokens):
+        hidden = self.embed(tokens)
+        for block in (*self.blocks, self.blocks[0]):
+            hidden = checkpoint(block, hidden, use_reentrant=self._is_reentrant)
+        return self.head(hidden * self.scale)
+
+
+def wrappers_that_are_recomputed_accumulate():
+    for is_reentrant in (False, True):
+        model, plain = wrapped(FSDP, Recomputing(is_reentrant), reshard_after_forward=False), Recomputing(is_reentrant)
+        for _ in range(2):
+            accumulate(model, own_loss)
+            accumulate(plain, mean_loss)
+        assert_same_weights(model, plain)
 
 
 def ranks_may_run_different_numbers_of_micro_batches():
@@ -109,6 +131,7 @@ def an_inner_wrapper_that_is_called_directly_sees_a_write():
 def test_accumulation():
     def scenario(rank):
         what_stays_gathered_is_gathered_once_in_a_step()
+        wrappers_that_are_recomputed_accumulate()
         ranks_may_run_different_numbers_of_micro_batches()
         a_write_between_micro_batches_is_seen()
         a_write_that_only_one_rank_can_see_raises_on_all()

@@ -41,7 +41,7 @@ class WriteGuard:
             raise RuntimeError(
                 f"{listing(written)}: changed in place during the forward pass, as Embedding(max_norm=) does. The pass "
                 "runs on a gathered copy, so the change would be lost. Make it between steps, inside "
-                "`with model.summon_full_params():`, or train this model with OSS and ShardedDataParallel."
+                "`with model.summon_full_params():`."
             )
         self._compared_modes.add(is_training)
 

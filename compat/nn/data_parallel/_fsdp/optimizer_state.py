@@ -82,11 +82,9 @@ def shard(gathered: Mapping[str, Any], owners: Sequence[Owner], parameters: Sequ
     members = gathered_entries(_with_own_scalars(gathered, ids_of), torch.equal)
     listed = set(gathered["param_groups"][0]["params"])
     held = [owner for owner in _in_model_order(owners, parameters) if ids_of[owner][0] in listed]
-    # Told apart by their form in the dict: the moments of a 0-dim parameter are 0-dim too.
-    scalars = {key for entry in gathered["state"].values() for key, value in entry.items() if isinstance(value, list)}
+    scalars = _scalar_keys(gathered["state"])
     state = {
-        index: _shard_entry(owner, [members[i] for i in ids_of[owner]], {"step", *scalars})
-        for index, owner in enumerate(held)
+        index: _shard_entry(owner, [members[i] for i in ids_of[owner]], scalars) for index, owner in enumerate(held)
     }
     if gathered.get("uncollected_local_ids") and any(owner.groups.rank != 0 for owner in owners):
         warnings.warn("the gathered state has only rank 0's experts, and this rank gets their state", stacklevel=3)
@@ -95,6 +93,11 @@ def shard(gathered: Mapping[str, Any], owners: Sequence[Owner], parameters: Sequ
         "state": {index: entry for index, entry in state.items() if entry},
         "param_groups": [{**copy.deepcopy(settings(gathered["param_groups"][0])), "params": list(state)}],
     }
+
+
+def _scalar_keys(state: Mapping[int, Entry]) -> set[str]:
+    """The keys of scalars, told by their form in the dict, because the moments of a 0-dim parameter are 0-dim too."""
+    return {"step", *(key for entry in state.values() for key, value in entry.items() if isinstance(value, list))}
 
 
 def _global_ids(owners: Sequence[Owner]) -> list[range]:
@@ -167,7 +170,9 @@ def _agree(outline: Any, owners: Sequence[Owner], root: Groups) -> None:
         if isinstance(error, CheckpointError):
             raise error
     for owner, copies in zip(owners, zip(*outlines, strict=True), strict=True):
-        for key in sorted(set().union(*copies)) if owner.groups.size > 1 else []:
+        if owner.groups.size == 1:
+            continue
+        for key in sorted(set().union(*copies)):
             values = {entry.get(key) for entry in copies}
             if len(values) > 1 and key != "step" and all(isinstance(value, str) for value in values):
                 warnings.warn(f"{key!r} of {owner.name} differs between the ranks, and rank 0's is kept", stacklevel=4)
@@ -202,7 +207,7 @@ def _gather_entry(owner: Owner, entry: Entry) -> list[Entry] | None:
 
 
 def _is_usual_step(key: str, value: torch.Tensor) -> bool:
-    """The format has `step` as a Python float. A step of another dtype keeps it, as any other scalar does."""
+    """Whether this becomes the format's Python float. A step of another dtype keeps it, as other scalars do."""
     return key == "step" and value.dtype == torch.float32
 
 
@@ -230,7 +235,7 @@ def _check_wrapping(local_ids: Mapping[int, int | None], ids_of: Mapping[Owner, 
 
 
 def _with_own_scalars(gathered: Mapping[str, Any], ids_of: Mapping[Owner, range]) -> dict[str, Any]:
-    """At the world size that saved them, each rank takes back its own scalars. At another, the copies must agree."""
+    """The dict with only this rank's copy of each scalar, if it is from this world size. Otherwise all stay."""
     state = {}
     for owner, ids in ids_of.items():
         for index in ids:

@@ -62,9 +62,12 @@ def cast_buffers(wrapper: WrapperBase, holders: Iterable[nn.Module], device: tor
 @contextlib.contextmanager
 def full_precision_buffers(wrapper: WrapperBase, holders: Iterable[nn.Module]) -> Iterator[None]:
     """Let buffers match summoned parameters, so that the model can run."""
+    if not wrapper.mixed_precision:
+        yield
+        return
     narrow = [
         (own_buffers(module), name, buffer.dtype)
-        for module in (holders if wrapper.mixed_precision else ())
+        for module in holders
         for name, buffer in own_buffers(module).items()
         if buffer is not None and buffer.dtype in (torch.float16, torch.bfloat16)
     ]

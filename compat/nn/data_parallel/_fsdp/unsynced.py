@@ -1,4 +1,4 @@
-"""Gradients from `no_sync()` wait inside torch, where nothing that users do to `.grad` reaches them."""
+"""The gradients from `no_sync()`, which wait inside torch, where nothing that users do to `.grad` reaches them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +43,7 @@ class Unsynced:
         return not self._expects_load and self._weight_counts != [write_count(p) for p in self._parameters]
 
     def expect_load(self) -> None:
-        """Further changes of the weights are not an optimizer's."""
+        """Stop taking changes of the weights for an optimizer's steps."""
         self._expects_load = not self.missed_a_step()
 
 

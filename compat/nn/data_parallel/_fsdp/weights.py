@@ -1,6 +1,5 @@
 """Whole parameters outside a forward pass, and the checks before a state dict is loaded."""
 
-import collections
 import contextlib
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compat._torch.modules import saved_versions, set_saved_versions
+from compat._torch.state_dicts import module_records, with_module_records
 from compat.checkpoint.layouts.names import unwrapped
 from compat.nn.data_parallel._fsdp.errors import CONVERT_ADVICE, DoesNotFitError
 from compat.nn.data_parallel._fsdp.groups import Groups
@@ -76,9 +75,7 @@ def check_not_local(state: Mapping[str, Any], flat_keys: Sequence[str]) -> None:
 
 def with_versions_for(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """A copy of the state dict in which each module finds its saved version, whatever wrappers the saving model had."""
-    copy = collections.OrderedDict(state)
     # Wrappers come before the module inside them, so the module's own entry is the one that stays.
-    saved = {unwrapped(path): entry for path, entry in saved_versions(state).items()}
+    saved = {unwrapped(path): entry for path, entry in module_records(state).items()}
     paths = (path for path, _ in model.named_modules(remove_duplicate=False))
-    set_saved_versions(copy, {path: dict(saved.get(unwrapped(path), {})) for path in paths})
-    return copy
+    return with_module_records(state, {path: dict(saved.get(unwrapped(path), {})) for path in paths})

@@ -29,6 +29,7 @@ class Bucket:
         self.is_kept = owner in (None, dist.get_rank(group))
         # On the CPU, fresh memory would cost a page fault for every 4 KiB. An accelerator's allocator keeps its own.
         self._reuses_memory = len(members) > 1 and (self.is_kept or first.is_cpu)
+        self.frees_memory = not (self.is_kept or self._reuses_memory)
         self.nbytes = sum(member.nbytes for member in members)
         self._offsets = list(itertools.accumulate((member.numel() for member in members), initial=0))
         self._message_dtype = torch.float16 if as_float16 and first.is_floating_point() else first.dtype.to_real()
@@ -94,7 +95,7 @@ class Bucket:
         return torch.view_as_real(self._flat).view(-1) if self._flat.is_complex() else self._flat
 
     def _adopts_lone_gradient(self) -> bool:
-        """A lone gradient is its own message, unless autograd has handed its memory to something else as well."""
+        """Make a lone gradient its own message, unless autograd has handed its memory to something else as well."""
         member, gradient = self.members[0], self.members[0].grad
         if len(self.members) > 1 or gradient is None or gradient.is_sparse or shares_memory(gradient):
             return False

@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 
 def weakly(method: Any) -> Callable[..., None]:
-    """The garbage collector cannot see through autograd's hooks, so they must not refer to their owner."""
+    """A hook that calls the method while its owner lives. The garbage collector cannot see through autograd's."""
     owner, function = weakref.ref(method.__self__), method.__func__  # WeakMethod is slow for a call per gradient
 
     def hook(*args: object) -> None:

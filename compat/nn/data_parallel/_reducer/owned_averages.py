@@ -32,7 +32,7 @@ class OwnedAverages:
             self._at_step.pop(id(parameter), None)
 
     def note_step(self) -> None:
-        """Until a step, a tensor that is assigned to `.grad` is an edit of the average. After it, it is a new start."""
+        """Remember the gradients. Another `.grad` was an edit of the average until now, and is a new start from now."""
         for key, parameter in self._held.items():
             if parameter.grad is not None and key not in self._at_step:
                 self._at_step[key] = weakref.ref(parameter.grad)

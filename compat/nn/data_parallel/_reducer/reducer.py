@@ -83,7 +83,7 @@ class Reducer:
                 self._hooks[id(parameter)] = hooks.hook_even_if_frozen(parameter, hooks.weakly(self._on_gradient))
 
     def watch(self, outputs: Iterable[torch.Tensor]) -> None:
-        """Reentrant checkpointing nests backward passes. The one that reaches the model's outputs ends last."""
+        """Notice a pass at the model's outputs. Reentrant checkpointing nests passes, and that one ends last."""
         for output in outputs:
             if output.grad_fn is not None:
                 output.grad_fn.register_prehook(hooks.weakly(self._at_output))

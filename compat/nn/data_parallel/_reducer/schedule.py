@@ -21,7 +21,7 @@ class Schedule:
         self._buckets, self._sparse_weights, self._group = buckets, sparse_weights, group
         self._places = {id(p): (bucket, index) for bucket in buckets for index, p in enumerate(bucket.members)}
         self._unsent = deque(buckets)
-        self._foreign: deque[Bucket] = deque()  # sent, and holding memory that this rank does not keep
+        self._foreign: deque[Bucket] = deque()  # sent, and holding memory that this rank can free once they arrive
         self._foreign_bytes = 0
 
     @property
@@ -47,7 +47,7 @@ class Schedule:
         while self._foreign:
             self._free_oldest()
         for bucket in self._buckets:
-            if bucket.is_kept:
+            if not bucket.frees_memory:
                 bucket.finish()
         if self._sparse_weights:
             sparse.average(self._sparse_weights, self._group)
@@ -69,7 +69,7 @@ class Schedule:
 
     def _send(self, bucket: Bucket) -> None:
         bucket.send()
-        if not bucket.is_kept:
+        if bucket.frees_memory:
             while self._foreign_bytes > _BYTES_IN_FLIGHT:
                 self._free_oldest()
             self._foreign.append(bucket)
