@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.progress import progress_bar
-from compat.checkpoint.tensors.storage import Storage
+from compat.checkpoint.stores import Location
+from compat.checkpoint.tensors.storage import Storage, changed_meanwhile
 from compat.checkpoint.threads import in_parallel
 
 
@@ -24,5 +25,14 @@ def check_storages(storages: Iterable[Storage], progress: bool = False) -> None:
                 storage.check(advance)
 
         in_parallel(work, unchecked)
-    for file in {storage.file for storage in storages}:
+    files = {storage.file for storage in storages}
+    require_unchanged(file.path for file in files)
+    for file in files:
         file.require_unchanged()
+
+
+def require_unchanged(files: Iterable[Location]) -> None:
+    """Refuse what was read from the stores of these files, if it has changed. Not every store can tell at each read."""
+    for store in {id(file.store): file.store for file in files}.values():
+        for path in store.changed_files():
+            raise changed_meanwhile(Location(store, path))

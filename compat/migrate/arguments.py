@@ -13,16 +13,17 @@ from compat.checkpoint.outputs.formats import FORMATS, Output
 from compat.checkpoint.stores import locate
 from compat.migrate import imports
 
-_SOURCE_HELP = "a folder, a glob or files; one shard brings in its siblings"
+_SOURCE_HELP = "a folder, a plain .tar, a glob or files, by path or URL; one shard brings in its siblings"
 
 
 def reading_of(arguments: argparse.Namespace) -> Reading:
     return Reading(**{option.name: getattr(arguments, option.name) for option in fields(Reading)})
 
 
-def output_of(arguments: argparse.Namespace) -> Output:
+def output_of(arguments: argparse.Namespace, dest: str | None = None) -> Output:
+    """With --all, `dest` is that of one checkpoint."""
     writing = {option.name: getattr(arguments, option.name) for option in fields(Writing)}
-    return Output.choose(locate(arguments.dest), arguments.format, **writing)
+    return Output.choose(locate(dest or arguments.dest), arguments.format, **writing)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -39,8 +40,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
         for add in adders:
             add(own)
 
-    command("inspect", "explain a checkpoint, and say what to run next", _add_source, _add_reading)
-    command("convert", "convert a checkpoint to pt, safetensors or dcp", _add_source, _add_writing, _add_reading)
+    command("inspect", "explain a checkpoint, and say what to run next", _add_source, _add_all, _add_reading)
+    command(
+        "convert", "convert a checkpoint to pt, safetensors or dcp", _add_source, _add_all, _add_writing, _add_reading
+    )
     command("verify", "compare a source with an output, to the bit", _add_source, _add_dest, _add_reading)
     command("imports", "rewrite fairscale imports to compat", imports.add_arguments)
     if not argv or argv[0] not in commands.choices or argv[0] == "imports":
@@ -50,6 +53,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     try:
         reading_of(arguments)
         if arguments.command == "convert":
+            if arguments.all and "{name}" not in arguments.dest:
+                raise ValueError("with --all, DEST needs {name} in it, as in -o 'out/{name}.safetensors'")
             with contextlib.suppress(CheckpointError):  # it is raised again by the run, and reported as a refusal
                 output_of(arguments)
     except ValueError as error:
@@ -60,6 +65,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def _add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="+", metavar="SOURCE", help=_SOURCE_HELP)
     parser.add_argument("--json", action="store_true", help="print one JSON object on stdout")
+
+
+def _add_all(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--all", action="store_true", help="every checkpoint under SOURCE; a DEST has {name} in it")
 
 
 def _add_dest(parser: argparse.ArgumentParser) -> None:

@@ -65,6 +65,8 @@ def _report(arguments: argparse.Namespace, team: Team) -> int:
 
 def _run(arguments: argparse.Namespace, team: Team) -> Any:
     reading = reading_of(arguments)
+    if getattr(arguments, "all", False):
+        raise CheckpointError("--all is not available yet", advice="Name one checkpoint.")
     if arguments.command == "inspect":
         return describe(arguments.source, reading)
     if arguments.command == "verify":

@@ -20,7 +20,7 @@ from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.ranks.writing import shared_stage, write_plan
 from compat.checkpoint.sources.discovery.search import Source, source_paths
 from compat.checkpoint.sources.reader import read
-from compat.checkpoint.stores import Location, locate
+from compat.checkpoint.stores import Location, StorageOptions, locate
 from compat.checkpoint.tensors.storage import Storage
 
 
@@ -33,17 +33,19 @@ def convert(
     max_shard_size: int | str | None = None,
     overwrite: bool = False,
     progress: bool = True,
+    storage_options: StorageOptions = None,
     **reading_options: Any,
 ) -> Report:
     """Convert a checkpoint, as `python -m compat.migrate convert` does.
 
     `source` is a folder, a glob, a file or a list of these. The reading options are `model`, `key`, `optimizer_key`,
     `weights_only`, `dtype`, `tensor_parallel` and `keep_experts`. A refusal raises a `CheckpointError`, and leaves
-    `dest` as it was.
+    `dest` as it was. Both may be URLs, whose fsspec driver gets `storage_options`.
     """
     with keywords.in_refusals():
-        output = Output.choose(locate(dest), format, keep_layout=keep_layout, max_shard_size=max_shard_size)
-        return convert_on(Team(), source, Reading(**reading_options), output, overwrite, progress).with_keywords()
+        sources, destination = source_paths(source, storage_options), locate(dest, storage_options)
+        output = Output.choose(destination, format, keep_layout=keep_layout, max_shard_size=max_shard_size)
+        return convert_on(Team(), sources, Reading(**reading_options), output, overwrite, progress).with_keywords()
 
 
 def convert_on(

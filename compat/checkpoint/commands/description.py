@@ -10,13 +10,15 @@ from compat.checkpoint.options import Reading
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.sources.discovery.search import Source, source_paths
 from compat.checkpoint.sources.reader import read
-from compat.checkpoint.stores import Location
+from compat.checkpoint.stores import Location, StorageOptions
 
 
-def inspect(source: Source, *, progress: bool = True, **reading_options: Any) -> Description:
+def inspect(
+    source: Source, *, progress: bool = True, storage_options: StorageOptions = None, **reading_options: Any
+) -> Description:
     """Describe a checkpoint. Raises the `CheckpointError` that `convert` would, unless only the values can show it."""
     with keywords.in_refusals():
-        return describe(source, Reading(**reading_options), progress).with_keywords()
+        return describe(source_paths(source, storage_options), Reading(**reading_options), progress).with_keywords()
 
 
 def describe(source: Source, reading: Reading, progress: bool = True) -> Description:

@@ -16,13 +16,21 @@ from compat.checkpoint.outputs.formats import format_of
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.sources.discovery.search import Source, source_paths
 from compat.checkpoint.sources.reader import OpenSource, read
-from compat.checkpoint.stores import Location, locate
+from compat.checkpoint.stores import Location, StorageOptions, locate
 
 
-def verify(source: Source, dest: str | os.PathLike[str], *, progress: bool = True, **reading_options: Any) -> Verdict:
+def verify(
+    source: Source,
+    dest: str | os.PathLike[str],
+    *,
+    progress: bool = True,
+    storage_options: StorageOptions = None,
+    **reading_options: Any,
+) -> Verdict:
     """Compare `dest` with what converting `source` gives, to the bit. Pass the reading options of that conversion."""
     with keywords.in_refusals():
-        return compare(source, locate(dest), Reading(**reading_options), progress).with_keywords()
+        sources, destination = source_paths(source, storage_options), locate(dest, storage_options)
+        return compare(sources, destination, Reading(**reading_options), progress).with_keywords()
 
 
 def compare(source: Source, destination: Location, reading: Reading, progress: bool = True) -> Verdict:

@@ -2,20 +2,23 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.stores.local import LOCAL
 from compat.checkpoint.stores.store import Location
 
-__all__ = ["Location", "Spelling", "locate"]
+__all__ = ["Location", "Spelling", "StorageOptions", "locate"]
 
 Spelling = str | os.PathLike[str] | Location
+StorageOptions = Mapping[str, Any] | None  # for fsspec's driver
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+:)(//|/|:[a-z])")
 
 
-def locate(spelling: Spelling) -> Location:
+def locate(spelling: Spelling, storage_options: StorageOptions = None) -> Location:
     """The location that a user means by a path or a URL."""
     if isinstance(spelling, Location):
         return spelling

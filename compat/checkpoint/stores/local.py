@@ -52,6 +52,9 @@ class LocalStore:
     def open(self, path: PurePath) -> LocalFile:
         return LocalFile(path)
 
+    def changed_files(self) -> list[PurePath]:
+        return []
+
     def stage(self, destination: Location, require_free: Callable[[], None]) -> LocalStage:
         return LocalStage(destination, require_free)
 

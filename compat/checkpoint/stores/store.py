@@ -100,6 +100,9 @@ class Store(Protocol):
     def open(self, path: PurePath) -> AbstractContextManager[Reader]:
         """Open a file for reading."""
 
+    def changed_files(self) -> list[PurePath]:
+        """The files that have changed since they were read, where their readers could not tell."""
+
     def stage(self, destination: "Location", require_free: Callable[[], None]) -> Stage:
         """A stage for one output. `require_free` refuses a destination that may not be replaced."""
 

@@ -20,6 +20,11 @@ _CHECKSUM_LOCK = threading.Lock()
 _SHORT_READS_LOCK = threading.Lock()  # threads that all make short reads spend their time passing the GIL
 
 
+def changed_meanwhile(path: Location) -> DamagedError:
+    advice = "Wait until whatever writes it has finished, and run this again."
+    return DamagedError("changed while it was being read", file=path, advice=advice)
+
+
 class SourceFile:
     """A file that must not change while it is in use. It holds no descriptor: a checkpoint can have thousands."""
 
@@ -62,8 +67,7 @@ class SourceFile:
 
     def _require_status(self, status: Status) -> None:
         if status != self.status:
-            advice = "Wait until whatever writes it has finished, and run this again."
-            raise DamagedError("changed while it was being read", file=self.path, advice=advice)
+            raise changed_meanwhile(self.path)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

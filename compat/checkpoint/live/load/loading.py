@@ -10,6 +10,7 @@ from torch import nn
 
 from compat.checkpoint import keywords
 from compat.checkpoint.errors import CheckpointError, MismatchError, blaming
+from compat.checkpoint.integrity import require_unchanged
 from compat.checkpoint.live.load.fit import Fit, describe
 from compat.checkpoint.live.load.hook_loading import HookLoading
 from compat.checkpoint.live.load.opening import read_for
@@ -25,6 +26,7 @@ from compat.checkpoint.options import Reading
 from compat.checkpoint.ranks import checks
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.sources.discovery.search import Source, source_paths
+from compat.checkpoint.stores import StorageOptions
 
 _MODEL_KEYWORD = "saved_model"
 
@@ -37,6 +39,7 @@ def load(
     strict: bool = True,
     process_group: dist.ProcessGroup | None = None,
     saved_model: Any = None,
+    storage_options: StorageOptions = None,
     **reading_options: Any,
 ) -> dict[Any, Any]:
     """Load a fairscale or native checkpoint into a model and its optimizer, and return the checkpoint's `extra`.
@@ -46,10 +49,11 @@ def load(
 
     What does not fit raises a `CheckpointError` on every rank, before anything is changed. With `strict=False` the
     rest is loaded, and a warning lists what was not. The reading options are those of `convert`, whose `model` is
-    `saved_model` here: it describes a saving run that was built in another way.
+    `saved_model` here: it describes a saving run that was built in another way. `storage_options` go to the
+    fsspec driver of a URL.
     """
     reading, team = Reading(model=saved_model, **reading_options), team_of(model, optimizer, process_group)
-    paths = team.run(lambda: source_paths(source))
+    paths = team.run(lambda: source_paths(source, storage_options))
     with blaming(paths[0]), keywords.in_refusals(_MODEL_KEYWORD):
         job = team.run(lambda: _Job(paths, reading, model, None if reading.weights_only else optimizer, team))
         share = (team.index, team.size) if checks.reads_same_files(job.checkpoint, team) else (0, 1)
@@ -109,3 +113,4 @@ class _Job:
         if self._optimizer is not None:
             with torch.inference_mode(False):  # or no step could change the new state
                 self._optimizer.apply()
+        require_unchanged(self.checkpoint.origin.files)

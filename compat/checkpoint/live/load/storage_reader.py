@@ -19,14 +19,15 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from compat.checkpoint import keywords
 from compat.checkpoint.containers.objects import tensors_in
 from compat.checkpoint.errors import CheckpointError, blaming
+from compat.checkpoint.integrity import require_unchanged
 from compat.checkpoint.live.view import pieces, values
 from compat.checkpoint.live.view.log import log
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.dcp_items import dcp_items, dcp_tree
 from compat.checkpoint.ranks import checks
-from compat.checkpoint.sources.discovery.search import Source
+from compat.checkpoint.sources.discovery.search import Source, source_paths
 from compat.checkpoint.sources.reader import read
-from compat.checkpoint.stores import locate
+from compat.checkpoint.stores import StorageOptions, locate
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 
@@ -37,13 +38,14 @@ class FairscaleReader(StorageReader):
     The files are opened here, so a source that cannot be read raises a `CheckpointError` at once.
     """
 
-    def __init__(self, source: Source, **reading_options: Any) -> None:
+    def __init__(self, source: Source, *, storage_options: StorageOptions = None, **reading_options: Any) -> None:
         self._source, self._reading = source, Reading(**reading_options)
+        self._storage_options = storage_options
         self._open()
 
     @keywords.in_refusals()
     def _open(self) -> None:
-        checkpoint = self._checkpoint = read(self._source, self._reading)
+        checkpoint = self._checkpoint = read(source_paths(self._source, self._storage_options), self._reading)
         self._is_used = False
         self._optimizer_refusal: CheckpointError | None = None
         try:
@@ -103,6 +105,7 @@ class FairscaleReader(StorageReader):
                 target = planner.resolve_tensor(item).detach()
                 pieces.fill_box(target, item.storage_offsets, value)
                 planner.commit_tensor(item, target)
+        require_unchanged(self._checkpoint.origin.files)
         done: torch.futures.Future[None] = torch.futures.Future()
         done.set_result(None)
         return done

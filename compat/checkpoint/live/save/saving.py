@@ -23,7 +23,7 @@ from compat.checkpoint.live.view.wrappers import team_of
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.ranks.writing import shared_stage
-from compat.checkpoint.stores import locate
+from compat.checkpoint.stores import StorageOptions, locate
 
 
 def save(
@@ -34,16 +34,18 @@ def save(
     extra: Mapping[Any, Any] | None = None,
     format: str | None = None,
     process_group: dist.ProcessGroup | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Save a model, its optimizer and the first rank's `extra` as `pt`, `safetensors` or `dcp`.
 
     The format follows the suffix of `dest`, and is `dcp` without a known one. Every rank of the model must make this
-    call. `process_group` names those ranks where the model's own groups do not.
+    call. `process_group` names those ranks where the model's own groups do not. `storage_options` go to the fsspec
+    driver of a URL.
 
     A checkpoint at `dest` is replaced only by a complete one. A failure raises a `CheckpointError` on every rank.
     """
     team = team_of(model, optimizer, process_group)
-    destination = locate(dest)
+    destination = team.run(lambda: locate(dest, storage_options))
     with keywords.in_refusals():
         output = Output.choose(destination, format)
     if output.format.holds_only_weights:

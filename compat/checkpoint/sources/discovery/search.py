@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from compat.checkpoint import assumptions, limits
 from compat.checkpoint.containers import dcp_folder, safetensors_file
 from compat.checkpoint.errors import CheckpointError, MissingError, UnsupportedError
-from compat.checkpoint.stores import Location, Spelling, locate
+from compat.checkpoint.stores import Location, Spelling, StorageOptions, locate
 from compat.checkpoint.tensors.storage import SourceFile
 
 Source = Spelling | Iterable[Spelling]
@@ -25,9 +25,9 @@ class Found:
     nearby: list[Location]  # beside a named file: its siblings may be among them
 
 
-def source_paths(source: Source) -> list[Location]:
+def source_paths(source: Source, storage_options: StorageOptions = None) -> list[Location]:
     spellings = [source] if isinstance(source, str | os.PathLike | Location) else source
-    paths = list(map(locate, spellings))
+    paths = [locate(spelling, storage_options) for spelling in spellings]
     if not paths:
         raise MissingError("no source was given", advice=_NAME_A_SOURCE)
     return paths
