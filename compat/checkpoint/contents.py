@@ -10,6 +10,7 @@ from compat.checkpoint.containers.kinds import TORCH_ZIP, ContainerKind
 from compat.checkpoint.containers.objects import StateDict, tensors_in
 from compat.checkpoint.errors import printable
 from compat.checkpoint.layouts.optimizer import Entry
+from compat.checkpoint.layouts.splits import Rule
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.lazy import LazyTensor
@@ -134,6 +135,7 @@ class Origin:
     optimizer: OptimizerOrigin | None = None
     ranks: int = 1
     parts: int = 1  # of tensor parallelism
+    splits: dict[str, Rule] = field(default_factory=dict)  # by name: how the parts held it, or the user's plan
     files: list[Location] = field(default_factory=list)
     members: list[Location] = field(default_factory=list)  # further files, which an index among those lists
     ignored: list[Location] = field(default_factory=list)
