@@ -12,7 +12,11 @@ FILES = 100_000
 RANKS = 65_536
 KEY_VALUES = 1000  # in a tuple that is the key of a dict
 
-_LIMIT_ADVICE = "No training run writes such a file. If you trust it, load it in torch and save only its state dicts."
+# Llama 70B with Adam from 1,024 ranks has 2.2 million chunks, and up to 600 MiB of metadata.
+DCP_METADATA_BYTES = 2 * 2**30
+DCP_CHUNKS = 8_000_000
+
+_LIMIT_ADVICE = "If you trust it, load it in torch and save its state dicts alone, or in several smaller checkpoints."
 
 
 def past_limit(what: str) -> UnsupportedError:

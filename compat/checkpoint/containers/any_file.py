@@ -24,6 +24,7 @@ class Container(NamedTuple):
     file: SourceFile
     members: Sequence[SourceFile] = ()  # the files that hold the tensors, if this one is an index
     is_native: bool = False  # it is one of our outputs, or a dcp folder
+    differs_at: Sequence[tuple] = ()  # the paths at which it has the first of several ranks' different values
 
     @property
     def storages(self) -> list[Storage]:
@@ -33,9 +34,9 @@ class Container(NamedTuple):
 def read_file(path: Location, repeats: Repeats | None = None) -> Container:
     file = SourceFile(path)
     with blaming(path):
-        if path.name == dcp_folder.METADATA_NAME:
-            tree, data_files = dcp_folder.read_dcp(file)
-            return Container(tree, kinds.DCP, file, data_files, is_native=True)
+        if dcp_folder.is_index(path.name):
+            folder = dcp_folder.read_dcp(file)
+            return Container(folder.tree, folder.kind, file, folder.files, True, folder.differs_at)
         if path.name.endswith(safetensors_file.INDEX_SUFFIX):
             return _read_indexed(file)
     return _read_single(file, repeats)

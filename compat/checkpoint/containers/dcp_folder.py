@@ -1,117 +1,162 @@
-"""A folder that torch.distributed.checkpoint wrote. torch's own reader would run its `.metadata` as a pickle."""
+"""A folder that torch.distributed.checkpoint wrote, as the nested state dict that was saved."""
 
-import itertools
-import math
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from compat.checkpoint import limits
+from compat.checkpoint.collector import collector_paused
+from compat.checkpoint.containers import dcp_ranks, kinds
+from compat.checkpoint.containers.dcp_data import Chunk, DataFiles
+from compat.checkpoint.containers.dcp_index import Index, IndexReader, KeyPath, TensorEntry
 from compat.checkpoint.containers.objects import TextKeyed
-from compat.checkpoint.containers.rebuild import counts
-from compat.checkpoint.containers.torch_file import read_zip
-from compat.checkpoint.containers.unpickler import unpickle
-from compat.checkpoint.errors import DamagedError, UnsupportedError, blaming
-from compat.checkpoint.tensors import boxes
-from compat.checkpoint.tensors.boxes import Box, Shape
-from compat.checkpoint.tensors.compare import alike
-from compat.checkpoint.tensors.dtypes import DTYPES, DType
+from compat.checkpoint.errors import DamagedError, MismatchError, MissingError, blaming
+from compat.checkpoint.stores import Location
+from compat.checkpoint.tensors.boxes import Box, tile_exactly
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic
-from compat.checkpoint.tensors.storage import SourceFile, Storage
+from compat.checkpoint.tensors.storage import SourceFile
 
 METADATA_NAME = ".metadata"
 DATA_SUFFIX = ".distcp"
 
 
-def read_dcp(file: SourceFile) -> tuple[dict[str, Any], list[SourceFile]]:
-    """The nested state dict that was saved, and the files with its data. `file` is the folder's `.metadata`."""
-    with file.stream() as stream:
-        metadata = unpickle(stream)
-    data_files: dict[str, SourceFile] = {}
+class Folder(NamedTuple):
+    tree: dict[str, Any]
+    kind: kinds.ContainerKind
+    files: list[SourceFile]  # all but the index that was named
+    differs_at: list[KeyPath]  # the items that the ranks have differently
 
-    def data_file(name: str) -> SourceFile:
-        if name not in data_files:
-            data_files[name] = SourceFile(file.path.with_name(name))
-        return data_files[name]
 
-    items = []
+def is_index(name: str) -> bool:
+    return name == METADATA_NAME or dcp_ranks.RANK_INDEX.fullmatch(name) is not None
+
+
+def is_member(name: str) -> bool:
+    """Whether a file of this name is read only through `index_in` its folder."""
+    return name.endswith(DATA_SUFFIX) or dcp_ranks.RANK_INDEX.fullmatch(name) is not None
+
+
+def index_in(folder: Location) -> Location:
+    """The file that stands for a dcp folder. As in torch, the common index goes before those of the ranks."""
+    common = folder / METADATA_NAME
+    if common.exists() or not folder.is_folder():
+        return common
+    return next((folder / name for name in folder.names() if is_index(name)), common)
+
+
+def read_dcp(file: SourceFile) -> Folder:
+    """`file` is the folder's `.metadata`, or that of any one rank."""
+    folder, is_per_rank = file.path.parent, file.path.name != METADATA_NAME
+    paths = dcp_ranks.rank_indexes(folder) if is_per_rank else [file.path]
+    indexes = [file if path.name == file.path.name else SourceFile(path) for path in paths]
+    reader, items, current = IndexReader(indexes), _Items(DataFiles(folder), is_per_rank), file
     try:
-        fields = metadata.attributes
-        readers = {}
-        for index, place in fields["storage_data"].items():
-            offsets = index.attributes.get("offset")
-            key = index.attributes["fqn"], None if offsets is None else tuple(offsets)
-            readers[key] = _item_reader(place.attributes, data_file)
-        for name, entry in fields["state_dict_metadata"].items():
-            is_tensor = entry.kind.endswith("TensorStorageMetadata")
-            value = _tensor(name, entry.attributes, readers) if is_tensor else readers[name, None]()
-            items.append(((fields.get("planner_data") or {}).get(name, (name,)), value))
-        tree = nested(items)
+        with collector_paused():
+            for current in indexes:
+                with blaming(current.path):
+                    items.add(reader.read(current), current.path)
+            tree = nested((path, items.value(name)) for name, path in items.paths.items())
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise DamagedError(f"is corrupt ({type(error).__name__}: {str(error)[:100]})") from None
-    return tree, list(data_files.values())
+        raise DamagedError(f"is corrupt ({type(error).__name__}: {str(error)[:100]})", file=current.path) from None
+    files = [own for own in indexes if own is not file] + [own.source for own in items.data.by_name.values()]
+    kind = kinds.DCP_SAFETENSORS if items.has_bare_chunks else kinds.DCP
+    return Folder(tree, kind, files, [items.paths[name] for name in items.disputed])
 
 
-def _item_reader(place: dict[str, Any], data_file: Callable[[str], SourceFile]) -> Callable[[], Any]:
-    name = place["relative_path"]
-    if Path(name).name != name:
-        raise ValueError("it names a file in another folder")
-    if place.get("transform_descriptors"):
-        raise UnsupportedError("was saved through a stream transform", advice="Save it again without extensions.")
-    file = data_file(name)
-    start, length = counts([place["offset"], place["length"]])
-    if start + length > file.size:
-        raise DamagedError("is truncated", file=file.path)
+class _Items:
+    """What the indexes of a folder list, put together."""
 
-    def read() -> Any:
-        with blaming(file.path):
-            return read_zip(file, start, length)
+    def __init__(self, data: DataFiles, is_per_rank: bool) -> None:
+        self.data, self._is_per_rank = data, is_per_rank
+        self.paths: dict[str, KeyPath] = {}
+        self.disputed: dict[str, Location] = {}  # with the index of the first rank that differs
+        self.has_bare_chunks = False
+        self._objects: dict[str, Any] = {}
+        self._tensors: dict[str, tuple[TensorEntry, dict[Box, Chunk]]] = {}
 
-    return read
+    def add(self, index: Index, file: Location) -> None:
+        for name, entry in index.entries.items():
+            is_new = name not in self.paths
+            if self.paths.setdefault(name, index.paths[name]) != index.paths[name]:
+                raise dcp_ranks.not_copies(name, file)
+            if not is_new and (entry is None) != (name in self._objects):
+                raise dcp_ranks.not_copies(name, file)
+            if entry is None:
+                self._add_object(name, index, file)
+            else:
+                self._add_tensor(name, entry, index, file)
+
+    def _add_object(self, name: str, index: Index, file: Location) -> None:
+        place = index.places[name, None]
+        value = self.data.holding(place).read_object(place)
+        if self._objects.setdefault(name, value) is not value:
+            self._compare(name, self._objects[name], value, file)
+
+    def _add_tensor(self, name: str, entry: TensorEntry, index: Index, file: Location) -> None:
+        known, chunks = self._tensors.setdefault(name, (entry._replace(chunks=[]), {}))
+        if (known.dtype, known.shape) != (entry.dtype, entry.shape):
+            self.disputed.setdefault(name, file)
+            return
+        for box in entry.chunks:
+            if 0 not in box[1]:
+                place = index.places[name, box[0]]
+                chunk = Chunk(name, entry.dtype, box, self.data.holding(place), place)
+                if chunks.setdefault(box, chunk) is not chunk:
+                    self._compare(name, chunks[box], chunk, file)
+        self.has_bare_chunks |= bool(chunks) and next(reversed(chunks.values())).is_bare
+
+    def _compare(self, name: str, first: Any, other: Any, file: Location) -> None:
+        if not self._is_per_rank:
+            raise ValueError(f"the chunks of {name} do not cover it")
+        if name not in self.disputed and not dcp_ranks.are_copies(first, other):
+            self.disputed[name] = file
+
+    def value(self, name: str) -> Any:
+        file = self.disputed.get(name)
+        if name in self._objects:
+            if file is not None and _is_of_an_optimizer(self.paths[name]):
+                raise dcp_ranks.not_copies(name, file)
+            return self._objects[name]
+        tensor = self._tensor(name)
+        return tensor if file is None else dcp_ranks.Disputed(name, tensor, file)
+
+    def _tensor(self, name: str) -> LazyTensor:
+        entry, chunks = self._tensors.pop(name)
+        if tile_exactly(chunks, entry.shape):
+            return Mosaic(entry.dtype, entry.shape, [(box[0], chunks[box]) for box in sorted(chunks)])
+        if not self._is_per_rank:
+            raise ValueError(f"the chunks of {name} do not cover it")
+        if sum(chunk.nbytes for chunk in chunks.values()) < LazyTensor(entry.dtype, entry.shape).nbytes:
+            advice = "Put every rank's files into one folder."
+            raise MissingError(f"the last ranks' files are missing: the others hold only part of {name}", advice=advice)
+        advice = "If the folder was written twice, remove the older save's files."
+        raise MismatchError(f"the ranks' chunks of {name} overlap", advice=advice)
 
 
-def _tensor(name: str, entry: dict[str, Any], readers: dict[Any, Callable[[], Any]]) -> LazyTensor:
-    properties = entry["properties"]
-    dtype = DTYPES[(properties.attributes.get("dtype") or properties.state[0]).name]
-    shape = counts(entry["size"])
-    chunks = [(counts(chunk.attributes["offsets"]), counts(chunk.attributes["sizes"])) for chunk in entry["chunks"]]
-    chunks = sorted(chunk for chunk in chunks if math.prod(chunk[1]))
-    if not _cover(chunks, shape):
-        raise ValueError(f"the chunks of {name} do not cover it")
-    return Mosaic(dtype, shape, [(offsets, _Chunk(dtype, sizes, readers[name, offsets])) for offsets, sizes in chunks])
+def _is_of_an_optimizer(path: KeyPath) -> bool:
+    return "param_groups" in path or ("state" in path and path[-1] == "step")
 
 
-def _cover(chunks: list[Box], shape: Shape) -> bool:
-    whole = ((0,) * len(shape), shape)
-    if any(boxes.overlap(chunk, whole) != chunk for chunk in chunks):
-        return False
-    for position, chunk in enumerate(chunks if shape else ()):
-        end = chunk[0][0] + chunk[1][0]
-        for other in itertools.islice(chunks, position + 1, None):
-            if other[0][0] >= end:
-                break
-            if boxes.overlap(chunk, other):
-                return False
-    return sum(math.prod(sizes) for _, sizes in chunks) == math.prod(shape)
-
-
-def nested(items: Iterable[tuple[tuple[str | int, ...], Any]]) -> dict[str, Any]:
+def nested(items: Iterable[tuple[KeyPath, Any]]) -> dict[str, Any]:
     """The tree that has each value at its path."""
     tree: dict[str, Any] = {}
+    positions = 0
     for path, value in items:
-        _insert(tree, path, value)
+        positions += _insert(tree, path, value, limits.PICKLE_CONTAINERS - positions)
     return tree
 
 
-def _insert(tree: Any, path: tuple[str | int, ...], value: object) -> None:
+def _insert(tree: Any, path: KeyPath, value: object, room: int) -> int:
+    """Returns how many positions the lists gained. One number in a path could ask for any amount of them."""
     if len(path) > limits.NESTING:
         raise limits.past_limit(f"{limits.NESTING} levels of nesting")
+    gained = 0
     for key, following in zip(path, [*path[1:], None], strict=True):
         if isinstance(key, int):
-            if counts([key])[0] >= limits.PICKLE_CONTAINERS:
-                raise limits.past_limit(f"{limits.PICKLE_CONTAINERS:,} items in a list")
+            if key < 0:
+                raise ValueError("impossible path")
+            gained += max(key + 1 - len(tree), 0)
+            if gained > room:
+                raise limits.past_limit(f"{limits.PICKLE_CONTAINERS:,} items in the lists of a dcp folder")
             tree.extend([None] * (key + 1 - len(tree)))
         else:
             tree.setdefault(key, None)
@@ -120,28 +165,4 @@ def _insert(tree: Any, path: tuple[str | int, ...], value: object) -> None:
         elif tree[key] is None:
             tree[key] = [] if isinstance(following, int) else TextKeyed()
         tree = tree[key]
-
-
-class _Chunk(LazyTensor):
-    """Each chunk is a zip of its own, which is opened only when it is needed."""
-
-    __slots__ = ("_open", "_tensor")
-
-    def __init__(self, dtype: DType, shape: Shape, open_chunk: Callable[[], Any]) -> None:
-        super().__init__(dtype, shape)
-        self._open = open_chunk
-        self._tensor: LazyTensor | None = None
-
-    def _opened(self) -> LazyTensor:
-        if self._tensor is None:
-            tensor = self._open()
-            if not isinstance(tensor, LazyTensor) or not alike(tensor, self):
-                raise DamagedError(f"a chunk of the dcp folder is not the {self!r} that {METADATA_NAME} describes")
-            self._tensor = self._tensor or tensor  # another thread may have been quicker
-        return self._tensor
-
-    def storages(self) -> Iterator[Storage]:
-        return self._opened().storages()
-
-    def fill_box(self, offsets: Shape, out: np.ndarray) -> None:
-        self._opened().fill_box(offsets, out)
+    return gained

@@ -16,4 +16,5 @@ TORCH_ZIP = ContainerKind("torch's zip", has_checksums=True, records_module_vers
 OLD_TORCH = ContainerKind("torch's container from before 1.6", records_module_versions=True)
 SAFETENSORS = ContainerKind("safetensors", holds_only_weights=True, holds_whole_tensors=True)
 DCP = ContainerKind("dcp", has_checksums=True, holds_whole_tensors=True, is_chunked=True)
+DCP_SAFETENSORS = DCP._replace(name="dcp in safetensors form", has_checksums=False)
 SHARD_METADATA = ContainerKind("shard metadata, as JSON or a plain pickle")

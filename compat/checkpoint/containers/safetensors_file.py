@@ -24,19 +24,28 @@ def is_safetensors(head: bytes) -> bool:
 
 
 def read_safetensors(file: SourceFile) -> dict[str, LazyTensor]:
-    """The library hands out whole tensors only, so the header is read here."""
-    length = int.from_bytes(file.read(0, 8), "little")
+    return read_from(file, 0)[0]
+
+
+def read_from(file: SourceFile, offset: int) -> tuple[dict[str, LazyTensor], Any]:
+    """The tensors and the free metadata of a safetensors file that runs from `offset` to the end.
+
+    The library hands out whole tensors only, so the header is read here.
+    """
+    length = int.from_bytes(file.read(offset, 8), "little")
+    data_at = offset + 8 + length
     tensors: dict[str, LazyTensor] = {}
     extents = []
     try:
-        for name, entry in read_json(file, 8, length).items():
+        header = read_json(file, offset + 8, length)
+        for name, entry in header.items():
             if name == METADATA_KEY:
                 continue
             if entry["dtype"] not in _DTYPES:
                 advice = "Cast it with safetensors' own library."
                 raise UnsupportedError(f"{name} has the unknown dtype {entry['dtype']}", advice=advice)
             start, stop = counts(entry["data_offsets"])
-            storage = Storage(file, 8 + length + start, stop - start)
+            storage = Storage(file, data_at + start, stop - start)
             tensors[name] = Stored(storage, _DTYPES[entry["dtype"]], counts(entry["shape"]))
             extents.append((start, stop))
             if tensors[name].nbytes != storage.nbytes:
@@ -44,9 +53,9 @@ def read_safetensors(file: SourceFile) -> dict[str, LazyTensor]:
     except _MALFORMED as error:
         raise DamagedError(f"is corrupt: its header is malformed ({str(error)[:100]})") from None
     extents.sort()
-    if [0, *(stop for _, stop in extents)] != [*(start for start, _ in extents), file.size - 8 - length]:
+    if [0, *(stop for _, stop in extents)] != [*(start for start, _ in extents), file.size - data_at]:
         raise DamagedError("is truncated or corrupt: its tensors do not fill it")
-    return tensors
+    return tensors, header.get(METADATA_KEY)
 
 
 def indexed_files(index: SourceFile) -> dict[str, Location]:

@@ -5,31 +5,86 @@
 
 import _compat_pickle
 import codecs
+import io
 import pickle
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from compat.checkpoint import limits
-from compat.checkpoint.containers.objects import Foreign, Global, StateDict, children
+from compat.checkpoint.collector import collector_paused
+from compat.checkpoint.containers.array_bytes import ArrayBytes
+from compat.checkpoint.containers.objects import Foreign, Global, Size, StateDict, children
 from compat.checkpoint.containers.rebuild import rebuild, require_small_key
 from compat.checkpoint.errors import DamagedError
 from compat.checkpoint.limits import past_limit
+from compat.checkpoint.tensors.storage import BLOCK_BYTES, SourceFile
+
+Condensers = Mapping[str, Callable[[dict], Any]]  # by the name of a class: from an object's attributes to its record
 
 _INTERNED_LENGTH = 200
+_LARGE_ARRAY_BYTES = 64 * 2**10
+_ARRAY_MAKERS = ("_reconstruct", "_mareconstruct", "_frombuffer")
+_ENCODE, _BYTEARRAY = Global("_codecs", "encode"), Global("builtins", "bytearray")
 _CONTAINERS = (dict, list, tuple, Foreign)
+_COPIED_MEMBER_BYTES = 32
+# What each record adds to the limits. torch's take about half of this.
+_RECORD_INSTRUCTIONS, _RECORD_CONTAINERS, _RECORD_BYTES = 50, 10, 100
 
 
-def unpickle(stream: BinaryIO, persistent_load: Callable[[Any], Any] | None = None) -> Any:
-    """Read one pickle from the stream's position."""
-    try:
-        value = _Machine(stream, persistent_load).run()
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
-        raise DamagedError(f"is corrupt: its pickle is malformed ({str(error)[:100]})") from None
+def unpickle(
+    stream: BinaryIO, persistent_load: Callable[[Any], Any] | None = None, place: tuple[SourceFile, int] | None = None
+) -> Any:
+    """Read one pickle from the stream's position.
+
+    `place` is the file and the offset at which the stream begins. With it, large NumPy arrays stay in the file.
+    """
+    value = _result_of(_Machine(stream, persistent_load, place))
     if isinstance(value, _CONTAINERS):
         _height(value, 0, {})
     return value
+
+
+def unpickle_records(stream: BinaryIO, size: int, condensers: Condensers) -> Any:
+    """Read a stream of `size` bytes that is one pickle with millions of small objects, and keep only their records.
+
+    The limits grow with each record, so the condensers have to count them. The result may be deep, cyclic or shared.
+    """
+    machine = _Machine(stream, condensers=condensers)
+    machine.recalled = _recalled_slots(stream, size)
+    stream.seek(0)
+    return _result_of(machine)
+
+
+def _result_of(machine: "_Machine") -> Any:
+    try:
+        with collector_paused():
+            return machine.run()
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
+        raise DamagedError(f"is corrupt: its pickle is malformed ({str(error)[:100]})") from None
+
+
+def _recalled_slots(stream: BinaryIO, size: int) -> memoryview | None:
+    """Whether each slot of the memo may be recalled. Pickle puts everything there, which would keep it all alive.
+
+    Any byte that looks like the instruction counts as one. None for a protocol that spells slots as text.
+    """
+    window = stream.read(BLOCK_BYTES)
+    if not window.startswith(pickle.PROTO):
+        return None
+    recalled = np.zeros(size + 256, bool)
+    recalled[:256] = True
+    while len(window) > 4:
+        data = np.frombuffer(window, np.uint8)
+        arguments = np.flatnonzero(data[:-4] == pickle.LONG_BINGET[0])[:, None] + np.arange(1, 5)
+        slots = data[arguments].view("<u4")
+        recalled[slots[slots < size]] = True
+        window = window[-4:] + stream.read(BLOCK_BYTES)
+    return recalled.data
 
 
 def _height(value: object, depth: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
@@ -49,23 +104,45 @@ def _height(value: object, depth: int, known: dict[int, tuple[int, int]]) -> tup
 
 
 class _Machine:
-    def __init__(self, stream: BinaryIO, persistent_load: Callable[[Any], Any] | None) -> None:
-        self.stream, self.persistent_load = stream, persistent_load
+    def __init__(
+        self,
+        stream: BinaryIO,
+        persistent_load: Callable[[Any], Any] | None = None,
+        place: tuple[SourceFile, int] | None = None,
+        condensers: Condensers | None = None,
+    ) -> None:
+        self.stream, self.persistent_load, self.place = stream, persistent_load, place
+        self.condensers = condensers or {}
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
-        self.bytes_left, self.containers_left = limits.PICKLE_BYTES, limits.PICKLE_CONTAINERS
+        self.recalled: memoryview | None = None  # if it is known, the other slots are not kept
+        self.instructions_left, self.containers_left = limits.PICKLE_INSTRUCTIONS, limits.PICKLE_CONTAINERS
+        self.bytes_left, self.copies_left = limits.PICKLE_BYTES, 2 * limits.PICKLE_BYTES
+        self.slots_left = 2 * limits.PICKLE_CONTAINERS
 
     def run(self) -> Any:
-        read, steps = self.stream.read, _STEPS
-        for _ in range(limits.PICKLE_INSTRUCTIONS):
-            opcode = read(1)
-            step = steps.get(opcode)
-            if step is None:
-                if opcode == pickle.STOP:
+        """The most frequent instructions are spelled out here, because a call takes longer than they do."""
+        read, steps, push, memo, recalled = self.stream.read, _STEPS, self.stack.append, self.memo, self.recalled
+        slot = 0
+        while self.instructions_left:
+            count, self.instructions_left = self.instructions_left, 0
+            for _ in range(count):
+                opcode = read(1)
+                if opcode == b"\x94":  # MEMOIZE
+                    if recalled is None or recalled[slot]:
+                        self.put(slot)
+                    slot += 1
+                elif opcode == b"h":  # BINGET
+                    push(memo[read(1)[0]])
+                elif opcode == b"K":  # BININT1
+                    push(read(1)[0])
+                elif (step := steps.get(opcode)) is not None:
+                    step(self)
+                elif opcode == pickle.STOP:
                     return self.stack.pop()
-                raise ValueError(f"unknown instruction {opcode!r}" if opcode else "it ends early")
-            step(self)
+                else:
+                    raise ValueError(f"unknown instruction {opcode!r}" if opcode else "it ends early")
         raise past_limit(f"{limits.PICKLE_INSTRUCTIONS:,} instructions in a pickle")
 
     def take(self, count: int) -> bytes:
@@ -76,6 +153,26 @@ class _Machine:
         if len(data) != count:
             raise ValueError("it ends early")
         return data
+
+    def push_long(self, count: int, kind: type) -> None:
+        """Push text or bytes that may be the data of an array."""
+        if count < _LARGE_ARRAY_BYTES or self.place is None or not self._expects_array_data(kind is str):
+            self.stack.append(_text(self.take(count)) if kind is str else kind(self.take(count)))
+            return
+        file, start = self.place
+        self.stack.append(ArrayBytes(file, start + self.stream.tell(), count, kind is str, kind is bytearray))
+        self.stream.seek(min(count, file.size) - 1, io.SEEK_CUR)
+        self.take(1)
+
+    def _expects_array_data(self, as_text: bool) -> bool:
+        if not self.marks or not 0 < self.marks[-1] <= len(self.stack) <= self.marks[-1] + 8:
+            return False
+        owner, *arguments = self.stack[self.marks[-1] - 1 :]
+        maker = owner.maker if isinstance(owner, Foreign) else owner
+        if not isinstance(maker, Global) or not maker.module.startswith("numpy") or maker.name not in _ARRAY_MAKERS:
+            return False
+        holds_objects = any(isinstance(argument, list) for argument in arguments)
+        return not holds_objects and (not as_text or self.stack[-1] == _ENCODE)
 
     def line(self) -> bytes:
         data = self.stream.readline(self.bytes_left)
@@ -103,15 +200,28 @@ class _Machine:
         return values
 
     def pop_marked(self) -> list[Any]:
-        return self.pop(len(self.stack) - self.marks.pop())
+        mark = self.marks.pop()
+        if mark > len(self.stack):
+            raise ValueError("stack underflow")
+        values = self.stack[mark:]
+        del self.stack[mark:]
+        return values
+
+    def pair(self) -> None:
+        second = self.stack.pop()
+        self.push_container((self.stack.pop(), second))
 
     def discard(self) -> None:
         (self.marks if self.marks and self.marks[-1] == len(self.stack) else self.stack).pop()
 
     def put(self, key: int) -> None:
-        if len(self.memo) > 2 * limits.PICKLE_CONTAINERS:
+        if len(self.memo) > self.slots_left:
             raise past_limit(f"{limits.PICKLE_CONTAINERS:,} containers in a pickle")
         self.memo[key] = self.stack[-1]
+
+    def put_if_recalled(self, key: int) -> None:
+        if self.recalled is None or key >= len(self.recalled) or self.recalled[key]:
+            self.put(key)
 
     def extend(self, values: list[Any]) -> None:
         target = self.stack[-1]
@@ -122,7 +232,9 @@ class _Machine:
         target = target.items if isinstance(target, Foreign) else target
         if not isinstance(target, dict):
             raise TypeError("items for something that is no dict")
-        target.update(zip(map(require_small_key, flat[::2]), flat[1::2], strict=True))
+        for position in range(0, len(flat), 2):
+            key = flat[position]
+            target[key if type(key) is str else require_small_key(key)] = flat[position + 1]
 
     def new_dict(self) -> None:
         flat = self.pop_marked()
@@ -140,9 +252,32 @@ class _Machine:
         self.push_container(Global(*renamed or (_compat_pickle.IMPORT_MAPPING.get(module, module), name)))
 
     def construct(self, maker: Any, args: Any, kwargs: Any = None, *, by_new: bool = False) -> None:
-        if not isinstance(maker, Global | Foreign) or not isinstance(args, tuple):
+        if not isinstance(maker, (Global, Foreign)) or not isinstance(args, tuple):
             raise TypeError("a call of something that is no function")
-        self.push_container(rebuild(Foreign(maker, args, by_new, kwargs or None)))
+        if args and type(args[0]) is ArrayBytes and maker in (_ENCODE, _BYTEARRAY):
+            return self.stack.append(replace(args[0], is_mutable=maker == _BYTEARRAY))
+        value = rebuild(Foreign(maker, args, by_new, kwargs or None))
+        if isinstance(value, (bytes, bytearray, tuple, dict, set, frozenset)):  # one argument can be copied many times
+            self.copies_left -= len(value) * (1 if isinstance(value, (bytes, bytearray)) else _COPIED_MEMBER_BYTES)
+            if self.copies_left < 0:
+                raise past_limit(f"{limits.PICKLE_INSTRUCTIONS:,} values in a pickle")
+        self.push_container(value)
+
+    def reduce(self) -> None:
+        """Most calls make a shape, which is worth a way around the search for a recipe."""
+        args, maker = self.stack.pop(), self.stack.pop()
+        is_size = type(maker) is Global and maker.name == "Size" and maker.module == "torch" and type(args) is tuple
+        if is_size and len(args) == 1 and len(args[0]) <= limits.DIMENSIONS:
+            self.push_container(Size(args[0]))
+        else:
+            self.construct(maker, args)
+
+    def new_object(self) -> None:
+        args, maker = self.stack.pop(), self.stack.pop()
+        if args == () and type(maker) is Global and maker.name in self.condensers:
+            self.push_container(Foreign(maker, (), True))
+        else:
+            self.construct(maker, args, by_new=True)
 
     def old_instance(self, with_class: bool) -> None:
         if with_class:
@@ -155,10 +290,21 @@ class _Machine:
         state, target = self.stack.pop(), self.stack[-1]
         if isinstance(target, Foreign):
             target.state = state
+            if self.condensers:
+                self._condense(target)
         elif isinstance(target, StateDict) and isinstance(state, dict):
             target.attributes = state
         else:
             raise TypeError("state for something that takes none")
+
+    def _condense(self, target: Foreign) -> None:
+        condense = self.condensers.get(target.maker.name) if type(target.maker) is Global else None
+        if condense is not None:
+            self.stack[-1] = condense(target.state if type(target.state) is dict else target.attributes)
+            self.instructions_left += _RECORD_INSTRUCTIONS
+            self.containers_left += _RECORD_CONTAINERS
+            self.bytes_left += _RECORD_BYTES
+            self.slots_left += 1
 
     def push_persistent(self, key: object) -> None:
         if self.persistent_load is None:
@@ -184,7 +330,7 @@ def _fixed(layout: str) -> Callable[[_Machine], Any]:
     return lambda m: unpack(m.stream.read(size))[0]
 
 
-_U8, _U16, _I32, _U32, _U64 = map(_fixed, ("<B", "<H", "<i", "<I", "<Q"))
+_U8, _I32, _U32, _U64 = map(_fixed, ("<B", "<i", "<I", "<Q"))
 
 
 def _push(read: Callable[[_Machine], Any]) -> Step:
@@ -193,6 +339,11 @@ def _push(read: Callable[[_Machine], Any]) -> Step:
 
 def _counted(length: Callable[[_Machine], int], convert: Callable[[bytes], Any]) -> Step:
     return lambda m: m.stack.append(convert(m.take(length(m))))
+
+
+def _number(layout: str) -> Step:
+    unpack, size = struct.Struct(layout).unpack, struct.calcsize(layout)
+    return lambda m: m.stack.append(unpack(m.stream.read(size))[0])
 
 
 def _long(data: bytes) -> int:
@@ -215,28 +366,27 @@ _STEPS: dict[bytes, Step] = {
     pickle.NEWFALSE: lambda m: m.stack.append(False),
     pickle.INT: _push(lambda m: _decimal(m.line())),
     pickle.LONG: _push(lambda m: _decimal(m.line())),
-    pickle.BININT: _push(_I32),
-    pickle.BININT1: _push(_U8),
-    pickle.BININT2: _push(_U16),
+    pickle.BININT: _number("<i"),
+    pickle.BININT2: _number("<H"),
     pickle.LONG1: _counted(_U8, _long),
     pickle.LONG4: _counted(_I32, _long),
     pickle.FLOAT: _push(lambda m: float(m.line())),
-    pickle.BINFLOAT: _push(_fixed(">d")),
+    pickle.BINFLOAT: _number(">d"),
     pickle.STRING: _push(lambda m: codecs.decode(m.line()[1:-1], "unicode_escape")),
     pickle.BINSTRING: _counted(_I32, _old_text),
     pickle.SHORT_BINSTRING: _counted(_U8, _old_text),
     pickle.UNICODE: _push(lambda m: m.line().decode("raw-unicode-escape")),
     pickle.SHORT_BINUNICODE: _counted(_U8, _text),
-    pickle.BINUNICODE: _counted(_U32, _text),
-    pickle.BINUNICODE8: _counted(_U64, _text),
+    pickle.BINUNICODE: lambda m: m.push_long(_U32(m), str),
+    pickle.BINUNICODE8: lambda m: m.push_long(_U64(m), str),
     pickle.SHORT_BINBYTES: _counted(_U8, bytes),
-    pickle.BINBYTES: _counted(_U32, bytes),
-    pickle.BINBYTES8: _counted(_U64, bytes),
-    pickle.BYTEARRAY8: _counted(_U64, bytearray),
+    pickle.BINBYTES: lambda m: m.push_long(_U32(m), bytes),
+    pickle.BINBYTES8: lambda m: m.push_long(_U64(m), bytes),
+    pickle.BYTEARRAY8: lambda m: m.push_long(_U64(m), bytearray),
     pickle.EMPTY_TUPLE: lambda m: m.stack.append(()),
     pickle.TUPLE: lambda m: m.push_container(tuple(m.pop_marked())),
     pickle.TUPLE1: lambda m: m.push_container((m.stack.pop(),)),
-    pickle.TUPLE2: lambda m: m.push_container(tuple(m.pop(2))),
+    pickle.TUPLE2: _Machine.pair,
     pickle.TUPLE3: lambda m: m.push_container(tuple(m.pop(3))),
     pickle.EMPTY_LIST: lambda m: m.push_container([]),
     pickle.LIST: lambda m: m.push_container(m.pop_marked()),
@@ -250,16 +400,14 @@ _STEPS: dict[bytes, Step] = {
     pickle.ADDITEMS: lambda m: m.add_members(m.pop_marked()),
     pickle.FROZENSET: lambda m: m.push_container(frozenset(map(require_small_key, m.pop_marked()))),
     pickle.GET: lambda m: m.stack.append(m.memo[int(m.line())]),
-    pickle.BINGET: lambda m: m.stack.append(m.memo[_U8(m)]),
     pickle.LONG_BINGET: lambda m: m.stack.append(m.memo[_U32(m)]),
     pickle.PUT: lambda m: m.put(int(m.line())),
     pickle.BINPUT: lambda m: m.put(_U8(m)),
-    pickle.LONG_BINPUT: lambda m: m.put(_U32(m)),
-    pickle.MEMOIZE: lambda m: m.put(len(m.memo)),
+    pickle.LONG_BINPUT: lambda m: m.put_if_recalled(_U32(m)),
     pickle.GLOBAL: lambda m: m.push_global(m.line().decode(), m.line().decode()),
     pickle.STACK_GLOBAL: lambda m: m.push_global(*m.pop(2)),
-    pickle.REDUCE: lambda m: m.construct(*m.pop(2)),
-    pickle.NEWOBJ: lambda m: m.construct(*m.pop(2), by_new=True),
+    pickle.REDUCE: _Machine.reduce,
+    pickle.NEWOBJ: _Machine.new_object,
     pickle.NEWOBJ_EX: lambda m: m.construct(*m.pop(3), by_new=True),
     pickle.INST: lambda m: m.old_instance(with_class=True),
     pickle.OBJ: lambda m: m.old_instance(with_class=False),

@@ -8,17 +8,15 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from compat.checkpoint.containers import kinds
 from compat.checkpoint.containers.dcp_folder import DATA_SUFFIX, METADATA_NAME, nested
-from compat.checkpoint.containers.objects import Foreign, Global, Size
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.outputs.archive import Archive
-from compat.checkpoint.outputs.dcp_items import Items, dcp_tree, stored_items
+from compat.checkpoint.outputs.dcp_items import dcp_tree, stored_items
+from compat.checkpoint.outputs.dcp_metadata import Place, Places, planned_metadata
 from compat.checkpoint.outputs.dcp_optimizer import completed_for_dcp
 from compat.checkpoint.outputs.format import Format, Writing
-from compat.checkpoint.outputs.pickler import pickled
 from compat.checkpoint.outputs.plan import Frames, OutputPlan, PlannedFile
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.boxes import Shape, tiles
@@ -27,17 +25,6 @@ from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic, Span
 CHUNK_BYTES = 32 * 2**20  # dcp.load reads a whole chunk to get any part of it
 _ALIGNMENT = 64
 _OWN_FILE = re.compile(rf"__\d+_\d+\{DATA_SUFFIX}|(__\d+)?\{METADATA_NAME}")
-
-
-class Place(NamedTuple):
-    """Where one saved object lies in the folder."""
-
-    relative_path: str
-    offset: int
-    length: int
-
-
-Places = dict[tuple[str, Shape | None], Place]  # by an item's name and, for a tensor, the corner of a chunk
 
 
 def in_chunks(tensor: LazyTensor) -> Mosaic:
@@ -81,35 +68,6 @@ class DataFile:
             yield from archive.frames(list(itertools.islice(remaining, len(archive.extents))))
 
 
-def planned_metadata(items: Items, places: Places) -> PlannedFile:
-    """The folder's index. Each tensor among the items is a `Mosaic` of its chunks."""
-    entries, storage_data = {}, {}
-    for name, (_, value) in items.items():
-        if not isinstance(value, Mosaic):
-            entries[name] = _torch_object("BytesStorageMetadata")
-            storage_data[_torch_object("MetadataIndex", {"fqn": name, "index": None})] = _storage_info(
-                places[name, None]
-            )
-            continue
-        chunks = []
-        for position, (corner, chunk) in enumerate(value.tiles):
-            offsets = Size(corner)
-            chunks.append(_torch_object("ChunkStorageMetadata", {"offsets": offsets, "sizes": Size(chunk.shape)}))
-            index = _torch_object("MetadataIndex", {"fqn": name, "index": position, "offset": offsets})
-            storage_data[index] = _storage_info(places[name, corner])
-        fields = {"properties": _properties(value), "size": Size(value.shape), "chunks": chunks}
-        entries[name] = _torch_object("TensorStorageMetadata", fields)
-    origin = _torch_object("StorageMeta", {"checkpoint_id": None, "save_id": None, "load_id": None, "modules": []})
-    metadata = {
-        "state_dict_metadata": entries,
-        "planner_data": {name: path for name, (path, _) in items.items()},
-        "storage_data": storage_data,
-        "storage_meta": origin,
-        "version": "1.0.0",
-    }
-    return PlannedFile.of_bytes(METADATA_NAME, pickled(_torch_object("Metadata", metadata))[0])
-
-
 def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
     items, data = stored_items(dcp_tree(checkpoint)), DataFile(0)
     chunked: dict[LazyTensor, Mosaic] = {}
@@ -125,27 +83,9 @@ def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
     return OutputPlan(files, {METADATA_NAME: nested(items.values())}, is_folder=True, content=checkpoint)
 
 
-def _storage_info(place: Place) -> Foreign:
-    return _torch_object("_StorageInfo", place._asdict(), "filesystem")
-
-
-def _torch_object(name: str, state: Any = None, module: str = "metadata") -> Foreign:
-    return Foreign(Global(f"torch.distributed.checkpoint.{module}", name), by_new=True, state=state)
-
-
-_STRIDED = Foreign(Global("torch.serialization", "_get_layout"), ("torch.strided",))
-
-
-_CONTIGUOUS = Foreign(Global("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"), (0,))
-
-
-def _properties(tensor: LazyTensor) -> Foreign:
-    return _torch_object("TensorProperties", (Global("torch", tensor.dtype.name), _STRIDED, False, _CONTIGUOUS, False))
-
-
 def _as_stored(source: Checkpoint, output: Checkpoint) -> Checkpoint:
     """The source with the settings and the state that stock `dcp.load` demands."""
-    if source.optimizer is None or output.optimizer is None or source.origin.container == kinds.DCP:
+    if source.optimizer is None or output.optimizer is None or source.origin.container.is_chunked:
         return source
     names = source.optimizer.names or output.optimizer.names or []
     if len(names) != len(source.optimizer.entries) or not set(names) <= source.weights.keys():
@@ -162,7 +102,7 @@ FORMAT = Format(
     name="dcp",
     plan=_plan,
     has_a_file_for_each_rank=True,
-    recognise=lambda origin: origin.container == kinds.DCP,
+    recognise=lambda origin: origin.container.is_chunked,
     files_in=_files_in,
     as_stored=_as_stored,
 )

@@ -3,20 +3,38 @@
 import pickle
 import struct
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from compat.checkpoint.containers.array_bytes import ArrayBytes
 from compat.checkpoint.containers.objects import Foreign, Global, Size, StateDict
 from compat.checkpoint.errors import UnsupportedError
+from compat.checkpoint.limits import past_limit
 from compat.checkpoint.tensors.boxes import row_major_strides
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
+_LONGEST_TEXT = 2**32 - 1
 
 
-def pickled(tree: Any) -> tuple[bytes, list[LazyTensor]]:
-    """The pickle, and the tensors that it refers to: number n is in the storage with the key "n"."""
+class Instructions(bytes):
+    """A value that is pickled already. It goes into the pickle as it is."""
+
+
+def recall(slot: int) -> bytes:
+    """The instruction for the value at this position of `pickled`'s `shared`."""
+    return pickle.BINGET + bytes([slot]) if slot < 256 else pickle.LONG_BINGET + struct.pack("<I", slot)
+
+
+def pickled(tree: Any, shared: Sequence[str | Global] = ()) -> tuple[bytes, list[LazyTensor]]:
+    """The pickle, and the tensors that it refers to: number n is in the storage with the key "n".
+
+    `shared` are distinct names that `Instructions` in the tree recall.
+    """
     pickler = _Pickler()
+    for value in shared:
+        pickler.write(value)
+        pickler.out += pickle.POP
     pickler.write(tree)
     return pickle.PROTO + b"\x02" + pickler.out + pickle.STOP, pickler.tensors
 
@@ -35,8 +53,10 @@ class _Pickler:
             self._int(value)
         elif isinstance(value, float):
             self.out += pickle.BINFLOAT + struct.pack(">d", value)
+        elif isinstance(value, Instructions):
+            self.out += value
         elif (slot := self._memo.get(_identity(value))) is not None:
-            self.out += pickle.LONG_BINGET + struct.pack("<I", slot)
+            self.out += recall(slot)
         elif isinstance(value, list | dict | Foreign) and not isinstance(value, Counter):
             self._mutable(value)
         else:
@@ -61,6 +81,8 @@ class _Pickler:
     def _immutable(self, value: Any) -> None:
         if isinstance(value, str):
             data = value.encode("utf-8", "surrogatepass")
+            if len(data) > _LONGEST_TEXT:
+                raise past_limit("4 GiB for an array or a text that is written back into a pickle")
             self.out += pickle.BINUNICODE + struct.pack("<I", len(data)) + data
         elif isinstance(value, Global):
             self._global(value)
@@ -74,6 +96,9 @@ class _Pickler:
             self._call("_codecs", "encode", value.decode("latin-1"), "latin1")
         elif isinstance(value, bytearray):
             self._call("builtins", "bytearray", bytes(value))
+        elif isinstance(value, ArrayBytes):
+            data = value.read(0, value.nbytes)
+            self._immutable(bytearray(data) if value.is_mutable else data)
         elif isinstance(value, complex):
             self._call("builtins", "complex", value.real, value.imag)
         elif isinstance(value, set | frozenset):

@@ -1,7 +1,10 @@
 """Between the two ways to address part of a tensor: a run of elements in row-major order, and a box."""
 
+import bisect
 import math
-from collections.abc import Iterator
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 Shape = tuple[int, ...]
 Box = tuple[Shape, Shape]  # offsets and sizes
@@ -43,6 +46,40 @@ def overlap(first: Box, second: Box) -> Box | None:
     stops = [min(a + m, b + n) for a, m, b, n in zip(*first, *second, strict=True)]
     sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
     return (starts, sizes) if all(size > 0 for size in sizes) else None
+
+
+def tile_exactly(boxes: Iterable[Box], shape: Shape) -> bool:
+    """Whether each element of the shape is in one box, and the boxes hold nothing else. It takes linear time.
+
+    Every coordinate is moved to a random place. Only boxes that tile the shape then still add up to its volume,
+    except with a chance of about 2 ** -60.
+    """
+    axes: list[dict[int, int]] = [defaultdict(lambda: int.from_bytes(os.urandom(8), "little")) for _ in shape]
+
+    def volume(offsets: Shape, sizes: Shape) -> int:
+        product = 1
+        for axis, offset, size in zip(axes, offsets, sizes, strict=True):
+            product *= axis[offset + size] - axis[offset]
+        return product
+
+    return sum(volume(*box) for box in boxes) == volume((0,) * len(shape), shape)
+
+
+class BoxSearch:
+    """Finds which of many boxes may overlap another, along the dimension on which they are cut most often."""
+
+    def __init__(self, boxes: Sequence[Box]) -> None:
+        dims = range(len(boxes[0][0]))
+        self._dim = dim = max(dims, key=lambda dim: len({offsets[dim] for offsets, _ in boxes}))
+        self._order = sorted(range(len(boxes)), key=lambda position: boxes[position][0][dim])
+        self._starts = [boxes[position][0][dim] for position in self._order]
+        self._longest = max(sizes[dim] for _, sizes in boxes)
+
+    def near(self, box: Box) -> list[int]:
+        """The positions of all boxes that overlap this one, and perhaps of a few more."""
+        start, size = box[0][self._dim], box[1][self._dim]
+        first = bisect.bisect_right(self._starts, start - self._longest)
+        return self._order[first : bisect.bisect_left(self._starts, start + size)]
 
 
 def relative(offsets: Shape, origin: Shape) -> Shape:

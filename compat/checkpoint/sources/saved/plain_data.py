@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from compat.checkpoint.containers.array_bytes import ArrayBytes, PickledArray
+from compat.checkpoint.containers.dcp_ranks import Disputed
 from compat.checkpoint.containers.objects import Foreign, Global, Size, StateDict, as_dict, tensors_in
+from compat.checkpoint.containers.rebuild import counts
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.tensors.dtypes import DTYPES
 from compat.checkpoint.tensors.lazy import InMemory, LazyTensor
@@ -46,6 +49,10 @@ class PlainData:
             return self._lose(path, why)
         if isinstance(value, int) and value.bit_length() > _LARGEST_INT_BITS:
             return self._lose(path, "an integer too large for torch.load")
+        if isinstance(value, ArrayBytes):
+            return self._lose(path, "the data of a NumPy array, without the array")
+        if isinstance(value, Disputed):
+            return value.first
         if value is None or isinstance(value, str | int | float | complex | bytes | bytearray | LazyTensor):
             return value
         if isinstance(value, Global):
@@ -129,6 +136,8 @@ def numpy_value(value: Foreign) -> Any:
         else:
             _version, shape, dtype, is_fortran, data = value.state
             order = "F" if is_fortran else "C"
+        if isinstance(data, ArrayBytes):
+            return PickledArray(data, _numpy_dtype(dtype), counts(shape), order == "F")
         flat = np.frombuffer(data, _numpy_dtype(dtype), math.prod(shape))
         return InMemory.of_array(flat.reshape(shape, order=order))
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError):

@@ -1,6 +1,7 @@
 """The scheme of weights that need no joining: one file, or a copy on every rank."""
 
 from compat.checkpoint import assumptions, copies
+from compat.checkpoint.containers.dcp_ranks import Disputed
 from compat.checkpoint.contents import Checkpoint, WeightsForm
 from compat.checkpoint.errors import CheckpointError, MismatchError
 from compat.checkpoint.layouts import names
@@ -31,6 +32,7 @@ def _join(checkpoint: Checkpoint, saved: RankWeights) -> Joined:
         checkpoint.weights[name] = named[owner]
         if owner != name:
             checkpoint.ties[name] = owner
+    _settle_disputes(checkpoint)
     experts.put_in_order(checkpoint)
     shared = tensors.at([saved.named, *(position for position in range(len(tensors)) if position != saved.named)])
     shared = shared.map(lambda rank: {name: own for name, own in rank.items() if name not in experts.by_local_name})
@@ -38,6 +40,15 @@ def _join(checkpoint: Checkpoint, saved: RankWeights) -> Joined:
     _compare_copies(checkpoint, shared, is_gathered, knows_buffers=checkpoint.model is not None or layout is not None)
     form = WeightsForm.GATHERED if wrappers or layout is not None else WeightsForm.WHOLE
     return Joined(form, experts=experts.by_local_name)
+
+
+def _settle_disputes(checkpoint: Checkpoint) -> None:
+    """Of a dcp folder's tensors that differ between its ranks, only a buffer can be taken from the first."""
+    for name, tensor in checkpoint.weights.items():
+        if isinstance(tensor, Disputed):
+            if name not in checkpoint.buffers:
+                raise tensor.refusal()
+            checkpoint.weights[name] = tensor.first
 
 
 def _add_expert(

@@ -1,0 +1,105 @@
+"""The data files of a dcp folder. An object is a zip; a chunk is one too, or else a tensor of a safetensors file."""
+
+import json
+from collections.abc import Iterator
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from compat.checkpoint.containers import safetensors_file
+from compat.checkpoint.containers.dcp_index import Place
+from compat.checkpoint.containers.torch_file import read_zip
+from compat.checkpoint.errors import DamagedError, blaming
+from compat.checkpoint.stores import Location
+from compat.checkpoint.tensors.boxes import Box, Shape
+from compat.checkpoint.tensors.compare import alike
+from compat.checkpoint.tensors.dtypes import DType
+from compat.checkpoint.tensors.lazy import LazyTensor
+from compat.checkpoint.tensors.storage import SourceFile, Storage
+
+
+class DataFiles:
+    """The files that a folder's metadata names."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self.by_name: dict[str, DataFile] = {}
+
+    def holding(self, place: Place) -> "DataFile":
+        name, start, length = place
+        file = self.by_name.get(name) or self._add(name)
+        if start + length > file.source.size:
+            raise DamagedError("is truncated", file=file.source.path)
+        return file
+
+    def _add(self, name: str) -> "DataFile":
+        if PurePosixPath(name).name != name or PureWindowsPath(name).name != name:
+            raise ValueError("it names a file in another folder")
+        self.by_name[name] = DataFile(SourceFile(self._folder / name))
+        return self.by_name[name]
+
+
+class DataFile:
+    def __init__(self, source: SourceFile) -> None:
+        self.source = source
+        self._safetensors: dict[int, dict[tuple[str, Shape], LazyTensor]] = {}
+
+    def read_object(self, place: Place) -> Any:
+        with blaming(self.source.path):
+            return read_zip(self.source, place[1], place[2])
+
+    def read_bare(self, place: Place, name: str, corner: Shape) -> LazyTensor:
+        """In safetensors form, the places of a file's chunks all start where its one header does."""
+        start = place[1]
+        if start not in self._safetensors:
+            with blaming(self.source.path):
+                self._safetensors.setdefault(start, self._by_corner(*safetensors_file.read_from(self.source, start)))
+        if (name, corner) not in self._safetensors[start]:
+            advice = "In safetensors form, torch keeps one chunk of a tensor in each file. Save it in the default form."
+            raise DamagedError(f"lacks the chunk of {name} at {list(corner)}", file=self.source.path, advice=advice)
+        return self._safetensors[start][name, corner]
+
+    @staticmethod
+    def _by_corner(tensors: dict[str, LazyTensor], metadata: Any) -> dict[tuple[str, Shape], LazyTensor]:
+        try:
+            saved = json.loads(metadata["DCP_SHARDING_INFO"])
+            return {(name, tuple(saved[name]["saved_offsets"])): tensor for name, tensor in tensors.items()}
+        except (LookupError, RecursionError, TypeError, ValueError):
+            raise DamagedError("is corrupt: its header does not say which chunks it holds") from None
+
+
+class Chunk(LazyTensor):
+    """One saved box of a tensor. Its header is read only when it is needed."""
+
+    __slots__ = ("_corner", "_name", "_place", "_tensor", "file")
+
+    def __init__(self, name: str, dtype: DType, box: Box, file: DataFile, place: Place) -> None:
+        self.dtype, self.shape, self.file = dtype, box[1], file
+        self._name, self._corner, self._place = name, box[0], place
+        self._tensor: LazyTensor | None = None
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is in safetensors form. A zip is longer than its tensor."""
+        return self._place[2] == self.nbytes
+
+    def opened(self) -> LazyTensor:
+        if self._tensor is None:
+            if self.is_bare:
+                tensor = self.file.read_bare(self._place, self._name, self._corner)
+            else:
+                tensor = self.file.read_object(self._place)
+            if not isinstance(tensor, LazyTensor) or not alike(tensor, self):
+                raise DamagedError(f"a chunk of the dcp folder is not the {self!r} that its metadata describes")
+            self._tensor = self._tensor or tensor  # another thread may have been quicker
+        return self._tensor
+
+    def storages(self) -> Iterator[Storage]:
+        return self.opened().storages()
+
+    def fill(self, start: int, out: np.ndarray) -> None:
+        self.opened().fill(start, out)
+
+    def fill_box(self, offsets: Shape, out: np.ndarray) -> None:
+        self.opened().fill_box(offsets, out)
