@@ -30,7 +30,7 @@ CHECKPOINT_SUFFIX = _words(
     r"\.torch$",  # VISSL
     r"\.(optim|pt\.\d+)$",  # scripts that append a role or a rank
     r"\.(safetensors|index\.json)$",  # transformers
-    r"^\.metadata$",  # torch.distributed.checkpoint
+    r"^(__\d+)?\.metadata$",  # torch.distributed.checkpoint
 )
 CHECKPOINT_WORD = _words(
     "optim|model|weight|state|checkpoint|ckpt",  # nearly every script

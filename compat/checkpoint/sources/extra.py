@@ -9,7 +9,7 @@ from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery.part_files import PartFiles
 from compat.checkpoint.sources.saved.envelope import Envelope
 from compat.checkpoint.sources.saved.keys import spelled
-from compat.checkpoint.sources.saved.plain_data import KeyPath, PlainData, dotted
+from compat.checkpoint.sources.saved.plain_data import KeyPath, PlainData, dotted, prefixes
 from compat.checkpoint.sources.saved.rank_differences import differing_paths
 from compat.checkpoint.sources.saved.shard_signs import is_local
 from compat.checkpoint.tensors.compare import same_value
@@ -20,11 +20,11 @@ _ONE_SHARD = "only one rank's shard of it"
 
 def report_differences(checkpoint: Checkpoint, envelopes: Ranked[Envelope]) -> None:
     """Name the values that the other files have differently, since the output has only the first one's."""
-    paths = []
+    paths = list(envelopes.first.differs_at)  # among the ranks of a dcp folder
     for other in envelopes.values[1:]:
         paths += other.differs_at if other.is_slim else [*other.differs_at, *differing_paths(envelopes.first, other)]
-    shards = checkpoint.origin.shard_paths
-    names = [dotted(path) for path in dict.fromkeys(paths) if not any(path[: len(own)] == own for own in shards)]
+    shards = set(checkpoint.origin.shard_paths)
+    names = [dotted(path) for path in dict.fromkeys(paths) if shards.isdisjoint(prefixes(path))]
     if names:
         word, first = envelopes.word, envelopes.numbers[0]
         why = f"the other {word}s' values, which differ from {word} {first}'s"
@@ -37,7 +37,7 @@ def read_extra(checkpoint: Checkpoint, part: PartFiles, shard_sizes: set[int], i
     findings = checkpoint.findings
     for envelopes in part.file_sets:
         exclude = _Exclusions(part, envelopes, shard_sizes, is_one_of_parts)
-        rest = PlainData(findings, exclude).convert(envelopes.first.tree, ())
+        rest = PlainData(findings, exclude, takes_first_ranks=True).convert(envelopes.first.tree, ())
         if envelopes is part.main:
             checkpoint.origin.shard_paths = exclude.shard_paths
         report_differences(checkpoint, envelopes)

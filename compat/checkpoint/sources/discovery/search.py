@@ -1,5 +1,6 @@
 """From what the user named to lists of files."""
 
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -49,11 +50,12 @@ def find_files(sources: list[Location], exclude: Location | None = None) -> Foun
 def _named_and_searched(sources: list[Location]) -> tuple[list[Location], list[Location]]:
     named: list[Location] = []
     searched: list[Location] = []
+    index_in = functools.cache(dcp_folder.index_in)
     for path in (match for source in sources for match in _expand(source)):
         if path.is_folder():
             searched += _limited(_walk(path), path)
         else:
-            named.append(path.with_name(dcp_folder.METADATA_NAME) if path.suffix == dcp_folder.DATA_SUFFIX else path)
+            named.append(index_in(path.parent) if dcp_folder.is_member(path.name) else path)
     tidy = [path for path in named if not _is_leftover(path.name)]  # a shell's * brings them
     return tidy or named, searched
 
@@ -61,7 +63,8 @@ def _named_and_searched(sources: list[Location]) -> tuple[list[Location], list[L
 def _files_beside(named: list[Location]) -> list[Location]:
     parents = dict.fromkeys(path.parent for path in named)
     folders = dict.fromkeys(folder for parent in parents for folder in _folders_like(parent))
-    return [path for folder in folders for path in _limited(_entries(folder), folder) if not path.is_folder()]
+    beside = (path for folder in folders for path in _limited(_entries(folder), folder))
+    return [path for path in beside if not dcp_folder.is_member(path.name) and not path.is_folder()]
 
 
 def _expand(source: Location) -> list[Location]:
@@ -100,9 +103,9 @@ def _walk(top: Location) -> Iterator[Location]:
             continue
         visited.add(real)
         is_folder = {path: path.is_folder() for path in _entries(folder)}
-        if any(path.suffix == dcp_folder.DATA_SUFFIX for path in is_folder):
-            yield folder / dcp_folder.METADATA_NAME
-        yield from (path for path in is_folder if not is_folder[path] and path.suffix != dcp_folder.DATA_SUFFIX)
+        if any(dcp_folder.is_member(path.name) for path in is_folder):
+            yield dcp_folder.index_in(folder)
+        yield from (path for path in is_folder if not is_folder[path] and not dcp_folder.is_member(path.name))
         # Links come last, so that a folder is known by its own name.
         pending += sorted(filter(is_folder.get, reversed(is_folder)), key=lambda path: not path.is_link())
 

@@ -98,6 +98,7 @@ def open_envelope(container: Container, layouts: LayoutCache) -> Envelope:
     path = container.file.path
     members = [member.path for member in container.members]
     envelope = Envelope(path, container.kind, container.tree, storages=container.storages, members=members)
+    envelope.differs_at = list(container.differs_at)
     envelope.is_native = container.is_native and envelope.has_native_keys
     with blaming(path):
         if envelope.is_native:

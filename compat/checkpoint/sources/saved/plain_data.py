@@ -27,11 +27,25 @@ def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path)) or "."
 
 
-class PlainData:
-    """`exclude` gives the reason to leave a value out: "" to do so without a word, None to keep it."""
+def prefixes(path: KeyPath) -> list[KeyPath]:
+    """The paths from the root down to this one."""
+    return [path[:length] for length in range(len(path) + 1)]
 
-    def __init__(self, findings: Findings, exclude: Callable[[KeyPath, Any], str | None] = lambda *_: None) -> None:
-        self._findings, self._exclude = findings, exclude
+
+class PlainData:
+    """`exclude` gives the reason to leave a value out: "" to do so without a word, None to keep it.
+
+    With `takes_first_ranks`, a tensor that the ranks of a dcp folder have differently becomes the first rank's.
+    """
+
+    def __init__(
+        self,
+        findings: Findings,
+        exclude: Callable[[KeyPath, Any], str | None] = lambda *_: None,
+        *,
+        takes_first_ranks: bool = False,
+    ) -> None:
+        self._findings, self._exclude, self._takes_first_ranks = findings, exclude, takes_first_ranks
         self._open: set[int] = set()
         self._objects: dict[int, Any] = {}
 
@@ -51,7 +65,7 @@ class PlainData:
             return self._lose(path, "an integer too large for torch.load")
         if isinstance(value, ArrayBytes):
             return self._lose(path, "the data of a NumPy array, without the array")
-        if isinstance(value, Disputed):
+        if isinstance(value, Disputed) and self._takes_first_ranks:
             return value.first
         if value is None or isinstance(value, str | int | float | complex | bytes | bytearray | LazyTensor):
             return value
