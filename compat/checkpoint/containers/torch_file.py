@@ -2,6 +2,7 @@
 
 import enum
 import io
+import itertools
 import re
 import struct
 import zipfile
@@ -29,6 +30,8 @@ _STORAGE_DTYPES = {dtype.storage_class: dtype for dtype in DTYPES.values() if dt
 _STORAGE_DTYPES["UntypedStorage"] = DTYPES["uint8"]
 _PROTOCOL_0_KEY = re.compile(r"\('storage', <class '([\w.]+)\.(\w+)'>, '(\w+)', '[^']*', (\d+)(?:, None)?\)")
 _RESAVE = "Load it with torch.load and save it again with torch.save."
+_LONGEST_PICKLE_IN_MEMORY = 16 * 2**20  # a longer one is read from the file, where its NumPy arrays can stay
+_ALIGNMENT = 64
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, RuntimeError, ValueError)
 
 
@@ -66,33 +69,67 @@ def read_zip(file: SourceFile, start: int = 0, length: int | None = None, repeat
                 records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
                 if "data.pkl" not in records or "constants.pkl" in records:
                     raise NotACheckpointError("is a zip archive, but not one that torch.save wrote")
-                if records["data.pkl"].file_size > limits.PICKLE_BYTES:
+                pickle = records["data.pkl"]
+                is_long = pickle.file_size > _LONGEST_PICKLE_IN_MEMORY and pickle.compress_type == zipfile.ZIP_STORED
+                if not is_long and pickle.file_size > limits.PICKLE_BYTES:
                     raise past_limit(f"{limits.PICKLE_BYTES >> 20} MiB for a pickle")
                 # torch.serialization.set_crc32_options(False) writes zeros.
                 has_checksums = any(info.CRC for info in records.values())
-                data = _record(archive, records["data.pkl"], has_checksums)
+                data = b"" if is_long else _record(archive, pickle, has_checksums)
+                offsets = _data_offsets(archive) if has_checksums else {}
                 order = _record(archive, records["byteorder"], has_checksums) if "byteorder" in records else b"little"
         except _ZIP_ERRORS as error:
             cause = "its zip directory is missing" if "not a zip" in str(error) else str(error)[:100]
             raise DamagedError(f"is truncated or corrupt: {cause}") from None
     _require_little_endian(order == b"little")
 
-    def storage(key: str, nbytes: int) -> Storage:
-        info = records.get(f"data/{key}")
+    def stored(name: str, nbytes: int) -> Storage:
+        info = records.get(name)
         if info is None or info.file_size != nbytes or not 0 <= info.header_offset <= window.length:
             raise DamagedError("is corrupt: a tensor's storage is missing or has the wrong size")
         if info.compress_type != zipfile.ZIP_STORED:
             raise UnsupportedError("was zipped again, with compression", advice=_RESAVE)
         if info.header_offset + nbytes > window.length:
             raise DamagedError("is truncated: a tensor's storage ends after the file")
+        if info.header_offset in offsets:
+            return Storage(file, start + offsets[info.header_offset], nbytes, info.CRC)
         return Storage(file, start + info.header_offset, nbytes, info.CRC if has_checksums else None, _behind_header)
 
+    def storage(key: str, nbytes: int) -> Storage:
+        return stored(f"data/{key}", nbytes)
+
+    if is_long:
+        return _unpickle_in_place(stored("data.pkl", pickle.file_size), _Storages(storage))
     repeats = repeats or Repeats()
     if (tree := repeats.recall(data, storage)) is None:
         storages = _Storages(storage)
         tree = unpickle(io.BytesIO(data), storages.load)
         repeats.remember(data, tree, {key: whole.storage for key, whole in storages.by_key.items()})
     return tree
+
+
+def _unpickle_in_place(record: Storage, storages: "_Storages") -> Any:
+    with record.file.reader() as reader:
+        stream = io.BufferedReader(RangeStream(reader, record.offset, record.nbytes), 2**20)
+        tree = unpickle(stream, storages.load, (record.file, record.offset))
+    record.check()
+    return tree
+
+
+def _data_offsets(archive: zipfile.ZipFile) -> dict[int, int]:
+    """Where the data behind each header starts, found without a read: it ends where the next record begins.
+
+    Nothing, unless all data is then aligned as torch aligns it. The checksums confirm the result.
+    """
+    offsets = {}
+    for info, following in itertools.pairwise(archive.infolist()):
+        if following.header_offset >= 0xFFFFFFFF:  # from here on, the descriptor behind the data is longer
+            break
+        offset = following.header_offset - (16 if info.flag_bits & 8 else 0) - info.compress_size
+        if offset % _ALIGNMENT or not 30 < offset - info.header_offset < 1024:
+            return {}
+        offsets[info.header_offset] = offset
+    return offsets
 
 
 def _record(archive: zipfile.ZipFile, info: zipfile.ZipInfo, has_checksum: bool) -> bytes:
@@ -114,7 +151,7 @@ def read_old_container(file: SourceFile) -> Any:
     with file.stream() as stream:
         _magic, _version, system = (unpickle(stream) for _ in range(3))
         _require_little_endian(not isinstance(system, dict) or bool(system.get("little_endian", True)))
-        value, keys = unpickle(stream, storages.load), unpickle(stream)
+        value, keys = unpickle(stream, storages.load, (file, 0)), unpickle(stream)
         offset = stream.tell()
     if not isinstance(keys, list) or sorted(map(str, keys)) != sorted(storages.by_key):
         raise DamagedError("is corrupt: its list of storages does not match its tensors")

@@ -97,8 +97,7 @@ class _Pickler:
         elif isinstance(value, bytearray):
             self._call("builtins", "bytearray", bytes(value))
         elif isinstance(value, ArrayBytes):
-            data = value.read(0, value.nbytes)
-            self._immutable(bytearray(data) if value.is_mutable else data)
+            self._array_bytes(value)
         elif isinstance(value, complex):
             self._call("builtins", "complex", value.real, value.imag)
         elif isinstance(value, set | frozenset):
@@ -107,6 +106,17 @@ class _Pickler:
             self._call("collections", "Counter", dict(value))
         else:
             raise UnsupportedError(f"a {type(value).__name__} cannot be written", advice="Save it as plain data.")
+
+    def _array_bytes(self, value: ArrayBytes) -> None:
+        """These calls have no marks, as pickle's own have none. That is how a reader knows an array's data."""
+        if value.is_mutable:
+            self.write(Global("builtins", "bytearray"))
+        self.write(Global("_codecs", "encode"))
+        self._immutable(value.read(0, value.nbytes).decode("latin-1"))
+        self.write("latin1")
+        self.out += pickle.TUPLE2 + pickle.REDUCE
+        if value.is_mutable:
+            self.out += pickle.TUPLE1 + pickle.REDUCE
 
     def _global(self, value: Global) -> None:
         outer, _, inner = value.name.rpartition(".")
