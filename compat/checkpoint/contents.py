@@ -59,25 +59,30 @@ class Findings:
     not_kept: list[str] = field(default_factory=list)
     never_kept: list[str] = field(default_factory=list)  # those of `not_kept` that --keep-layout loses too
     checks: list[Callable[[], None]] = field(default_factory=list)
+    _lines: set[tuple[str, str]] = field(default_factory=set, repr=False, compare=False)  # all so far, by kind
 
     def notice(self, text: str) -> None:
-        if printable(text) not in self.notices:
-            self.notices.append(printable(text))
+        self._add("notice", self.notices, text)
 
     def assume(self, text: str, *, as_notice_too: bool = False) -> None:
         """State a choice that changes tensors, and that the files cannot confirm."""
-        if printable(text) not in self.assumed:
-            self.assumed.append(printable(text))
+        self._add("assumed", self.assumed, text)
         if as_notice_too:
             self.notice(text)
 
     def drop(self, what: str, why: str, *, in_any_envelope: bool = False) -> None:
         """Name what the output lacks. Most of it stays in the source's own envelope, unless `in_any_envelope`."""
-        line = printable(f"{what}: {why}")
-        if line not in self.not_kept:
-            self.not_kept.append(line)
-            if in_any_envelope:
-                self.never_kept.append(line)
+        if self._add("not kept", self.not_kept, f"{what}: {why}") and in_any_envelope:
+            self.never_kept.append(self.not_kept[-1])
+
+    def _add(self, kind: str, lines: list[str], text: str) -> bool:
+        """Add a line, and tell whether it is new."""
+        line = printable(text)
+        is_new = (kind, line) not in self._lines
+        if is_new:
+            self._lines.add((kind, line))
+            lines.append(line)
+        return is_new
 
     def check(self, check: Callable[[], None], *, now: bool = False) -> None:
         if now:
@@ -87,7 +92,9 @@ class Findings:
 
     def run_checks(self) -> None:
         while self.checks:
-            self.checks.pop(0)()
+            checks, self.checks = self.checks, []
+            for check in checks:
+                check()
 
 
 class WeightsForm(enum.Enum):

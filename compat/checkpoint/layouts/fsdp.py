@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from compat.checkpoint.errors import DamagedError
@@ -48,7 +49,7 @@ class Unit:
     members: tuple[Member, ...]
     padding: int | None = None  # of the rank that wrote the metadata
 
-    @property
+    @cached_property
     def numel(self) -> int:
         return sum(member.numel for member in self.members)
 
@@ -77,7 +78,7 @@ class Layout:
     buffer_names: tuple[str, ...] = ()  # non-persistent ones too
     records_ties: bool = True  # the first generation does not
 
-    @property
+    @cached_property
     def units(self) -> list[Unit]:
         return [unit for wrapper in self.wrappers for unit in wrapper.units]
 

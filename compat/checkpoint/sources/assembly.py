@@ -117,11 +117,11 @@ def _leaves_shards_out(layout: Layout, weights: Weights, model: PlainModel) -> b
     """A script may have saved the metadata of only one of its wrapped modules."""
     described = {shard_signs.key_of_unit(unit.key, weights) for unit in layout.units}
     others = {key: tensor.shape for key, tensor in weights.tensors.items() if key not in described}
-    flat = [names.parent(key) for key in others if names.is_flat_key(key)]
+    flat = {names.parent(key) for key in others if names.is_flat_key(key)}
     for name in model.owners:
         shape = model.parameters[name].shape
         is_cut = len(others.get(name, ())) == 1 and others[name] != shape
-        if is_cut or (name not in others and any(names.is_within(name, path) for path in flat)):
+        if is_cut or (name not in others and names.innermost(name, flat) is not None):
             return True
     return False
 
@@ -146,7 +146,8 @@ def _without_criterion(
 
 
 def _require_weights_in_every_file(part: PartFiles, weights: Ranked[Weights]) -> None:
-    for file in (file for file in part.main.files if file not in weights.files):
+    holders = set(weights.files)
+    for file in (file for file in part.main.files if file not in holders):
         cause = f"has no weights at {dotted(part.weights_at or ())}, as {weights.files[0]} has"
         raise MismatchError(cause, file=file, advice=ONE_SAVE)
 

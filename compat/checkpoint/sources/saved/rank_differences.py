@@ -5,7 +5,7 @@ from typing import Any
 
 from compat.checkpoint.containers.objects import Foreign, as_dict, children
 from compat.checkpoint.sources.saved.envelope import Envelope
-from compat.checkpoint.sources.saved.plain_data import KeyPath
+from compat.checkpoint.sources.saved.plain_data import KeyPath, prefixes
 from compat.checkpoint.tensors.compare import known_to_differ, recorded_checksum, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
 
@@ -22,6 +22,9 @@ class _Comparison:
     def __init__(self, first: Envelope, other: Envelope) -> None:
         self._first, self._other = first, other
         self._seen: set[tuple[int, int]] = set()
+        self._to_structures = {
+            at for own in (*other.weights, *other.optimizers, *other.layouts) for at in prefixes(own)
+        }
 
     def paths(self, ours: Any, theirs: Any, path: KeyPath) -> Iterator[KeyPath]:
         if ours is theirs or theirs is _ABSENT:
@@ -30,9 +33,9 @@ class _Comparison:
             known = self._first.optimizers.get(path)
             surplus = self._other.optimizers[path].plain_surplus
             yield from self._of_items(known.plain_surplus if known else surplus, surplus, path)
-        elif (items := as_dict(theirs)) is not None and (len(path) < _DEEPEST_NAMED or self._holds_structures(path)):
+        elif (items := as_dict(theirs)) is not None and (len(path) < _DEEPEST_NAMED or path in self._to_structures):
             yield from self._of_items(as_dict(ours) or {}, items, path)
-        elif isinstance(theirs, list | tuple) and isinstance(ours, list | tuple) and self._holds_structures(path):
+        elif isinstance(theirs, list | tuple) and isinstance(ours, list | tuple) and path in self._to_structures:
             yield from self._of_items(dict(enumerate(ours)), dict(enumerate(theirs)), path)
         elif not self._are_equal(ours, theirs):
             yield path
@@ -44,10 +47,6 @@ class _Comparison:
         for key, value in theirs.items():
             if path not in self._other.layouts or key not in ("param_metadata", "buffer_names"):
                 yield from self.paths(ours.get(key, _ABSENT), value, (*path, key))
-
-    def _holds_structures(self, path: KeyPath) -> bool:
-        other = self._other
-        return any(own[: len(path)] == path for own in (*other.weights, *other.optimizers, *other.layouts))
 
     def _are_equal(self, ours: Any, theirs: Any) -> bool:
         if isinstance(ours, LazyTensor) and isinstance(theirs, LazyTensor):

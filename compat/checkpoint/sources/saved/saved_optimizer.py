@@ -148,7 +148,7 @@ def require_sound(saved: SavedOptimizer, findings: Findings) -> None:
         raise DamagedError(f"has optimizer state that is malformed in {saved.flaw}", advice=WEIGHTS_ONLY)
     for lost in saved.lost_state.not_kept:
         raise UnsupportedError(f"has optimizer state that is not plain data ({lost})", advice=WEIGHTS_ONLY)
-    findings.not_kept += [lost for lost in saved.lost_settings.not_kept if lost not in findings.not_kept]
+    findings.not_kept[:] = dict.fromkeys([*findings.not_kept, *saved.lost_settings.not_kept])
     for rank in saved.ranks:
         if sum(map(bool, entries(rank))) != sum(map(bool, rank["state"].values())):
             raise DamagedError("has optimizer state that belongs to none of its groups", advice=WEIGHTS_ONLY)
