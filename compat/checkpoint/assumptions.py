@@ -42,7 +42,10 @@ OPTIMIZER_FILE = _words(
     "optim|(^|[^a-z])opt",  # transformers, LLaMA2-Accessory and most scripts
     r"train(er|ing)[^/]*\.(pth?|th|ckpt)$",  # allennlp's training_state
 )
-SIDE_FILE = _words("(?:lr[-_]?)?scheduler", "(?:grad[-_]?)?scaler")  # transformers
+SIDE_FILE = _words(
+    "(?:lr[-_]?)?scheduler|(?:grad[-_]?)?scaler",  # transformers
+    "extra_state(?=_world_size_)",  # verl
+)
 
 # What the number after a label counts.
 PART_LABEL = _label("model_part|[mt]p_rank", "tp|mp|consolidated")  # metaseq; Megatron; scripts; Meta's Llama
@@ -100,6 +103,8 @@ WRAPPER_PREFIXES = (
     "_module",  # Lightning's wrapper
     "_orig_mod",  # torch.compile
 )
+TORCH_WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile; torch's checkpoint_wrapper
+TORCH_FLAT_KEYS = ("_flat_param", "flat_param")  # torch's first FSDP, and its early releases
 RESERVED_PREFIXES = ("_orig_mod",)  # torch.compile; no model has a child of this name
 PARAMETER_ENDINGS = ("weight", "bias")  # torch.nn
 BUFFER_NAMES = {

@@ -105,6 +105,12 @@ class WeightsForm(enum.Enum):
     GATHERED = "whole weights from FSDP"
     FLAT = "flat parameters, from FlattenParamsWrapper or FSDP on one rank"
     FSDP_SHARDS = "FSDP shards"
+    SHARDED_TENSORS = "sharded tensors of torch's FSDP"
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the files hold the weights as flat tensors or in shards."""
+        return self in (WeightsForm.FLAT, WeightsForm.FSDP_SHARDS, WeightsForm.SHARDED_TENSORS)
 
 
 class OptimizerForm(enum.Enum):

@@ -145,23 +145,6 @@ def test_shards_of_another_system(saved, system, tmp_path):
     assert system in refusal(tmp_path, tmp_path)
 
 
-def test_dtensors_and_sharded_tensors_of_real_ranks(tmp_path):
-    from torch.distributed._shard import sharded_tensor
-    from torch.distributed._shard.sharding_spec import ChunkShardingSpec
-    from torch.distributed.fsdp import fully_shard
-
-    from compat.testing import run_ranks
-
-    def save(rank):
-        torch.save(fully_shard(nn.Linear(4, 4)).state_dict(), tmp_path / f"two{rank}.pt")
-        weight = sharded_tensor.rand(ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 4, 4)
-        torch.save({"state": {"weight": weight}}, tmp_path / f"one{rank}.pt")
-
-    run_ranks(save, 2)
-    for name in ("one0.pt", "two0.pt"):
-        assert "torch's own FSDP" in refusal(tmp_path / name, tmp_path)
-
-
 @pytest.mark.parametrize("weight", [torch.eye(2).to_sparse(), torch.empty(2, device="meta")])
 def test_tensors_that_are_not_their_bytes(weight, tmp_path):
     torch.save({"weight": weight, "bias": torch.ones(2)}, tmp_path / "model.pt")

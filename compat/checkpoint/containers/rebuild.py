@@ -7,6 +7,7 @@ from typing import Any
 
 from compat.checkpoint import limits
 from compat.checkpoint.containers.objects import Foreign, Global, Size, StateDict
+from compat.checkpoint.containers.sharded_tensors import piece_of
 from compat.checkpoint.errors import DamagedError
 from compat.checkpoint.limits import past_limit
 from compat.checkpoint.tensors.boxes import Shape
@@ -78,6 +79,8 @@ def _parameter(data: Any, *rest: Any) -> LazyTensor | None:
 
 def _subclass(maker: Any, kind: Any, args: Any, state: Any) -> LazyTensor | None:
     """A tensor with attributes, or of a subclass. Its values are what counts, unless it stands for others."""
+    if maker == Global("torch._utils", "_rebuild_wrapper_subclass"):
+        return piece_of(str(kind), args, state)
     if not isinstance(maker, Global) or not maker.name.startswith("_rebuild_tensor"):
         return None
     return None if str(kind).startswith(_SHARDED_CLASSES) else _parameter(rebuild(Foreign(maker, tuple(args))))

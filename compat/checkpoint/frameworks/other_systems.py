@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from compat.checkpoint.containers.objects import Foreign
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.tensors.lazy import LazyTensor
+from compat.checkpoint.tensors.pieces import Piece
 
 
 class OtherSystemError(UnsupportedError):
@@ -32,7 +33,7 @@ _SYSTEMS = (
         "Use python -m torch_xla.distributed.fsdp.consolidate_sharded_ckpts.",
     ),
     _System(
-        "torch's own FSDP",
+        "torch's own FSDP that does not say where its values belong",
         ("_flat_param",),
         ("torch.distributed._shard", "torch.distributed.tensor.DTensor", "torch.distributed._tensor"),
         "Load it into the same model on the same number of ranks, and save it with torch.distributed.checkpoint.",
@@ -57,6 +58,7 @@ def refuse_other_systems(tree: Any) -> None:
             for items in dicts
             for key, value in items.items()
             if isinstance(key, str) and (depth == 0 or isinstance(value, dict | list | Foreign | LazyTensor))
+            if not isinstance(value, Piece)
         }
         level = [value for items in dicts for value in items.values()]
     for system in _SYSTEMS:

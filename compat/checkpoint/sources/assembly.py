@@ -35,7 +35,7 @@ def assemble(
     joined = _join_weights(checkpoint, part, saved)
     checkpoint.origin.weights_form, checkpoint.origin.ranks = joined.form, max(len(saved.ranks), 1)
     has_own_optimizer = part.optimizer is not None and part.optimizer.envelopes is part.main
-    if joined.units is not None and not same_step and not has_own_optimizer:
+    if joined.form.is_cut and not same_step and not has_own_optimizer:
         _compare_unused_optimizers(part)
     if part.optimizer is not None:
         _add_optimizer(checkpoint, part, part.optimizer, saved, joined, same_step)
@@ -57,6 +57,8 @@ def _rank_weights(
             same_save.require_same_layout(layouts)
             part = one_shard_group(part, weights, layouts.first, findings)
             weights, layouts = part_weights(part, model), part_layouts(part)
+    if weights.values:
+        weights = weights.map(scheme_of(weights.first, None, model).with_plain_names)
     named = weights.files.index(part.named) if part.named in weights.files else 0
     saved = RankWeights(weights, layouts, reading.keep_experts, named)
     if (framework := part.main.first.framework) is not None:

@@ -14,6 +14,7 @@ from compat.checkpoint.sources.saved.rank_differences import differing_paths
 from compat.checkpoint.sources.saved.shard_signs import is_local
 from compat.checkpoint.tensors.compare import same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
+from compat.checkpoint.tensors.pieces import is_cut
 
 _ONE_SHARD = "only one rank's shard of it"
 
@@ -102,6 +103,8 @@ class _Exclusions:
 
     def _is_loose_shard(self, path: KeyPath, tensor: LazyTensor) -> bool:
         """Such as an fp32 master copy: as long as a shard of the weights, and different on the next rank."""
+        if is_cut(tensor):
+            return True
         if len(tensor.shape) != 1 or tensor.numel not in self._shard_sizes or not tensor.dtype.is_floating_point:
             return False
         if len(self._envelopes) == 1:

@@ -142,7 +142,7 @@ class Companions:
         for series in all_series:
             match = assumptions.SIDE_FILE.match(series.names[0].path.name)
             if match and series.sample and not series.sample.optimizers:
-                sets = [found for found in self._sets(series) if found.is_named_like(self.chosen)]
+                sets = [found for found in self._sets(series) if found.is_named_like(self.chosen, role=match[0])]
                 side_files |= {match[0].lower(): self.catalog.open(found.paths[0]) for found in sets[:1]}
         return side_files
 

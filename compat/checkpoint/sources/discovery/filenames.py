@@ -145,8 +145,10 @@ class FileSet:
         ]
         return Identity(frozenset(word for word in words if not assumptions.ROLE_WORD.fullmatch(word)), tuple(numbers))
 
-    def is_named_like(self, other: "FileSet") -> bool:
-        return self.identity(other).matches(other.identity(self))
+    def is_named_like(self, other: "FileSet", role: str = "") -> bool:
+        """`role` is a part of this set's name that is known to say what its files hold."""
+        own, theirs = self.identity(other), other.identity(self)
+        return own._replace(words=own.words - (set(role.casefold().split("_")) - theirs.words)).matches(theirs)
 
     def __str__(self) -> str:
         more = len(self.names) - 1

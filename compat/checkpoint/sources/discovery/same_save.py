@@ -10,6 +10,7 @@ from compat.checkpoint.ranked import Ranked, first_difference
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights
 from compat.checkpoint.sources.saved.plain_data import dotted
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
+from compat.checkpoint.sources.weights.schemes import scheme_of
 
 
 def require_same_marks(file_sets: Sequence[Ranked[Envelope]]) -> bool:
@@ -54,8 +55,11 @@ def require_same_schedule(saved: Ranked[SavedOptimizer]) -> None:
 
 
 def require_same_tensors(ranks: Ranked[Weights]) -> None:
+    if not ranks.values:
+        return
+    alike = scheme_of(ranks.first, None, None).alike_on_all_ranks
     ranks.require_same(
-        lambda weights: {key: (tensor.shape, tensor.dtype.name) for key, tensor in weights.tensors.items()},
+        lambda weights: {key: (tensor.shape, tensor.dtype.name) for key, tensor in alike(weights).items()},
         lambda *pair: f"another world size or model ({first_difference(*(_shown(own) for own in pair))})",
     )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from compat.checkpoint import assumptions
-from compat.checkpoint.advice import ONE_SAVE, ask_for_model
+from compat.checkpoint.advice import ONE_SAVE, WEIGHTS_ONLY, ask_for_model
 from compat.checkpoint.contents import Checkpoint, OptimizerForm, OptimizerOrigin, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, MismatchError
 from compat.checkpoint.joining import Held, Placed
@@ -14,11 +14,19 @@ from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, Unit
 from compat.checkpoint.layouts.optimizer import parameter_ids, state_shape
 from compat.checkpoint.ranked import Ranked
-from compat.checkpoint.sources.optimizer import expert_optimizer, fsdp_optimizer, oss_optimizer, unit_ids
+from compat.checkpoint.sources.optimizer import (
+    expert_optimizer,
+    fsdp_optimizer,
+    oss_optimizer,
+    torch_fsdp_optimizer,
+    torch_fsdp_ranks,
+    unit_ids,
+)
 from compat.checkpoint.sources.optimizer.gathered_optimizer import name_gathered
 from compat.checkpoint.sources.optimizer.oss_share import is_one_ranks_share
+from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
-from compat.checkpoint.sources.weights import parameters, world_size, wrapping
+from compat.checkpoint.sources.weights import parameters, torch_fsdp_weights, world_size, wrapping
 from compat.checkpoint.sources.weights.matching import Undecided, only_pairing
 from compat.checkpoint.tensors.compare import known_to_differ, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
@@ -51,6 +59,28 @@ def read_optimizer(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -
         if (outcome := read_form(checkpoint, saved, around)) is not None:
             return outcome
     return _of_whole_parameters(checkpoint, saved, around)
+
+
+def _of_torch_fsdp(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -> Outcome | None:
+    """State in torch's sharded tensors, or beside weights that are in them."""
+    has_pieces = any(map(torch_fsdp_optimizer.pieces_of, saved.values))
+    if not has_pieces and not any(map(torch_fsdp_weights.has_pieces, around.ranks.values[:1])):
+        return None
+    saved = torch_fsdp_optimizer.as_one_optimizer(saved, checkpoint.findings)
+    if has_pieces:
+        saved = torch_fsdp_optimizer.with_pieces_joined(saved, checkpoint.findings)
+    is_keyed_by_name = any(isinstance(key, str) for key in parameter_ids(saved.first.plain))
+    if not has_pieces and not is_keyed_by_name:
+        state = torch_fsdp_ranks.join_ranks(checkpoint, saved, around.ranks)
+        return Outcome(state, OptimizerOrigin(OptimizerForm.FSDP_SHARDS))
+    if (named := _by_name(checkpoint, saved, around)) is not None and named.state is not None:
+        weights = around.ranks.first if around.ranks.values else Weights({})
+        return Outcome(torch_fsdp_optimizer.in_the_models_order(checkpoint, named.state, weights), named.origin)
+    if is_keyed_by_name:
+        cause = "has optimizer state under names or in shapes that the weights do not have"
+        raise MismatchError(cause, file=saved.files[0], advice=f"Check that it is this model's. {WEIGHTS_ONLY}")
+    state = oss_optimizer.by_position(checkpoint, saved.first.plain, saved.files[0], around.is_alone)
+    return Outcome(state, OptimizerOrigin(OptimizerForm.BY_POSITION))
 
 
 def _with_experts(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -> Outcome | None:
@@ -307,4 +337,4 @@ def _refuse_wrapper_order(checkpoint: Checkpoint, saved: Saved, wrappers: list[s
 
 
 # Each gives None for state of another form. The first that does not counts, so those with the surest signs come first.
-_FORMS = (_with_experts, _gathered, _old_oss, _by_name, _beside_shards, _beside_whole_weights)
+_FORMS = (_of_torch_fsdp, _with_experts, _gathered, _old_oss, _by_name, _beside_shards, _beside_whole_weights)

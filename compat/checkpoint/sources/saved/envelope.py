@@ -218,7 +218,7 @@ def _with_versions(weights: Weights, versions: dict | None, is_named_so: bool, p
 
 
 def _is_a_parameters_key(key: str) -> bool:
-    return names.is_flat_key(key) or names.leaf(key) in assumptions.PARAMETER_ENDINGS
+    return names.is_flat_key(key) or names.leaf(key) in (*assumptions.PARAMETER_ENDINGS, *assumptions.TORCH_FLAT_KEYS)
 
 
 def _may_lead_to_the_model(path: KeyPath) -> bool:

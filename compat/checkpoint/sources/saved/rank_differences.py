@@ -8,6 +8,7 @@ from compat.checkpoint.sources.saved.envelope import Envelope
 from compat.checkpoint.sources.saved.plain_data import KeyPath, prefixes
 from compat.checkpoint.tensors.compare import known_to_differ, recorded_checksum, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
+from compat.checkpoint.tensors.pieces import is_cut
 
 _DEEPEST_NAMED = 3
 _ABSENT = object()
@@ -49,6 +50,8 @@ class _Comparison:
                 yield from self.paths(ours.get(key, _ABSENT), value, (*path, key))
 
     def _are_equal(self, ours: Any, theirs: Any) -> bool:
+        if is_cut(ours) or is_cut(theirs):
+            return False
         if isinstance(ours, LazyTensor) and isinstance(theirs, LazyTensor):
             has_checksums = None not in (recorded_checksum(ours), recorded_checksum(theirs))
             return not known_to_differ(ours, theirs) and (has_checksums or same_value(ours, theirs))

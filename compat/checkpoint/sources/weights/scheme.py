@@ -10,6 +10,7 @@ from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved.envelope import Weights
+from compat.checkpoint.tensors.lazy import LazyTensor
 
 
 @dataclass(frozen=True)
@@ -42,4 +43,7 @@ class Scheme:
     recognise: Callable[[Weights, Layout | None, PlainModel | None], bool]  # by the first rank's state dict
     needs_other_ranks: Callable[[Weights, Collection[Layout], PlainModel | None], bool]  # as far as one file tells
     needs_every_rank: bool = True  # False if a rank's file may have no weights
+    # The tensors that have one shape and dtype in all files of a save.
+    alike_on_all_ranks: Callable[[Weights], Mapping[str, LazyTensor]] = lambda weights: weights.tensors
+    with_plain_names: Callable[[Weights], Weights] = lambda weights: weights  # if its wrappers add more to them
     join: Callable[[Checkpoint, RankWeights], Joined]

@@ -5,10 +5,11 @@ from collections.abc import Collection
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.sources.saved.envelope import Weights
-from compat.checkpoint.sources.weights import fsdp_weights, whole_weights
+from compat.checkpoint.sources.weights import fsdp_weights, torch_fsdp_weights, whole_weights
 from compat.checkpoint.sources.weights.scheme import Scheme
 
-_SCHEMES = (fsdp_weights.SCHEME, whole_weights.SCHEME)  # the first that recognises the weights counts
+# The first that recognises the weights counts.
+_SCHEMES = (torch_fsdp_weights.SCHEME, fsdp_weights.SCHEME, whole_weights.SCHEME)
 
 
 def scheme_of(weights: Weights, layout: Layout | None, model: PlainModel | None) -> Scheme:

@@ -1,0 +1,130 @@
+"""Each rank's own `optimizer.state_dict()` under torch's first FSDP, whose ids are flat parameters or original ones."""
+
+from dataclasses import replace
+from operator import itemgetter
+
+from compat.checkpoint import assumptions
+from compat.checkpoint.advice import ONE_SAVE, WEIGHTS_ONLY, ask_for_model
+from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedError, blaming
+from compat.checkpoint.joining import Held, Placed
+from compat.checkpoint.layouts import names
+from compat.checkpoint.layouts.fsdp import Member, Unit
+from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.sources.optimizer import fsdp_optimizer, unit_ids
+from compat.checkpoint.sources.optimizer.torch_fsdp_runs import Runs
+from compat.checkpoint.sources.saved.envelope import Weights
+from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer
+from compat.checkpoint.sources.saved.shard_signs import wrapper_paths
+from compat.checkpoint.sources.weights import torch_fsdp_local, wrapping
+from compat.checkpoint.sources.weights.matching import Undecided
+from compat.checkpoint.sources.weights.parameters import Candidate, once_each
+from compat.checkpoint.sources.weights.piece_joining import replicas_by_shard
+from compat.checkpoint.tensors.compare import same_value
+from compat.checkpoint.tensors.pieces import Piece
+
+Saved = Ranked[SavedOptimizer]
+
+
+def join_ranks(checkpoint: Checkpoint, saved: Saved, weights: Ranked[Weights]) -> OptimizerState:
+    """`weights` are the state dicts of the same ranks. Only they record which shard a rank holds."""
+    if saved.numbers != weights.numbers:
+        raise saved.incomplete(max(saved.numbers[-1], weights.numbers[-1]) + 1, f" {WEIGHTS_ONLY}")
+    if saved.files != weights.files and len(saved) > 1:
+        checkpoint.findings.assume("The optimizer's files record no rank, so each is taken for the rank in its name.")
+    saved, weights = _one_replica(checkpoint, saved, weights)
+    with blaming(saved.files[0]):
+        runs = Runs(checkpoint, saved, weights)
+        if (listed := runs.recorded_names()) is not None:
+            return runs.joined(listed)
+        if checkpoint.model is None:
+            cause = "has optimizer state by position, and the files do not say which parameters it belongs to"
+            raise AmbiguousError(cause, advice=ask_for_model(checkpoint))
+        listed, units = runs.names_from(checkpoint.model), _units_by_id(checkpoint, checkpoint.model, saved, weights)
+        if units is not None and listed in (None, [name for placed in units for name in placed.names]):
+            _assume_order(checkpoint.model, checkpoint, [placed.unit.numel for placed in units])
+            return fsdp_optimizer.join_optimizer(checkpoint, saved, units)
+        if listed is None:
+            cause = "has optimizer state that fits neither the flat parameters nor the original ones"
+            raise MismatchError(cause, advice=f"Check that the files are from one save. {ask_for_model(checkpoint)}")
+        if units is not None:
+            cause = "has optimizer state that fits both the flat parameters and the original ones"
+            raise AmbiguousError(cause, advice=f"Save it with FSDP.optim_state_dict. {WEIGHTS_ONLY}")
+        _assume_order(checkpoint.model, checkpoint, [checkpoint.weights[name].numel for name in listed])
+        return runs.joined(listed)
+
+
+def _assume_order(model: PlainModel, checkpoint: Checkpoint, sizes: list[int]) -> None:
+    if len(set(sizes)) < len(sizes):
+        order = "the model's order" if model.groups is None else "the order of the optimizer that was given"
+        checkpoint.findings.assume(
+            f"The optimizer state has positions and no names, so state of equal length is taken in {order}."
+        )
+
+
+def _one_replica(checkpoint: Checkpoint, saved: Saved, weights: Ranked[Weights]) -> tuple[Saved, Ranked[Weights]]:
+    """One rank for each shard, in their order. Under hybrid sharding the others must have the same state."""
+    tensors = weights.map(lambda own: own.tensors)
+    keys = {tensor.holder.cuts: key for key, tensor in tensors.first.items() if isinstance(tensor, Piece)}
+    if len(keys) > 1 or len(next(iter(keys))) > 1:
+        raise UnsupportedError(
+            "has each rank's own optimizer state, for a model that is sharded over more than one group of ranks",
+            file=saved.files[0],
+            advice=f"Save it with FSDP.optim_state_dict. {WEIGHTS_ONLY}",
+        )
+    pieces: Ranked = tensors.map(itemgetter(*keys.values()))
+    shards = replicas_by_shard(pieces)
+
+    def compare_replicas() -> None:
+        for first, other in ((shard[0], other) for shard in shards for other in shard[1:]):
+            if not same_value(saved.values[first].entries, saved.values[other].entries):
+                cause = f"has optimizer state that differs from that of its replica, {saved.files[first]}"
+                raise MismatchError(cause, file=saved.files[other], advice=f"{ONE_SAVE} {WEIGHTS_ONLY}")
+
+    checkpoint.findings.check(compare_replicas)
+    kept = [shard[0] for shard in shards]
+    return saved.at(kept), weights.at(kept)
+
+
+def _units_by_id(
+    checkpoint: Checkpoint, model: PlainModel, saved: Saved, weights: Ranked[Weights]
+) -> list[Placed] | None:
+    """The flat parameter of each id. None if the ids are not flat parameters."""
+    first, sizes = weights.first, saved.map(unit_ids.state_sizes)
+    is_local = bool(torch_fsdp_local.flat_keys(first))
+    if sizes.odd_one(list) or (is_local and torch_fsdp_local.named_runs(weights, model)):
+        return None
+    if not model.parameters.keys() <= checkpoint.weights.keys():
+        return None
+    if is_local:
+        wrappers = torch_fsdp_local.flat_wrappers(first, model, but=[])
+        units = [Placed(replace(own.units[0], key=key), Held.SHARDED, own.path) for key, own in wrappers.items()]
+    elif wrapper_paths(first):
+        units = _units_of_sharded(first, model)
+    else:  # a script copied the state dict without its `_metadata`, so only the sizes show the wrappers
+        try:
+            return unit_ids.units_of_whole_weights(checkpoint, saved, [])
+        except Undecided:
+            return None
+    whole = [name for name in model.parameters if name in first.tensors and not isinstance(first.tensors[name], Piece)]
+    units += [Placed(Unit(c.member.name, (c.member,)), Held.COPIED) for c in once_each(_found(first, model, whole))]
+    try:
+        return unit_ids.units_by_id(checkpoint, saved, unit_ids.in_parameters_order(checkpoint, units))
+    except MismatchError:
+        return None
+
+
+def _found(weights: Weights, model: PlainModel, keys: list[str]) -> list[Candidate]:
+    owners = model.ties
+    return [Candidate(Member(key, weights.tensors[key].shape), owners.get(key, key)) for key in keys]
+
+
+def _units_of_sharded(weights: Weights, model: PlainModel) -> list[Placed]:
+    """A sharded state dict lists the parameters in their flat order, but does not show which of them are tied."""
+    sharded = [key for key, tensor in weights.tensors.items() if isinstance(tensor, Piece)]
+    units = []
+    for path, own in wrapping.by_wrapper(_found(weights, model, sharded), wrapper_paths(weights)).items():
+        if members := tuple(candidate.member for candidate in once_each(own)):
+            units.append(Placed(Unit(names.join(path, assumptions.TORCH_FLAT_KEYS[0]), members), Held.SHARDED, path))
+    return units
