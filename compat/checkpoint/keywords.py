@@ -8,7 +8,10 @@ from contextlib import contextmanager
 from compat.checkpoint.errors import CheckpointError
 
 _SWITCHES = ("weights-only", "keep-experts", "keep-layout", "overwrite", "bare")
-_WITH_A_VALUE = ("model", "key", "optimizer-key", "tensor-parallel", "dtype", "format", "max-shard-size")
+_WITH_A_VALUE = (
+    *("model", "key", "optimizer-key", "tensor-parallel", "dtype", "include", "exclude", "rename"),
+    *("format", "max-shard-size", "config", "parts"),
+)
 # A word after a flag is its value only where it ends the phrase, as in "pass --key ema." and not in "pass --key to".
 _VALUE = r"(?:'[^']*'|\"'\"|[\w@%+=:./-])+?(?=[,;)]|\.?$|\. )"
 _OPTION = re.compile(
@@ -24,10 +27,20 @@ def with_keywords(text: str, model: str = "model") -> str:
         name = (match["switch"] or match["flag"]).replace("-", "_")
         if match["switch"]:
             return f"{name}=True"
-        value = repr(shlex.split(match["value"])[0]) if match["value"] else ""
+        value = _in_python(name, shlex.split(match["value"])[0]) if match["value"] else ""
         return f"{model if name == 'model' else name}={value}"
 
     return _OPTION.sub(keyword, text)
+
+
+def _in_python(name: str, value: str) -> str:
+    if name == "rename" or (name == "config" and "=" in value):
+        key, _, text = value.rpartition("=")
+        spelled = {"VALUE": "...", "null": "None", "false": "False"}.get(text, repr(text))
+        return f"{{{key!r}: {spelled}}}"
+    if name == "parts" and value.isdecimal():
+        return value
+    return repr([value] if name in ("include", "exclude") else value)
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """The reading options, which the command line and the Python functions share."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from compat.checkpoint.plain_model import PlainModel
@@ -20,6 +21,9 @@ class Reading:
     dtype: Any = None
     tensor_parallel: str | os.PathLike[str] | dict[str, Any] | None = None
     keep_experts: bool = False
+    include: Sequence[str] | None = None  # globs, on the names in the source
+    exclude: Sequence[str] | None = None
+    rename: Mapping[str, str] | None = None  # from a regular expression for the start of a name to its replacement
 
     def __post_init__(self) -> None:
         if not callable(self.model):
@@ -29,6 +33,21 @@ class Reading:
         self._require("tensor_parallel", (str, os.PathLike, dict), "a family's name, a plan or the path of one")
         if self.dtype is not None:
             cast_target(self.dtype)
+        for option in ("include", "exclude"):
+            self._require(option, (list, tuple), "a list of patterns, such as ['encoder.*']")
+            if not all(isinstance(pattern, str) for pattern in getattr(self, option) or ()):
+                raise TypeError(f"the patterns of {option} must be text")
+        self._require("rename", (Mapping,), "a dict such as {'backbone.': ''}")
+        for pattern, text in (self.rename or {}).items():
+            _require_substitution(pattern, text)
+
+    @property
+    def changes_names(self) -> bool:
+        return bool(self.include or self.exclude or self.rename)
+
+    def with_all_names(self) -> "Reading":
+        """The options without those that choose and rename."""
+        return replace(self, include=None, exclude=None, rename=None)
 
     def _require(self, option: str, kinds: tuple[type, ...], expected: str) -> None:
         value = getattr(self, option)
@@ -41,8 +60,21 @@ class Reading:
             flag, value = f"--{option.name.replace('_', '-')}", getattr(self, option.name)
             if option.name == "dtype" and value is not None:
                 value = value if isinstance(value, str) else cast_target(value).name
+            if option.name == "rename" and value is not None:
+                value = [f"{pattern}={text}" for pattern, text in value.items()]
             if value is True:
                 yield flag
-            elif isinstance(value, str | os.PathLike):
-                text = os.fspath(value)
-                yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+            is_repeated = option.name in ("include", "exclude", "rename")
+            for own in (value or ()) if is_repeated else [value]:
+                if isinstance(own, str | os.PathLike):
+                    text = os.fspath(own)
+                    yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+
+
+def _require_substitution(pattern: object, text: object) -> None:
+    if not isinstance(pattern, str) or not isinstance(text, str):
+        raise TypeError("the patterns and replacements of rename must be text")
+    try:
+        re.sub(pattern, text, "")
+    except (re.error, IndexError) as error:
+        raise ValueError(f"--rename cannot replace {pattern!r} with {text!r}: {error}") from None

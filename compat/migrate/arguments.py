@@ -14,10 +14,23 @@ from compat.checkpoint.stores import locate
 from compat.migrate import imports
 
 _SOURCE_HELP = "a folder, a plain .tar, a glob or files, by path or URL; one shard brings in its siblings"
+_CONFIG = "KEY=VALUE|FILE.json"
 
 
 def reading_of(arguments: argparse.Namespace) -> Reading:
-    return Reading(**{option.name: getattr(arguments, option.name) for option in fields(Reading)})
+    options = {option.name: getattr(arguments, option.name) for option in fields(Reading)}
+    return Reading(**{**options, "rename": _renames(arguments.rename or [])})
+
+
+def _renames(rules: list[str]) -> dict[str, str]:
+    renames: dict[str, str] = {}
+    for rule in rules:
+        pattern, equals, text = rule.rpartition("=")  # a pattern may have one too, as in (?=...)
+        if not equals:
+            raise ValueError(f"--rename takes PATTERN=TEXT, as in 'backbone.=', and not {rule!r}")
+        if renames.setdefault(pattern, text) != text:
+            raise ValueError(f"--rename has two replacements for {pattern!r}")
+    return renames
 
 
 def output_of(arguments: argparse.Namespace, dest: str | None = None) -> Output:
@@ -41,9 +54,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
             add(own)
 
     command("inspect", "explain a checkpoint, and say what to run next", _add_source, _add_all, _add_reading)
-    command(
-        "convert", "convert a checkpoint to pt, safetensors or dcp", _add_source, _add_all, _add_writing, _add_reading
-    )
+    command("convert", "convert a checkpoint, and verify the result", _add_source, _add_all, _add_writing, _add_reading)
     command("verify", "compare a source with an output, to the bit", _add_source, _add_dest, _add_reading)
     command("imports", "rewrite fairscale imports to compat", imports.add_arguments)
     if not argv or argv[0] not in commands.choices or argv[0] == "imports":
@@ -73,6 +84,7 @@ def _add_all(parser: argparse.ArgumentParser) -> None:
 
 def _add_dest(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dest", metavar="DEST", help="the output of convert")
+    parser.add_argument("--config", action="append", metavar=_CONFIG, help="as it was given to convert")
 
 
 def _add_writing(parser: argparse.ArgumentParser) -> None:
@@ -83,6 +95,9 @@ def _add_writing(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-shard-size", metavar="SIZE", help="write a folder of safetensors files of at most this size, such as 5GB"
     )
+    add("--bare", action="store_true", help="only the weights, as a stock save of the state dict has them")
+    add("--parts", type=int, metavar="N", help="cut into N tensor-parallel parts, with --format meta or --keep-layout")
+    add("--config", action="append", metavar=_CONFIG, help="the output's config, or entries that override the derived")
     add("--overwrite", action="store_true", help="replace DEST once the new one is complete")
 
 
@@ -95,3 +110,6 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     add("--dtype", help="cast floating-point weights to float64, float32, float16 or bfloat16")
     add("--tensor-parallel", metavar="llama|opt|PLAN.json", help="how to merge tensor-parallel parts")
     add("--keep-experts", action="store_true", help="keep every rank's experts, under names of their own")
+    add("--include", action="append", metavar="GLOB", help="keep only the tensors whose names in the source match")
+    add("--exclude", action="append", metavar="GLOB", help="leave out the tensors whose names in the source match")
+    add("--rename", action="append", metavar="PATTERN=TEXT", help="replace a regular expression at the start of names")

@@ -70,7 +70,7 @@ def _run(arguments: argparse.Namespace, team: Team) -> Any:
     if arguments.command == "inspect":
         return describe(arguments.source, reading)
     if arguments.command == "verify":
-        return compare(arguments.source, locate(arguments.dest), reading)
+        return compare(arguments.source, locate(arguments.dest), reading, config=arguments.config)
     return convert_on(team, arguments.source, reading, output_of(arguments), arguments.overwrite)
 
 

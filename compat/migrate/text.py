@@ -46,7 +46,7 @@ def _source_rows(summary: Summary) -> list[tuple[str, str]]:
         ("optimizer", _optimizer(summary.optimizer) if summary.optimizer else "none"),
         ("extra", listing(summary.extra, 12)),
     ]
-    is_weights_only = isinstance(summary, Report) and FORMATS[summary.format].holds_only_weights
+    is_weights_only = isinstance(summary, Report) and (summary.bare or FORMATS[summary.format].holds_only_weights)
     return [row for row in rows if row[1] and not (is_weights_only and row[0] in ("optimizer", "extra"))]
 
 

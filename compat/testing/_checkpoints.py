@@ -77,7 +77,7 @@ def _has_safetensors(*checkpoints: Checkpoint) -> bool:
 
 def _read_pair(a: list[Location], b: list[Location], reading: Reading) -> tuple[Checkpoint, Checkpoint]:
     """Options that pick or merge need not fit a converted side, where that is done already. They must fit the other."""
-    as_converted = replace(reading, key=None, optimizer_key=None, tensor_parallel=None)
+    as_converted = replace(reading.with_all_names(), key=None, optimizer_key=None, tensor_parallel=None)
     checkpoints, refusals = [], []
     for own, other in ((a, b), (b, a)):
         exclude = next((path for path in other if any(_is_inside(path, folder) for folder in own)), None)

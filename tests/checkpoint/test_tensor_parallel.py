@@ -87,7 +87,7 @@ def test_llama(version, count, tmp_path):
     for options in ({}, {"model": model}, {"tensor_parallel": "llama"}):
         output, report = converted(paths[1], tmp_path, **options)
         assert_matches(output, model)
-        assert "convert_llama_weights_to_hf.py" in report.notices[-1]
+        assert "format='transformers'" in report.notices[-1]
     convert(tmp_path, tmp_path / "merged/consolidated.00.pth", keep_layout=True)
     assert_same_bits(torch.load(tmp_path / "merged/consolidated.00.pth"), model.state_dict())
     assert verify(paths, tmp_path / "merged") and not inspect(tmp_path / "merged").needs_conversion

@@ -10,6 +10,7 @@ from compat.checkpoint.containers.objects import Foreign, descendants
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError, blaming, listing, owning_up
 from compat.checkpoint.integrity import source_storages
+from compat.checkpoint.models.config import Given
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.destination import may_be_a_source, require_apart
 from compat.checkpoint.outputs.formats import Output
@@ -31,6 +32,9 @@ def convert(
     format: str | None = None,
     keep_layout: bool = False,
     max_shard_size: int | str | None = None,
+    bare: bool = False,
+    parts: int | None = None,
+    config: Given | None = None,
     overwrite: bool = False,
     progress: bool = True,
     storage_options: StorageOptions = None,
@@ -39,12 +43,21 @@ def convert(
     """Convert a checkpoint, as `python -m compat.migrate convert` does.
 
     `source` is a folder, a glob, a file or a list of these. The reading options are `model`, `key`, `optimizer_key`,
-    `weights_only`, `dtype`, `tensor_parallel` and `keep_experts`. A refusal raises a `CheckpointError`, and leaves
-    `dest` as it was. Both may be URLs, whose fsspec driver gets `storage_options`.
+    `weights_only`, `dtype`, `tensor_parallel`, `keep_experts`, `include`, `exclude` and `rename`. `config` is a dict
+    or the path of a JSON file. A refusal raises a `CheckpointError`, and leaves `dest` as it was. `source` and `dest`
+    may be URLs, whose fsspec driver gets `storage_options`.
     """
     with keywords.in_refusals():
         sources, destination = source_paths(source, storage_options), locate(dest, storage_options)
-        output = Output.choose(destination, format, keep_layout=keep_layout, max_shard_size=max_shard_size)
+        output = Output.choose(
+            destination,
+            format,
+            keep_layout=keep_layout,
+            max_shard_size=max_shard_size,
+            bare=bare,
+            parts=parts,
+            config=config,
+        )
         return convert_on(Team(), sources, Reading(**reading_options), output, overwrite, progress).with_keywords()
 
 
@@ -69,7 +82,11 @@ def convert_on(
                 checkpoint.findings.notice(notice)
         write_plan(plan, stage, team, storages, progress)
     return Report(
-        **summarise(checkpoint), destination=str(destination), format=output.format.name, bytes_written=plan.size
+        **summarise(checkpoint),
+        destination=str(destination),
+        format=output.format.name,
+        bare=output.writing.bare,
+        bytes_written=plan.size,
     )
 
 
@@ -78,7 +95,7 @@ def _prepare(
 ) -> tuple[Checkpoint, OutputPlan]:
     """Do all that needs no tensor's bytes."""
     destination = output.destination
-    if output.format.holds_only_weights:
+    if output.holds_only_weights:
         reading = replace(reading, weights_only=True)
     with progress_bar("reading", None, progress, unit=" files") as advance:
         exclude = None if may_be_a_source(destination) else destination

@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from compat.checkpoint import keywords
+from compat.checkpoint import keywords, models
 from compat.checkpoint.commands.reports import Description, summarise
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.options import Reading
@@ -25,6 +25,7 @@ def describe(source: Source, reading: Reading, progress: bool = True) -> Descrip
     sources = source_paths(source)
     with progress_bar("reading", None, progress, unit=" files") as advance:
         checkpoint = read(sources, reading, advance=advance)
+    models.notice_next_step(checkpoint)
     weights = {name: {"shape": list(t.shape), "dtype": t.dtype.name} for name, t in checkpoint.weights.items()}
     return Description(
         **summarise(checkpoint),

@@ -46,6 +46,7 @@ class Summary:
 class Report(Summary):
     destination: str
     format: str
+    bare: bool = False
     bytes_written: int
     verified: bool = True
 

@@ -1,6 +1,8 @@
 """`verify`: compare a source with an output, tensor by tensor."""
 
+import contextlib
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +11,9 @@ from compat.checkpoint.commands.differences import comparable, differences
 from compat.checkpoint.commands.reports import Verdict, summarise
 from compat.checkpoint.containers.objects import tensors_in
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import AmbiguousError, blaming, printable
+from compat.checkpoint.errors import AmbiguousError, blaming, owning_up, printable
 from compat.checkpoint.integrity import check_storages, source_storages
+from compat.checkpoint.models.config import Given, entries_of
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.formats import format_of
 from compat.checkpoint.progress import progress_bar
@@ -23,40 +26,51 @@ def verify(
     source: Source,
     dest: str | os.PathLike[str],
     *,
+    config: Given | None = None,
     progress: bool = True,
     storage_options: StorageOptions = None,
     **reading_options: Any,
 ) -> Verdict:
-    """Compare `dest` with what converting `source` gives, to the bit. Pass the reading options of that conversion."""
+    """Compare `dest` with what converting `source` gives, to the bit. Pass that run's reading options and config."""
     with keywords.in_refusals():
         sources, destination = source_paths(source, storage_options), locate(dest, storage_options)
-        return compare(sources, destination, Reading(**reading_options), progress).with_keywords()
+        return compare(sources, destination, Reading(**reading_options), progress, config).with_keywords()
 
 
-def compare(source: Source, destination: Location, reading: Reading, progress: bool = True) -> Verdict:
-    sources = source_paths(source)
+def compare(
+    source: Source,
+    destination: Location,
+    reading: Reading,
+    progress: bool = True,
+    config: Given | Sequence[Given] | None = None,
+) -> Verdict:
+    sources, entries = source_paths(source), entries_of(config)
     output = _read_output(destination, reading)
-    format = format_of(output.origin)
-    wanted = replace(reading, weights_only=reading.weights_only or format.holds_only_weights)
+    format = format_of(destination, output.origin)
+    is_bare = format.is_bare(output.origin)
+    wanted = replace(reading, weights_only=reading.weights_only or format.holds_only_weights or is_bare)
     with progress_bar("reading", None, progress, unit=" files") as advance:
         checkpoint = read(sources, wanted, exclude=destination, advance=advance)
-    with blaming(checkpoint.origin.files[0]):
+    with blaming(checkpoint.origin.files[0]), owning_up():
         checkpoint.findings.run_checks()
-        expected, actual = _trees(format.as_stored(checkpoint, output), output, wanted)
+        if is_bare:
+            checkpoint.findings.notice("The output is bare, so only the weights are compared.")
+        content, found = format.expected(replace(checkpoint, extra={}) if is_bare else checkpoint, output, entries)
+        expected, actual = _trees(content, output, wanted)
     with progress_bar("comparing", sum(tensor.nbytes for tensor in tensors_in(expected)), progress) as advance:
-        found = [text for key in expected for text in differences(expected[key], actual[key], key, advance)]
+        found = [*found, *(text for key in expected for text in differences(expected[key], actual[key], key, advance))]
     storages = source_storages(checkpoint, unused_too=not reading.weights_only)
     check_storages(storages + source_storages(output, unused_too=True), progress)
     return Verdict(**summarise(checkpoint), destination=str(destination), differences=list(map(printable, found)))
 
 
 def _read_output(destination: Location, reading: Reading) -> Checkpoint:
-    """An output of --keep-layout has the source's envelope, and may need its keys."""
+    """An output of --keep-layout has the source's envelope, and may need its keys. Its parts may need the plan."""
     output = OpenSource(destination, alone=True)
-    try:
+    with contextlib.suppress(AmbiguousError):
         return output.read(Reading())
-    except AmbiguousError:
-        return output.read(replace(reading, dtype=None, tensor_parallel=None))
+    model = None if reading.changes_names else reading.model
+    return output.read(replace(reading.with_all_names(), model=model, dtype=None))
 
 
 def _trees(source: Checkpoint, output: Checkpoint, reading: Reading) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -47,13 +47,14 @@ class Writer(enum.IntEnum):
     TORCH = 0
     NATIVE = 0x21  # we did, as {"model": ..., "optimizer": ..., "extra": ...}
     OWN_ENVELOPE = 0x22  # we did, in the envelope of its source
+    BARE = 0x23  # we did, as the state dict alone
 
 
 def writer_of(head: bytes) -> Writer:
     """Who wrote the file that starts with these bytes."""
     date = int.from_bytes(head[12:14], "little")
     is_ours = head.startswith(ZIP_MAGIC) and head[30:].startswith(f"{OWN_FOLDER}/data.pkl".encode())
-    return Writer(date) if is_ours and date in (Writer.NATIVE, Writer.OWN_ENVELOPE) else Writer.TORCH
+    return Writer(date) if is_ours and date in list(Writer) else Writer.TORCH
 
 
 def is_old_container(head: bytes) -> bool:

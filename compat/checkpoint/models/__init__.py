@@ -1,10 +1,16 @@
 """Architectures. To add one, write a module with a `Family`, and list it here."""
 
-from compat.checkpoint.models import llama, opt
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.models import any_transformers, config_files, fairseq, llama, opt
+from compat.checkpoint.models.config import Entries
+from compat.checkpoint.models.export import Export
 from compat.checkpoint.models.family import Family
+from compat.checkpoint.models.llama.names import EMBEDDING
+from compat.checkpoint.models.llama.params import PARAMS
 from compat.checkpoint.models.split_rules import Shapes
 
-FAMILIES = {family.name: family for family in (llama.FAMILY, opt.FAMILY)}
+# The first that recognises a model counts.
+FAMILIES = {family.name: family for family in (llama.FAMILY, fairseq.FAMILY, opt.FAMILY)}
 
 
 def recognise(shapes: Shapes) -> Family | None:
@@ -15,3 +21,23 @@ def part_count(shapes: Shapes) -> int:
     """How many tensor-parallel parts there are, where a known model's shapes show it. Otherwise 1."""
     family = recognise(shapes)
     return (family.part_count(shapes) if family else None) or 1
+
+
+def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
+    family = recognise(checkpoint.shapes)
+    export = None if family is None else family.to_transformers(checkpoint, given)
+    return export or any_transformers.to_transformers(checkpoint, given)
+
+
+def notice_next_step(checkpoint: Checkpoint) -> None:
+    """For an output that keeps the source's names: say whose they are, and how to get the other tool's."""
+    origin, family = checkpoint.origin, recognise(checkpoint.shapes)
+    if not origin.files:
+        return
+    if family is not None and (origin.parts > 1 or config_files.beside(origin.files[0], PARAMS)):
+        checkpoint.findings.notice(family.next_step)
+    elif EMBEDDING in checkpoint.weights and config_files.beside(origin.files[0], any_transformers.CONFIG):
+        checkpoint.findings.notice(
+            "These are the names of transformers, and the output keeps them. For a Llama in Meta's parts, pass "
+            "--format meta. For a folder with its config, pass --format transformers."
+        )

@@ -1,33 +1,46 @@
 """The files that describe a model, beside its weights."""
 
+import json
 from typing import Any
 
-from compat.checkpoint import assumptions
-from compat.checkpoint.containers.safetensors_file import read_json
-from compat.checkpoint.errors import DamagedError, blaming
+from compat.checkpoint import assumptions, limits
+from compat.checkpoint.errors import DamagedError, UnsupportedError
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.storage import SourceFile
 
 
-def beside(weights: Location, name: str) -> Location | None:
+def beside(origin_file: Location, name: str) -> Location | None:
     """The file of this name that goes with a file of weights, if there is one."""
-    folder = weights.parent
-    folders = (
-        [folder, folder.absolute().parent] if assumptions.PART_FOLDER.fullmatch(folder.absolute().name) else [folder]
-    )
-    return next((own / name for own in folders if (own / name).exists()), None)
+    folder = origin_file.parent
+    if assumptions.PART_FOLDER.fullmatch(folder.absolute().name) and not (folder / name).exists():
+        folder = folder.absolute().parent
+    return folder / name if (folder / name).exists() else None
+
+
+def read_bytes(path: Location) -> bytes:
+    """A small file that goes into the output as it is."""
+    file = SourceFile(path)
+    if file.size > limits.PICKLE_BYTES:
+        raise UnsupportedError(
+            f"is past the limit of {limits.PICKLE_BYTES >> 20} MiB", file=path, advice="Move it away."
+        )
+    data = file.read(0, file.size)
+    if data.startswith(b"version https://git-lfs"):
+        raise DamagedError("is a Git LFS pointer, not the file itself", file=path, advice="Run `git lfs pull`.")
+    return data
+
+
+def as_json(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=2, sort_keys=True).encode() + b"\n"
 
 
 def read_object(path: Location) -> dict[str, Any]:
     """The JSON object in a file."""
-    with blaming(path):
-        file = SourceFile(path)
-        try:
-            content = read_json(file, 0, file.size)
-        except (RecursionError, ValueError) as error:
-            raise DamagedError(
-                f"is not valid JSON ({str(error)[:100]})", advice="Correct it, or get it again."
-            ) from None
+    try:
+        content = json.loads(read_bytes(path))
         if not isinstance(content, dict):
-            raise DamagedError("is not valid JSON for settings: it is no object", advice="Correct it, or get it again.")
-        return content
+            raise ValueError("it is no object")
+    except (RecursionError, ValueError) as error:
+        cause = f"is not valid JSON for settings ({str(error)[:100]})"
+        raise DamagedError(cause, file=path, advice="Correct it, or get it again.") from None
+    return content

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.layouts.splits import Rule
+from compat.checkpoint.models.config import Entries
+from compat.checkpoint.models.export import Export
 from compat.checkpoint.models.split_rules import Shapes, SplitRules
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked
@@ -34,6 +37,12 @@ class Family:
     review: Callable[[Checkpoint], None] = lambda checkpoint: None  # refuses weights that are not what they seem
     # The model of a flat part, from the saved settings. None if those are not this family's.
     model_of_flat: Callable[[FlatPart], PlainModel | None] = lambda part: None
+    # Why a model that the user gave cannot be the one of these saved settings. None if nothing shows that.
+    contradiction: Callable[[dict[Any, Any], PlainModel], str | None] = lambda settings, model: None
+    # The model under transformers' names, with the user's entries in its config. None if it has those names already.
+    to_transformers: Callable[[Checkpoint, Entries], Export | None]
+    head_counts: Callable[[Checkpoint], list[int]]  # of its attention, as far as the files state them
+    rules_for_whole: Callable[[Checkpoint], dict[str, Rule]] = lambda checkpoint: {}  # those that shapes cannot tell
     derived: tuple[str, ...] = ()  # the last components of tensors that the model computes, and that old files hold
 
 

@@ -31,18 +31,23 @@ class PartRules:
             return cls(None, models.FAMILIES[given.lower()])
         return cls(None if given is None else _read_plan(given), models.recognise(shapes))
 
-    def for_each(self, shapes: Shapes, ties: dict[str, str], count: int) -> dict[str, Rule]:
-        """A rule for every name of a model in `count` parts. Tied names share theirs."""
+    def for_each(self, shapes: Shapes, ties: dict[str, str], situation: str) -> dict[str, Rule]:
+        """A rule for every name. Tied names share theirs. `situation` begins the refusal if a rule is lacking."""
         rules = {name: self.rule_for(name, shapes) for name in shapes}
         for alias, owner in ties.items():
             rules[owner] = rules[owner] or rules[alias]
         if lacking := [name for name, rule in rules.items() if rule is None and name not in ties]:
-            raise self._no_rule(lacking, shapes, count)
+            raise self._no_rule(lacking, shapes, situation)
         return {name: _fitted(rules[ties.get(name, name)] or REPLICATED, name, shapes[name]) for name in shapes}
+
+    def own_rules_for(self, shapes: Shapes) -> dict[str, Rule]:
+        """The user's rules, for the names that they cover."""
+        rules = {name: self.own.rule_for(name, shapes) for name in shapes} if self.own else {}
+        return {name: rule for name, rule in rules.items() if rule is not None}
 
     def own_rules_suffice(self, shapes: Shapes) -> bool:
         """Whether the user's rules cover every name, so that nothing is taken for granted about the model."""
-        return self.own is not None and all(self.own.rule_for(name, shapes) for name in shapes)
+        return len(self.own_rules_for(shapes)) == len(shapes)
 
     def rule_for(self, name: str, shapes: Shapes) -> Rule | None:
         rule = self.own.rule_for(name, shapes) if self.own else None
@@ -50,7 +55,7 @@ class PartRules:
             return self.family.split_rules.rule_for(name, shapes)
         return rule
 
-    def _no_rule(self, lacking: list[str], shapes: Shapes, count: int) -> CheckpointError:
+    def _no_rule(self, lacking: list[str], shapes: Shapes, situation: str) -> CheckpointError:
         entries = (
             {pattern: json.dumps(_as_json(rule)) for pattern, rule in self.own.by_pattern.items()} if self.own else {}
         )
@@ -61,7 +66,7 @@ class PartRules:
         known = self.own or self.family
         why = "nothing says which dim was split" if known is None else f"{known.name} has no rule"
         return AmbiguousError(
-            f"is one of {count} tensor-parallel parts, and {why} for {listing(lacking)}. A plan to start from:",
+            f"{situation}, and {why} for {listing(lacking)}. A plan to start from:",
             details=["{", *lines[:-1], lines[-1].rstrip(","), "}"],
             advice='Replace each "? ..." with the dim that was split or with "replicated", save that as PLAN.json, and '
             "pass --tensor-parallel PLAN.json.",

@@ -13,10 +13,10 @@ from typing import Any
 from compat.checkpoint.containers.dcp_folder import DATA_SUFFIX, METADATA_NAME, nested
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.outputs.archive import Archive
-from compat.checkpoint.outputs.dcp_items import dcp_tree, stored_items
+from compat.checkpoint.outputs.dcp_items import Items, dcp_tree, stored_items
 from compat.checkpoint.outputs.dcp_metadata import Place, Places, planned_metadata
 from compat.checkpoint.outputs.dcp_optimizer import completed_for_dcp
-from compat.checkpoint.outputs.format import Format, Writing
+from compat.checkpoint.outputs.format import Expected, Format, Writing
 from compat.checkpoint.outputs.plan import Frames, OutputPlan, PlannedFile
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.boxes import Shape, tiles
@@ -68,8 +68,14 @@ class DataFile:
             yield from archive.frames(list(itertools.islice(remaining, len(archive.extents))))
 
 
+def _bare_items(checkpoint: Checkpoint) -> Items:
+    """The items of a plain state dict, which has no key above its names."""
+    items = stored_items({"model": dict(checkpoint.state_dict())})
+    return {name.removeprefix("model."): (path[1:], value) for name, (path, value) in items.items()}
+
+
 def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
-    items, data = stored_items(dcp_tree(checkpoint)), DataFile(0)
+    items, data = _bare_items(checkpoint) if writing.bare else stored_items(dcp_tree(checkpoint)), DataFile(0)
     chunked: dict[LazyTensor, Mosaic] = {}
     for name, (path, value) in items.items():
         if isinstance(value, LazyTensor):
@@ -100,9 +106,11 @@ def _files_in(folder: Location) -> set[str]:
 
 FORMAT = Format(
     name="dcp",
+    options=("bare",),
     plan=_plan,
     has_a_file_for_each_rank=True,
-    recognise=lambda origin: origin.container.is_chunked,
+    recognise=lambda destination, origin: origin.container.is_chunked,
+    is_bare=lambda origin: not origin.weights_at and origin.optimizer is None,
     files_in=_files_in,
-    as_stored=_as_stored,
+    expected=lambda source, output, given: Expected(_as_stored(source, output)),
 )

@@ -2,16 +2,21 @@
 
 import difflib
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
+from compat.checkpoint import limits, models
 from compat.checkpoint.contents import Checkpoint, Origin
-from compat.checkpoint.errors import UnsupportedError
-from compat.checkpoint.outputs import dcp, pt, safetensors
+from compat.checkpoint.errors import UnsupportedError, listing
+from compat.checkpoint.models.config import entries_of
+from compat.checkpoint.outputs import dcp, meta, pt, safetensors, transformers
 from compat.checkpoint.outputs.format import Format, Writing
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.stores import Location
 from compat.checkpoint.units import parse_size
 
-FORMATS = {format.name: format for format in (pt.FORMAT, safetensors.FORMAT, dcp.FORMAT)}
+FORMATS = {
+    format.name: format for format in (pt.FORMAT, safetensors.FORMAT, dcp.FORMAT, transformers.FORMAT, meta.FORMAT)
+}
 _DEFAULT = dcp.FORMAT
 _OTHER_TOOLS_SUFFIXES = (".gguf", ".onnx")
 
@@ -32,33 +37,64 @@ class Output:
         *,
         keep_layout: bool = False,
         max_shard_size: int | str | None = None,
+        bare: bool = False,
+        parts: int | None = None,
+        config: Any = None,
     ) -> "Output":
         """Raises ValueError for options that contradict each other."""
         size = None if max_shard_size is None else parse_size(max_shard_size)
-        writing = Writing(keep_layout=keep_layout, max_shard_size=size)
+        if parts is not None and (type(parts) is not int or not 0 < parts <= limits.RANKS):
+            raise ValueError(f"--parts must be a number from 1 to {limits.RANKS:,}")
+        writing = Writing(
+            keep_layout=keep_layout, max_shard_size=size, bare=bare, parts=parts, config=entries_of(config)
+        )
         given = [option.name for option in fields(writing) if getattr(writing, option.name)]
         chosen = _named(format) if format else _implied(destination, given)
         for option in given:
             if option not in chosen.options:
                 takers = " and ".join(own.name for own in FORMATS.values() if option in own.options)
                 raise ValueError(f"--{option.replace('_', '-')} is for {takers}, and the format is {chosen.name}")
+        if keep_layout and bare:
+            raise ValueError("--bare leaves out the envelope that --keep-layout keeps")
+        if parts is not None and not keep_layout and "keep_layout" in chosen.options:
+            raise ValueError("--parts needs --keep-layout or --format meta.")
         return cls(destination, chosen, writing)
+
+    @property
+    def holds_only_weights(self) -> bool:
+        return self.format.holds_only_weights or self.writing.bare
 
     def plan(self, checkpoint: Checkpoint) -> OutputPlan:
         self.format.review_name(self.destination.name, checkpoint, self.writing)
+        if self.format.keeps_names:
+            models.notice_next_step(checkpoint)
+        elif not checkpoint.origin.files:
+            advice = "Save as pt, safetensors or dcp, and convert that."
+            raise UnsupportedError(f"cannot be saved as {self.format.name} from a running model", advice=advice)
+        if self.holds_only_weights:
+            checkpoint = self._only_weights(checkpoint)
         plan = self.format.plan(checkpoint, self.writing)
-        return replace(plan, carried=lambda: self._other_names(plan)) if self.format.carries_other_files else plan
+        return replace(plan, carried=lambda: self._other_names(plan))
+
+    def _only_weights(self, checkpoint: Checkpoint) -> Checkpoint:
+        state = {} if self.format.holds_only_weights else checkpoint.module_state
+        holder = self.format.name if self.format.holds_only_weights else "a bare output"
+        why = f"{holder} holds only weights; pt and dcp keep this"
+        for left_out in ([name for name in checkpoint.module_state if name not in state], checkpoint.extra):
+            if left_out:
+                checkpoint.findings.drop(listing(left_out, None), why)
+        return replace(checkpoint, module_state=state, extra={}, optimizer=None)
 
     def _other_names(self, plan: OutputPlan) -> list[str]:
-        if not self.destination.is_folder():
+        if self.format.replaces is None or not self.destination.is_folder():
             return []
-        replaced = self.format.files_in(self.destination) | {file.name for file in plan.files}
+        replaced = {*self.format.replaces(self.destination), *plan.outdates, *(file.name for file in plan.files)}
         return [name for name in self.destination.names() if name not in replaced]
 
 
-def format_of(origin: Origin) -> Format:
-    """The format of an output that was read."""
-    return next((format for format in FORMATS.values() if format.recognise(origin)), pt.FORMAT)
+def format_of(destination: Location, origin: Origin) -> Format:
+    """The format of an output that was read. The later formats are the more particular ones."""
+    return next((format for format in reversed(FORMATS.values()) if format.recognise(destination, origin)), pt.FORMAT)
 
 
 def _named(name: str) -> Format:

@@ -20,7 +20,10 @@ def require_loadable(plan: OutputPlan, containers: list[Container]) -> None:
         return  # optimizer state alone is read only with the model that it belongs to
     source = OpenSource([container.file.path for container in containers], alone=True)
     has_named_state = content.optimizer is not None and content.optimizer.names is not None
-    reading = Reading(model=_model_of(content), key=plan.key, weights_only=plan.key is not None or not has_named_state)
+    weights_only = plan.key is not None or not has_named_state
+    reading = Reading(
+        model=model_of(content), key=plan.key, weights_only=weights_only, tensor_parallel=plan.tensor_parallel
+    )
     try:
         for container in containers:
             source.files.add(container)
@@ -37,7 +40,7 @@ def unloadable(problem: str) -> CheckpointError:
     return UnsupportedError(f"would not load again: {problem}", advice=advice)
 
 
-def _model_of(content: Checkpoint) -> PlainModel:
+def model_of(content: Checkpoint) -> PlainModel:
     """The model that this content would be loaded into."""
     buffers = {name: shape for name, shape in content.shapes.items() if name in content.buffers}
     parameters = {

@@ -1,6 +1,6 @@
 """What a format hands to the writer. Every offset is known before the first byte is read."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,6 +38,8 @@ class OutputPlan:
     is_folder: bool
     content: Checkpoint | None = None  # what the reader of sources must make of the files
     key: str | None = None  # where the weights are, if they are in a foreign envelope
+    tensor_parallel: dict[str, Any] | None = None  # the plan by which the files are parts of the content
+    outdates: Collection[str] = ()  # names in the destination that must not stay beside these files
     carried: Callable[[], list[str]] = list  # the names in the destination that stay; asked just before the commit
 
     @property

@@ -6,28 +6,37 @@ from dataclasses import replace
 from compat.checkpoint.containers import kinds
 from compat.checkpoint.containers.safetensors_file import INDEX_SUFFIX, METADATA_KEY, indexed_files
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import CheckpointError, UnsupportedError, listing
-from compat.checkpoint.outputs.format import Format, Writing
+from compat.checkpoint.errors import CheckpointError, UnsupportedError
+from compat.checkpoint.models.config import Entries
+from compat.checkpoint.outputs.format import Expected, Format, Writing
 from compat.checkpoint.outputs.plan import Extent, OutputPlan, PlannedFile
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.lazy import LazyTensor, Span
 from compat.checkpoint.tensors.storage import SourceFile
+from compat.checkpoint.transforms import ties
 
 _NAME = "model.safetensors"
 _INDEX = _NAME + INDEX_SUFFIX
 
 
 def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
+    if writing.bare:
+        checkpoint = ties.with_ties_of_the_model(checkpoint)
+        if checkpoint.model is None:
+            ties.notice_equal_matrices(checkpoint)
+        checkpoint = ties.only_once(checkpoint, checkpoint.ties)
+    return plan_weights(checkpoint, writing.max_shard_size)
+
+
+def plan_weights(checkpoint: Checkpoint, max_shard_size: int | None) -> OutputPlan:
+    """One file, or with a size several files and their index."""
     _require_storable(checkpoint.weights)
-    for left_out in (checkpoint.module_state, checkpoint.extra):
-        if left_out:
-            checkpoint.findings.drop(listing(left_out, None), "safetensors holds only weights; pt and dcp keep this")
     # The format cannot share bytes, so each tied name gets its own.
     tensors: dict[str, LazyTensor] = {name: Span(tensor, tensor.shape) for name, tensor in checkpoint.weights.items()}
-    if writing.max_shard_size is None:
+    if max_shard_size is None:
         plan = OutputPlan([_plan_file(_NAME, tensors)], {_NAME: tensors}, is_folder=False)
     else:
-        plan = _plan_folder(tensors, writing.max_shard_size)
+        plan = _plan_folder(tensors, max_shard_size)
     return replace(plan, content=Checkpoint(checkpoint.weights, buffers=checkpoint.buffers))
 
 
@@ -82,13 +91,20 @@ def _files_in(folder: Location) -> set[str]:
         return set()
 
 
+def _expected(source: Checkpoint, output: Checkpoint, given: Entries) -> Expected:
+    """A bare output has no second name of any tie."""
+    source = ties.with_ties_of_the_model(replace(source, module_state={}, extra={}))
+    is_bare = source.ties.keys().isdisjoint(output.weights)
+    return Expected(ties.only_once(source, source.ties) if is_bare else source)
+
+
 FORMAT = Format(
     name="safetensors",
     suffixes=(".safetensors",),
-    options=("max_shard_size",),
+    options=("max_shard_size", "bare"),
     plan=_plan,
     holds_only_weights=True,
-    recognise=lambda origin: origin.container == kinds.SAFETENSORS,
+    recognise=lambda destination, origin: origin.container == kinds.SAFETENSORS,
     files_in=_files_in,
-    as_stored=lambda source, output: replace(source, module_state={}, extra={}),
+    expected=_expected,
 )

@@ -7,7 +7,6 @@ from compat.checkpoint import models
 from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedError
 from compat.checkpoint.layouts import names
 from compat.checkpoint.models.family import FlatPart
-from compat.checkpoint.models.opt_flat import states_fused_attention
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery.part_files import PartFiles, part_layouts, part_weights
@@ -28,9 +27,9 @@ def model_from_settings(parts: Ranked[PartFiles], given: PlainModel | None) -> P
     flat = FlatPart(parts.first.settings, lengths, weights.first.modules or (), len(weights), parts)
     if given is None:
         return _stated(flat)
-    if states_fused_attention(flat.settings) and any(name.endswith("q_proj.weight") for name in given.parameters):
-        cause = "says in its cfg that K, V and Q are fused, and the model that was given has them apart"
-        raise MismatchError(cause, advice=_BUILD_IT_SO)
+    for family in models.FAMILIES.values():
+        if (cause := family.contradiction(flat.settings, given)) is not None:
+            raise MismatchError(cause, advice=_BUILD_IT_SO)
     stated = None
     with contextlib.suppress(AmbiguousError, MismatchError, UnsupportedError):  # then the given model decides
         stated = _stated(flat)

@@ -31,8 +31,6 @@ def tree_in_own_envelope(part: PartFiles, checkpoint: Checkpoint) -> Any:
         findings.notice(
             f"Objects are written back as they came, so loading needs weights_only=False: {listing(kinds, None)}."
         )
-    if checkpoint.origin.parts > 1 and part.weights_at:
-        findings.notice("The configuration in the file is unchanged: load it with a model-parallel size of 1.")
     return tree
 
 

@@ -34,12 +34,13 @@ def read_parts(parts: Ranked[PartFiles], model: PlainModel | None, reading: Read
         if len(parts) > 1 or parts.is_numbered:
             checkpoint = _merged(assembled, reading, has_model=model is not None)
             report_differences(checkpoint, parts.map(lambda part: part.main.first))
-            if family is not None:
-                findings.notice(family.next_step)
         else:
             checkpoint = assembled.first
             if model is None and not is_ours and (count := models.part_count(checkpoint.shapes)) > 1:
                 raise parts.incomplete(count, " If this is a whole model with such shapes, say so with --model.")
+    if len(parts) == 1 and reading.tensor_parallel is not None:  # it may say how to cut the output
+        known = PartRules.find(reading.tensor_parallel, checkpoint.shapes)
+        checkpoint.origin.splits = known.own_rules_for(checkpoint.shapes)
     checkpoint.model = model
     return checkpoint
 
@@ -50,8 +51,9 @@ def _merged(parts: Ranked[Checkpoint], reading: Reading, has_model: bool) -> Che
     parts.require_same(
         lambda part: dict.fromkeys(part.weights), lambda *pair: f"another model ({first_difference(*pair)})"
     )
-    rules = known.for_each(first.shapes, first.ties, len(parts)) if len(parts) > 1 else {}
+    rules = known.for_each(first.shapes, first.ties, _one_of(len(parts))) if len(parts) > 1 else {}
     _require_all_parts(parts, known, is_confirmed=has_model or reading.tensor_parallel is not None)
+    first.origin.splits = rules
     return merge_parts(parts, rules) if len(parts) > 1 else first
 
 
@@ -125,7 +127,7 @@ def _share_of(model: PlainModel, known: PartRules, count: int, held: Shapes) -> 
     shapes = model.shapes
     seen = {name: shape for name, shape in held.items() if name in shapes and len(shape) == len(shapes[name]) > 1}
     parameters = {}
-    for name, rule in known.for_each({**shapes, **seen}, model.ties, count).items():
+    for name, rule in known.for_each({**shapes, **seen}, model.ties, _one_of(count)).items():
         shape = list(shapes[name])
         if isinstance(rule, Split):
             if shape[rule.dim] % (count * rule.blocks):
@@ -134,3 +136,7 @@ def _share_of(model: PlainModel, known: PartRules, count: int, held: Shapes) -> 
             shape[rule.dim] //= count
         parameters[name] = model.parameters[name]._replace(shape=tuple(shape))
     return replace(model, parameters=parameters)
+
+
+def _one_of(count: int) -> str:
+    return f"is one of {count} tensor-parallel parts"

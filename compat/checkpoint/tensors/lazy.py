@@ -277,6 +277,32 @@ class Mosaic(LazyTensor):
                 tile.fill_box(boxes.relative(corner, origin), out[boxes.index(boxes.relative(corner, offsets), sizes)])
 
 
+class Gathered(LazyTensor):
+    """Rows of another tensor, in any order. Rows that lie close together there are read at once."""
+
+    __slots__ = ("_base", "_rows")
+
+    def __init__(self, base: LazyTensor, rows: np.ndarray) -> None:
+        super().__init__(base.dtype, (len(rows), *base.shape[1:]))
+        self._base, self._rows = base, rows
+
+    def storages(self) -> Iterator[Storage]:
+        return self._base.storages()
+
+    def fill_box(self, offsets: Shape, out: np.ndarray) -> None:
+        if not out.size:
+            return
+        rows = self._rows[offsets[0] : offsets[0] + len(out)]
+        first, count = int(rows.min()), int(rows.max() - rows.min()) + 1
+        if count > 1 and count * out[0].nbytes > 2 * BLOCK_BYTES:
+            half = len(out) // 2
+            self.fill_box(offsets, out[:half])
+            return self.fill_box((offsets[0] + half, *offsets[1:]), out[half:])
+        nearby = np.empty((count, *out.shape[1:]), out.dtype)
+        self._base.fill_box((first, *offsets[1:]), nearby)
+        np.take(nearby, rows - first, axis=0, out=out, mode="clip")  # the default mode would copy once more
+
+
 class Computed(LazyTensor):
     """An elementwise torch function of another tensor."""
 
@@ -307,6 +333,12 @@ def concatenate(parts: Sequence[LazyTensor], dim: int, blocks: int = 1) -> LazyT
         offset += shape[dim]
     shape[dim] = offset
     return Mosaic(parts[0].dtype, shape, tiles)
+
+
+def narrow(tensor: LazyTensor, dim: int, indices: range) -> LazyTensor:
+    """A consecutive range of one dimension."""
+    corner = tuple(indices.start if own == dim else 0 for own in range(len(tensor.shape)))
+    return Window(tensor, corner, (len(indices) if own == dim else size for own, size in enumerate(tensor.shape)))
 
 
 def scaled(tensor: LazyTensor, factor: float) -> LazyTensor:

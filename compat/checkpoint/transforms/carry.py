@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
-from compat.checkpoint.advice import WEIGHTS_ONLY
+from compat.checkpoint.advice import WEIGHTS_ONLY, ask_for_model
 from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
-from compat.checkpoint.errors import MismatchError, UnsupportedError
+from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedError
 from compat.checkpoint.layouts.optimizer import Entry
+from compat.checkpoint.plain_model import ModelParameter, PlainModel
 from compat.checkpoint.tensors.lazy import LazyTensor, Span
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +40,51 @@ def carried(checkpoint: Checkpoint, change: Change) -> Checkpoint:
         weights.update(zip(new_names[name], made[heir], strict=True))
         if name != heir:
             ties.update(zip(new_names[name], new_names[heir], strict=True))
+    origin = checkpoint.origin
+    origin = replace(
+        origin, splits=_by_new_name(origin.splits, change), module_state=_by_new_name(origin.module_state, change)
+    )
     return replace(
         checkpoint,
         weights=weights,
         ties=ties,
         buffers={new for name in checkpoint.buffers for new in new_names.get(name, ())},
-        module_state={new: state for name, state in checkpoint.module_state.items() for new in new_names[name]},
+        module_state=_by_new_name(checkpoint.module_state, change),
         optimizer=_carried_optimizer(checkpoint, change, heirs),
+        module_versions=_carried_versions(checkpoint.module_versions, new_names),
+        model=checkpoint.model and carried_model(checkpoint.model, change),
+        origin=origin,
+    )
+
+
+def _by_new_name(values: dict[str, T], change: Change) -> dict[str, T]:
+    return {new: value for name, value in values.items() for new in change.names(name)}
+
+
+def _carried_versions(versions: dict[str, Any], new_names: dict[str, list[str]]) -> dict[str, Any]:
+    """A module's version follows its tensors, and so does that of each module above it that keeps its shape."""
+    if all(own == [name] for name, own in new_names.items()):
+        return versions
+    moved = {}
+    for name, own in new_names.items():
+        for new in own:
+            old_parts, new_parts = name.split("."), new.split(".")
+            while old_parts and new_parts and old_parts.pop() == new_parts.pop():
+                if (module := ".".join(old_parts)) in versions:
+                    moved[".".join(new_parts)] = versions[module]
+    return moved
+
+
+def carried_model(model: PlainModel, change: Change) -> PlainModel:
+    """What the model says about the parameters, such as which are frozen or tied, under the new names."""
+    parameters: dict[str, ModelParameter] = {}
+    for name, parameter in model.parameters.items():
+        owners = change.names(parameter.owner) or change.names(name)
+        parameters |= {new: parameter._replace(owner=own) for new, own in zip(change.names(name), owners, strict=False)}
+    groups = model.groups and [[new for name in group for new in change.names(name)] for group in model.groups]
+    order = [new for name in model.order for new in change.names(name)]
+    return replace(
+        model, parameters=parameters, buffers=_by_new_name(model.buffers, change), order=order, groups=groups
     )
 
 
@@ -58,8 +99,13 @@ def _require_distinct(new_names: dict[str, list[str]]) -> None:
 
 def _carried_optimizer(checkpoint: Checkpoint, change: Change, heirs: dict[str, str]) -> OptimizerState | None:
     optimizer = checkpoint.optimizer
-    if optimizer is None or optimizer.names is None:
-        return optimizer  # a change that drops or cuts tensors has to refuse state without names
+    if optimizer is None:
+        return None
+    if optimizer.names is None:
+        if not all(_only_renames(change, name, weight) for name, weight in checkpoint.weights.items()):
+            cause = "has optimizer state without names, so that state cannot follow its parameters"
+            raise AmbiguousError(cause, advice=ask_for_model(checkpoint))
+        return optimizer
     groups: list[Group] = []
     state: dict[str, Entry] = {}
     members = optimizer.by_group(list(zip(optimizer.names, optimizer.entries, strict=True)))
@@ -72,11 +118,15 @@ def _carried_optimizer(checkpoint: Checkpoint, change: Change, heirs: dict[str, 
     return replace(optimizer, groups=groups, entries=list(state.values()), names=list(state))
 
 
+def _only_renames(change: Change, name: str, weight: LazyTensor) -> bool:
+    return len(change.names(name)) == 1 and (not change.moves_elements or change.values(name, weight) == [weight])
+
+
 def _carried_entry(name: str, entry: Entry, weight: LazyTensor | None, change: Change) -> dict[str, Entry]:
     new_names = change.names(name)
     if weight is None or not new_names or not change.moves_elements:
         return dict.fromkeys(new_names, entry)
-    is_unchanged = change.values(name, weight) == [weight]
+    is_unchanged = _only_renames(change, name, weight)
     entries: list[Entry] = [{} for _ in new_names]
     for key, value in entry.items():
         values: list[Any] = [value] * len(new_names)

@@ -17,6 +17,8 @@ from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.sources.discovery.search import Source
 from compat.checkpoint.sources.reader import OpenSource
 from compat.checkpoint.stores import Location
+from compat.checkpoint.transforms import naming
+from compat.checkpoint.transforms.carry import Change, carried_model
 
 
 def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: LiveOptimizer | None) -> Checkpoint:
@@ -26,22 +28,37 @@ def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: Live
     groups = None if optimizer is None else [[tensor.name for tensor in group] for group in optimizer.groups]
     local = model.plain(groups, [] if optimizer is None else optimizer.settings)
     plain = local if reading.keep_experts else model.on_one_gpu(local)
+    rules = _rules_of(model)
+    if reading.rename and (back := _undoing_renames(files, reading)) is not None:
+        local, plain = carried_model(local, back), carried_model(plain, back)
+        rules = {old: rule for name, rule in rules.items() for old in back.names(name)}
     helped, ungrouped = replace(reading, model=plain), replace(reading, model=replace(plain, groups=None))
     try:
         checkpoint = files.read(helped, keep_steps=True)
     except (AmbiguousError, MismatchError):
         # The live model may differ from the saved one, so these rely on less of it.
         others = [] if groups is None else [ungrouped]
-        if plain is not local:  # flat shards without metadata hold one rank's experts
+        if plain != local:  # flat shards without metadata hold one rank's experts
             others.append(replace(reading, model=local))
         if reading.tensor_parallel is None and any(tensor.split for tensor in model.tensors):
-            others.append(replace(helped, tensor_parallel=_rules_of(model)))
+            others.append(replace(helped, tensor_parallel={glob.escape(name): rule for name, rule in rules.items()}))
         if (fitting := _first_that_fits(files, [*others, reading])) is None:
             raise
         return fitting
     if checkpoint.optimizer is not None and checkpoint.optimizer.names is None:
         return _first_that_fits(files, [ungrouped]) or checkpoint
     return _in_the_saved_order(checkpoint, files, reading, plain) if _has_flat_state(checkpoint) else checkpoint
+
+
+def _undoing_renames(files: OpenSource, reading: Reading) -> Change | None:
+    """From the live model's names to those in the files. None where the files have no names without a model."""
+    saved = _first_that_fits(files, [replace(reading.with_all_names(), weights_only=True)])
+    if saved is None:
+        return None
+    names = {*saved.weights, *saved.module_state}
+    chosen = naming.choose(saved, reading.include or (), reading.exclude or ())
+    old = {naming.new_name(name, reading.rename or {}): name for name in (*chosen.weights, *chosen.module_state)}
+    return Change(names=lambda name: [old[name]] if name in old else [] if name in names else [name])
 
 
 def _in_the_saved_order(as_live: Checkpoint, files: OpenSource, reading: Reading, plain: PlainModel) -> Checkpoint:
@@ -99,6 +116,5 @@ def _places(checkpoint: Checkpoint) -> dict[str, list[tuple[Location, int]]]:
 def _rules_of(model: LiveModel) -> dict[str, Any]:
     """The model's own layers tell how parts that it saved were split."""
     return {
-        glob.escape(name): tensor.split.split._asdict() if tensor.split else "replicated"
-        for name, tensor in model.named.items()
+        name: tensor.split.split._asdict() if tensor.split else "replicated" for name, tensor in model.named.items()
     }

@@ -50,7 +50,13 @@ def _architecture(settings: dict[Any, Any]) -> Any:
     return settings.get("_name") or settings.get("arch")
 
 
-def states_fused_attention(settings: dict[Any, Any]) -> bool:
+def contradiction(settings: dict[Any, Any], model: PlainModel) -> str | None:
+    if _states_fused_attention(settings) and any(name.endswith("q_proj.weight") for name in model.parameters):
+        return "says in its cfg that K, V and Q are fused, and the model that was given has them apart"
+    return None
+
+
+def _states_fused_attention(settings: dict[Any, Any]) -> bool:
     return _architecture(settings) == "transformer_lm_megatron"
 
 
@@ -72,7 +78,7 @@ def _is_fused(part: FlatPart) -> bool:
     recorded = set(map(names.leaf, part.modules))
     if recorded & {"qkv_proj", "q_proj"}:
         return "qkv_proj" in recorded
-    if states_fused_attention(part.settings) or len(part.parts) > 1:
+    if _states_fused_attention(part.settings) or len(part.parts) > 1:
         return True
     if "arch" in part.settings and _architecture(part.settings) == "transformer_lm_gpt":
         # The settings of the unfused model are a dataclass, which has no `arch`. From 2023 this name is fused too.

@@ -4,14 +4,12 @@ import re
 from typing import Any
 
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import CheckpointError, UnsupportedError, listing
+from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts.splits import REPLICATED, Rule, Split
-from compat.checkpoint.models import config_files
 from compat.checkpoint.models.family import Family, parts_of_square, shape_of
+from compat.checkpoint.models.llama import params, translation
 from compat.checkpoint.models.split_rules import Shapes, SplitRules
-from compat.checkpoint.stores import Location
 
-PARAMS = "params.json"
 _LAYER_MATRIX = re.compile(r"(attention\.w[qkvo]|feed_forward\.w[123])\.weight$")
 
 
@@ -53,31 +51,6 @@ def _part_count(shapes: Shapes) -> int | None:
     return parts_of_square(shape_of(shapes, "attention.wo.weight") or (norm and bias and (*norm, *bias)))
 
 
-def _stated_part_count(shapes: Shapes, file: Location) -> int | None:
-    """The number of parts on which the sizes in params.json agree."""
-    path, wo = config_files.beside(file, PARAMS), shape_of(shapes, "attention.wo.weight")
-    try:
-        params = {} if path is None else config_files.read_object(path)
-        if wo is None or params.get("dim") != wo[0]:
-            return None
-        wholes = {
-            "attention.wq.weight": params["n_heads"] * params["head_dim"] if "head_dim" in params else 0,
-            "output.weight": params.get("vocab_size", 0),
-            "feed_forward.w1.weight": feed_forward_size(params) if "multiple_of" in params else 0,
-        }
-        counts = {whole / own[0] for name, whole in wholes.items() if whole > 0 and (own := shape_of(shapes, name))}
-    except (ArithmeticError, CheckpointError, LookupError, TypeError, ValueError):
-        return None  # such a file is no evidence
-    return int(min(counts)) if len(counts) == 1 and min(counts).is_integer() else None
-
-
-def feed_forward_size(params: dict[str, Any]) -> int:
-    """The rows of `w1`, as Meta's code computes them."""
-    size = int((params.get("ffn_dim_multiplier") or 1) * int(8 * params["dim"] / 3))
-    multiple = params.get("multiple_of", 256)
-    return -(-size // multiple) * multiple
-
-
 def _refuse_codes(checkpoint: Checkpoint) -> None:
     """Meta's quantised downloads keep a scale for each row and part, in files of their own."""
     weights = checkpoint.weights
@@ -94,11 +67,12 @@ FAMILY = Family(
     name="llama",
     recognise=_recognise,
     part_count=_part_count,
-    stated_part_count=_stated_part_count,
+    stated_part_count=params.stated_part_count,
+    to_transformers=translation.to_transformers,
+    head_counts=translation.head_counts,
+    rules_for_whole=translation.rules_for_whole,
     review=_refuse_codes,
     derived=("rope.freqs",),
     split_rules=SplitRules("llama", _RULES),
-    next_step="The output keeps Meta's names, so it is not a transformers model. To get one, convert with "
-    "--keep-layout to consolidated.00.pth, copy params.json and the tokenizer beside it, and run transformers' "
-    "convert_llama_weights_to_hf.py with --num_shards 1.",
+    next_step="The output keeps Meta's names. For a transformers model, pass --format transformers.",
 )

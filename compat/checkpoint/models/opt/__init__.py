@@ -3,8 +3,9 @@
 from typing import Any
 
 from compat.checkpoint.layouts.splits import REPLICATED, Rule, Split
+from compat.checkpoint.models import fairseq_settings
 from compat.checkpoint.models.family import Family, parts_of_square, shape_of
-from compat.checkpoint.models.opt_flat import model_of_flat
+from compat.checkpoint.models.opt import flat, translation
 from compat.checkpoint.models.split_rules import Shapes, SplitRules
 
 
@@ -38,9 +39,11 @@ _RULES: dict[str, Any] = {
 FAMILY = Family(
     name="opt",
     recognise=_recognise,
-    model_of_flat=model_of_flat,
+    model_of_flat=flat.model_of_flat,
+    contradiction=flat.contradiction,
+    to_transformers=translation.to_transformers,
+    head_counts=fairseq_settings.head_counts,
     part_count=lambda shapes: parts_of_square(shape_of(shapes, "self_attn.out_proj.weight")),
     split_rules=SplitRules("opt", _RULES),
-    next_step="The output keeps metaseq's names, so it is not a transformers model. To get one, convert with "
-    "--keep-layout and run transformers' convert_opt_original_pytorch_checkpoint_to_pytorch.py on the result.",
+    next_step="The output keeps metaseq's names. For a transformers model, pass --format transformers.",
 )

@@ -1,0 +1,116 @@
+"""The config of an output: what the source's files say, what has to be assumed, and the user's entries over both."""
+
+import ast
+import copy
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from compat.checkpoint.contents import Findings
+from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, UnsupportedError
+from compat.checkpoint.models import config_files
+from compat.checkpoint.stores import locate
+
+Entries = dict[str, Any]  # a key with dots leads into a nested dict
+Given = Mapping[str, Any] | str | os.PathLike[str]
+
+_ENTRY = re.compile(r"([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
+
+
+def entries_of(given: Given | Iterable[Given] | None) -> Entries:
+    """The entries of `--config`: dicts, KEY=VALUE and JSON files, of which the later ones win."""
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
+        return json.loads(json.dumps(dict(given)))  # it raises TypeError for what no config can hold
+    if not isinstance(given, str | os.PathLike):
+        return {key: value for own in given for key, value in entries_of(own).items()}
+    match = _ENTRY.fullmatch(given) if isinstance(given, str) else None
+    if match is not None and not os.path.isfile(given):
+        return {match[1]: _value(match[2])}
+    path = locate(given)
+    return config_files.read_object(path / "config.json" if path.is_folder() else path)
+
+
+def _value(text: str) -> Any:
+    """JSON, or else Python's spelling of it, or else text."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        try:
+            return json.loads(json.dumps(ast.literal_eval(text)))
+        except (SyntaxError, TypeError, ValueError):
+            return text
+
+
+class Config:
+    """A config in the making. `entries` always has the user's entries in place of the derived ones."""
+
+    def __init__(self, given: Entries, findings: Findings) -> None:
+        self.given, self._findings = with_plain_rope(given), findings
+        self._derived: Entries = {}
+
+    @property
+    def entries(self) -> Entries:
+        entries = copy.deepcopy(self._derived)
+        for key, value in self.given.items():
+            holder = entries
+            *outer, inner = key.split(".")
+            for name in outer:
+                holder[name] = dict(holder[name]) if isinstance(holder.get(name), dict) else {}
+                holder = holder[name]
+            holder[inner] = value
+        if entries.get("model_type") != self._derived.get("model_type", entries.get("model_type")):
+            entries = {key: own for key, own in entries.items() if key != "architectures" or key in self.given}
+        return entries
+
+    def __getitem__(self, key: str) -> Any:
+        return self.given.get(key, self._derived.get(key))
+
+    def is_given(self, key: str) -> bool:
+        return key in self.given or key.partition(".")[0] in self.given
+
+    def derive(self, **entries: Any) -> None:
+        self._derived |= entries
+
+    def require(self, key: str, value: Any, saved_as: str) -> None:
+        """An entry that changes the logits, and that only the files or the user can tell."""
+        if value is None and not self.is_given(key):
+            raise MissingError(f"does not say its {saved_as}", advice=f"Pass it with --config {key}=VALUE.")
+        self._derived[key] = value
+
+    def assume(self, key: str, value: Any, why: str) -> None:
+        """An entry that the files cannot tell, with its published value."""
+        if "." not in key:
+            self._derived[key] = value
+        if not self.is_given(key):
+            self._findings.assume(f"{key} is {json.dumps(value)}, {why}. To change it, pass --config {key}=VALUE.")
+
+    def size(self, key: str, most: int = 2**40) -> int:
+        value = self[key]
+        if type(value) is not int or not 0 < value <= most:
+            cause = f"cannot have {json.dumps(value)[:40]} as its {key}"
+            raise MismatchError(cause, advice=f"Correct the settings, or pass --config {key}=VALUE.")
+        return value
+
+
+def with_plain_rope(config: Entries) -> Entries:
+    """transformers 5 writes `rope_parameters`, which 4.57 ignores in silence. Both read the two older keys."""
+    rope = config.get("rope_parameters")
+    if not isinstance(rope, dict) or "rope_theta" not in rope:
+        return config
+    outer = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    scaling = {key: value for key, value in rope.items() if key not in outer}
+    is_scaled = scaling.get("rope_type", scaling.get("type", "default")) != "default"
+    others = {key: value for key, value in config.items() if key != "rope_parameters"}
+    return {**others, **outer, "rope_scaling": scaling if is_scaled else None}
+
+
+def unsupported(setting: str, value: Any, target: str) -> CheckpointError:
+    """The refusal of a setting that changes the logits, and that the target has no counterpart for."""
+    return UnsupportedError(
+        f"has {setting}={str(value)[:80]}, which {target} cannot express",
+        advice="Convert to safetensors or with --keep-layout, and run the model with its own code.",
+    )

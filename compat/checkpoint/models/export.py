@@ -1,0 +1,94 @@
+"""A model for another tool: its weights under that tool's names, its config, and its tokenizer."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import MismatchError, listing
+from compat.checkpoint.models.config import Config, Entries
+from compat.checkpoint.transforms import ties
+
+Shapes = dict[str, tuple[int, ...]]
+
+HEAD = "lm_head.weight"
+OUR_TOKENIZER = {"converted_by": "compat"}  # in tokenizer_config.json; it tells ours from one that the user added
+
+
+@dataclass
+class Export:
+    checkpoint: Checkpoint
+    config: Entries
+    tokenizer: dict[str, bytes] = field(default_factory=dict)  # its files, by name
+
+
+def exported(checkpoint: Checkpoint, config: Config, tokenizer: dict[str, bytes]) -> Export:
+    """The finished export for transformers, whose config names the dtype that most weights have."""
+    elements: Counter[str] = Counter()
+    for tensor in checkpoint.weights.values():
+        if tensor.dtype.is_floating_point:
+            elements[tensor.dtype.name] += tensor.numel
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), max(elements, key=elements.__getitem__)) if elements else {}
+    return Export(checkpoint, config.entries | dtypes, tokenizer)
+
+
+def linear(name: str, rows: int, columns: int, has_bias: bool = True) -> Shapes:
+    return {f"{name}.weight": (rows, columns), **({f"{name}.bias": (rows,)} if has_bias else {})}
+
+
+def layer_norm(name: str, width: int) -> Shapes:
+    return {f"{name}.weight": (width,), f"{name}.bias": (width,)}
+
+
+def within(prefix: str, shapes: Shapes) -> Shapes:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def rows_of(checkpoint: Checkpoint, name: str, dim: int = 0) -> int | None:
+    """One size of a matrix, or None if there is no such matrix."""
+    shape = checkpoint.weights[name].shape if name in checkpoint.weights else ()
+    return shape[dim] if len(shape) == 2 else None
+
+
+def require_tensors(checkpoint: Checkpoint, names: Sequence[str], model: str) -> None:
+    """Refuse a checkpoint that lacks the tensors from which sizes are read."""
+    if lacking := [name for name in names if rows_of(checkpoint, name) is None]:
+        raise _misfit(model, [f"it lacks {listing(lacking, None)}"])
+
+
+def require_shapes(
+    checkpoint: Checkpoint, expected: Shapes, model: str, name_for: Callable[[str], str] = lambda name: name
+) -> None:
+    """Refuse a tensor that the architecture does not explain, or lacks. `name_for` gives a name in `expected`."""
+    held = {name_for(name): name for name in checkpoint.weights}
+    problems = []
+    if unexplained := [name for new, name in held.items() if new not in expected] + list(checkpoint.module_state):
+        problems.append(f"the architecture does not explain {listing(unexplained, 8)}")
+    if lacking := [name for name in expected if name not in held]:
+        problems.append(f"it lacks {listing(lacking, 8)}")
+    for new, name in held.items():
+        shape = checkpoint.weights[name].shape
+        if expected.get(new, shape) != shape:
+            problems.append(f"{name} is {list(shape)}, and its settings give {list(expected[new])}")
+    if problems:
+        raise _misfit(model, problems)
+
+
+def _misfit(model: str, problems: list[str]) -> MismatchError:
+    return MismatchError(
+        f"is not {model} as its settings describe it:",
+        details=problems,
+        most_shown=6,
+        advice="Check that the settings are this model's. Leave out what the model does not need with --exclude, and "
+        "take off a prefix with --rename.",
+    )
+
+
+def tie_head(checkpoint: Checkpoint, config: Config, embedding: str, head: str = HEAD) -> Checkpoint:
+    """Store the output projection only if it differs from the embedding, and let the config say which it is."""
+    is_equal = head not in checkpoint.weights or ties.are_equal(checkpoint, (embedding, head))
+    config.derive(tie_word_embeddings=is_equal)
+    if config["tie_word_embeddings"] and not is_equal:
+        cause = f"has other values in {head} than in {embedding}, and its config ties them"
+        raise MismatchError(cause, advice="Pass --config tie_word_embeddings=false.")
+    return ties.only_once(checkpoint, [head]) if config["tie_word_embeddings"] else checkpoint

@@ -1,0 +1,57 @@
+"""What NLLB's mixture of experts adds to M2M-100, in fairseq and in transformers."""
+
+import re
+
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.layouts.experts import gate_rows
+from compat.checkpoint.models.config import Config
+from compat.checkpoint.models.export import Shapes, within
+from compat.checkpoint.models.fairseq_settings import Settings, feed_forward
+from compat.checkpoint.transforms import naming
+
+_RENAMES = {
+    r"moe_layer\.experts\.([0-9]+)\.": r"ffn.experts.expert_\1.",
+    r"moe_layer\.gate\.wg\.": "ffn.router.classifier.",
+    r"(fc[12])\.": r"ffn.\1.",
+    r"encoder_attn": "cross_attention",
+    r"final_layer_norm\.": "ff_layer_norm.",
+}
+_LAYER = re.compile(r"(encoder|decoder)\.layers\.([0-9]{1,9})\.")
+
+
+def derive(config: Config, checkpoint: Checkpoint, settings: Settings) -> None:
+    """Fill in the routing. Where the settings are silent, the values are fairseq's defaults."""
+    gates = gate_rows(checkpoint.shapes)
+    sparse = [(match[1], int(match[2])) for match in map(_LAYER.match, gates) if match]
+    for side in ("encoder", "decoder"):
+        config.derive(**{f"{side}_sparse_step": min((number + 1 for own, number in sparse if own == side), default=0)})
+    config.derive(
+        num_experts=max(gates.values()),
+        router_bias=False,
+        router_dtype="float32",
+        router_ignore_padding_tokens=not settings.get("use_moe_pad_mask"),
+        second_expert_policy=settings.get("moe_second_expert_policy", "sampling"),
+        normalize_router_prob_before_dropping=bool(settings.get("moe_normalize_gate_prob_before_dropping")),
+        batch_prioritized_routing=bool(settings.get("moe_batch_prioritized_routing")),
+        moe_eval_capacity_token_fraction=float(settings.get("moe_eval_capacity_token_fraction", 0.25)),
+    )
+    config.require("moe_token_dropout", settings.get("moe_eom", 0.0) if settings else None, "moe_eom")
+    checkpoint.findings.notice("transformers 5.27 routes this model's tokens to the wrong experts. Run it on 4.57.")
+
+
+def is_sparse(config: Config, side: str, number: int) -> bool:
+    return bool(config[f"{side}_sparse_step"]) and (number + 1) % config.size(f"{side}_sparse_step") == 0
+
+
+def shapes_of(config: Config, width: int, hidden: int) -> Shapes:
+    """The tensors that take the place of a layer's fc1 and fc2, under fairseq's names."""
+    count = config.size("num_experts", 100_000)
+    shapes: Shapes = {"gate.wg.weight": (count, width)}
+    for number in range(count):
+        shapes |= within(f"experts.{number}", feed_forward(width, hidden))
+    return within("moe_layer", shapes)
+
+
+def new_name(name: str) -> str:
+    layer = _LAYER.match(name)
+    return name if layer is None else layer[0] + naming.new_name(name[layer.end() :], _RENAMES)

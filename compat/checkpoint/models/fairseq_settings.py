@@ -1,0 +1,98 @@
+"""What fairseq's and metaseq's settings say about a transformer, for the families that come from those."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.models.config import Config, unsupported
+from compat.checkpoint.models.export import Shapes, layer_norm, linear
+from compat.checkpoint.transforms import naming
+
+Settings = dict[Any, Any]
+
+_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_accurate": "gelu_new", "gelu_fast": "gelu_new", "tanh": "tanh"}
+_ACTIVATIONS |= {"relu_squared": "relu2", "swish": "silu", "linear": "linear"}
+# Each changes the logits, and no model of transformers has it.
+_WITHOUT_COUNTERPART = (
+    *("alibi", "scale_attn", "scale_heads", "scale_fc", "scale_resids", "use_stable_embedding", "base_layers"),
+    *("adaptive_input", "adaptive_softmax_cutoff", "character_embeddings", "decoder_learned_sinusoidal"),
+    *("no_token_positional_embeddings", "cross_self_attention", "no_cross_attention", "quant_noise_scalar"),
+    *("moe_cmr", "moe_fom", "moe_top1_expert"),
+)
+_BOOKKEEPING = re.compile(r".*\.(version|_float_tensor)")
+_UNUSED_COPIES = re.compile(r"encoder\.layers\.[0-9]+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)")  # of fairseq 0.12.2
+
+
+def settings_of(checkpoint: Checkpoint) -> Settings:
+    """The model's settings over the task's, under flat names. An earlier output of ours has them in `extra`."""
+    cfg = _dict_at(checkpoint.extra, "cfg")
+    model = checkpoint.origin.settings or _dict_at(cfg, "model") or _dict_at(checkpoint.extra, "args")
+    nested = {
+        f"{side}_{key}": own
+        for side in ("encoder", "decoder", "quant_noise")
+        for key, own in _dict_at(model, side).items()
+    }
+    stated = {key: value for key, value in {**model, **nested}.items() if value is not None}
+    return {**_dict_at(cfg, "task"), **stated} if model else {}
+
+
+def _dict_at(holder: Settings, key: str) -> Settings:
+    return holder[key] if isinstance(holder.get(key), dict) else {}
+
+
+def head_counts(checkpoint: Checkpoint) -> list[int]:
+    settings = settings_of(checkpoint)
+    sides = {name.partition(".")[0] for name in checkpoint.weights}
+    return [count for side in sides if type(count := settings.get(f"{side}_attention_heads")) is int]
+
+
+def has_fairseqs_names(checkpoint: Checkpoint) -> bool:
+    """Some models of transformers have nearly the same names, and neither settings nor one of these."""
+    signs = ("decoder.version", "decoder.output_projection.weight", "decoder.layers.0.self_attn.qkv_proj.weight")
+    return bool(settings_of(checkpoint)) or any(name in checkpoint.weights for name in signs)
+
+
+def refuse_settings(settings: Settings, others: Iterable[str] = ()) -> None:
+    for key in (*_WITHOUT_COUNTERPART, *others):
+        if settings.get(key):
+            raise unsupported(key, settings[key], "transformers")
+
+
+def without_bookkeeping(checkpoint: Checkpoint) -> Checkpoint:
+    unused = {name for name in checkpoint.weights if _BOOKKEEPING.fullmatch(name) or _UNUSED_COPIES.fullmatch(name)}
+    return naming.without(checkpoint, unused, "fairseq's bookkeeping, which is no part of the model")
+
+
+def derive_activation(config: Config, settings: Settings) -> None:
+    name = settings.get("activation_fn", "relu" if settings else None)
+    if name is not None and str(name) not in _ACTIVATIONS and not config.is_given("activation_function"):
+        raise unsupported("activation_fn", name, "transformers")
+    config.require("activation_function", _ACTIVATIONS.get(str(name)), "activation_fn")
+
+
+def derive_dropout(config: Config, settings: Settings, *keys: str) -> None:
+    config.derive(**{key: settings[key] for key in keys if type(settings.get(key)) in (int, float)})
+
+
+def layer_count(checkpoint: Checkpoint, settings: Settings, side: str) -> Any:
+    held = {name.split(".")[2] for name in checkpoint.weights if name.startswith(f"{side}.layers.")}
+    return settings.get(f"{side}_layers", len(held))
+
+
+def require_whole_heads(config: Config, width_key: str, heads_key: str) -> None:
+    if config.size(width_key) % config.size(heads_key):
+        raise unsupported(heads_key, f"{config[heads_key]} at a width of {config[width_key]}", "transformers")
+
+
+def attention(name: str, width: int, has_bias: bool = True) -> Shapes:
+    projections = (linear(f"{name}.{own}_proj", width, width, has_bias) for own in ("k", "v", "q", "out"))
+    return {key: shape for shapes in projections for key, shape in shapes.items()}
+
+
+def attention_with_norm(name: str, width: int) -> Shapes:
+    return attention(name, width) | layer_norm(f"{name}_layer_norm", width)
+
+
+def feed_forward(width: int, hidden: int, has_bias: bool = True) -> Shapes:
+    return linear("fc1", hidden, width, has_bias) | linear("fc2", width, hidden, has_bias)

@@ -1,0 +1,184 @@
+"""Meta's params.json, and the config of transformers that says the same."""
+
+import itertools
+from typing import Any
+
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import CheckpointError, MismatchError, UnsupportedError
+from compat.checkpoint.models import config_files
+from compat.checkpoint.models.config import Config, Entries, unsupported
+from compat.checkpoint.models.export import require_tensors, rows_of
+from compat.checkpoint.models.family import shape_of
+from compat.checkpoint.models.split_rules import Shapes
+from compat.checkpoint.stores import Location
+
+PARAMS = "params.json"
+_KNOWN = {
+    *("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size", "norm_eps"),
+    *("multiple_of", "ffn_dim_multiplier", "hidden_dim", "rope_theta", "use_scaled_rope", "rope_scaling_factor"),
+    *("max_seq_len", "max_batch_size", "model_parallel_size"),
+}
+_LLAMA_2_THETA, _LLAMA_3_THETA, _CODE_LLAMA_THETA = 1e4, 5e5, 1e6
+_LLAMA_3_2_WIDTHS = (2048, 3072)  # 1B and 3B, which scale their positions by 32 and not by 8
+_SCALING = {
+    "rope_type": "llama3",
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+_META = "Meta's code"
+
+
+def stated_part_count(shapes: Shapes, file: Location) -> int | None:
+    """The number of parts on which the sizes in params.json agree."""
+    path, wo = config_files.beside(file, PARAMS), shape_of(shapes, "attention.wo.weight")
+    try:
+        params = {} if path is None else config_files.read_object(path)
+        if wo is None or params.get("dim") != wo[0]:
+            return None
+        wholes = {
+            "attention.wq.weight": params["n_heads"] * params["head_dim"] if "head_dim" in params else 0,
+            "output.weight": params.get("vocab_size", 0),
+            "feed_forward.w1.weight": feed_forward_size(params) if "multiple_of" in params else 0,
+        }
+        counts = {whole / own[0] for name, whole in wholes.items() if whole > 0 and (own := shape_of(shapes, name))}
+    except (ArithmeticError, CheckpointError, LookupError, TypeError, ValueError):
+        return None  # such a file is no evidence
+    return int(min(counts)) if len(counts) == 1 and min(counts).is_integer() else None
+
+
+def feed_forward_size(params: dict[str, Any]) -> int:
+    """The rows of `w1`, as Meta's code computes them."""
+    size = int((params.get("ffn_dim_multiplier") or 1) * int(8 * params["dim"] / 3))
+    multiple = params.get("multiple_of", 256)
+    return -(-size // multiple) * multiple
+
+
+def read_params(checkpoint: Checkpoint) -> Entries | None:
+    path = config_files.beside(checkpoint.origin.files[0], PARAMS)
+    return None if path is None else config_files.read_object(path)
+
+
+def derive_architecture(config: Config, checkpoint: Checkpoint, params: Entries | None) -> None:
+    """Fill in what decides the shapes and the logits. `checkpoint` has Meta's names."""
+    require_tensors(
+        checkpoint, ["tok_embeddings.weight", "output.weight", "layers.0.feed_forward.w1.weight"], "a Llama"
+    )
+    known, names = params or {}, checkpoint.weights
+    config.require("num_attention_heads", known.get("n_heads"), f"n_heads, in a {PARAMS} beside it")
+    config.require(
+        "rope_theta", known.get("rope_theta", params and _LLAMA_2_THETA), f"rope_theta, in a {PARAMS} beside it"
+    )
+    vocabulary = known.get("vocab_size")
+    config.derive(
+        model_type="llama",
+        architectures=["LlamaForCausalLM"],
+        hidden_act="silu",
+        hidden_size=known.get("dim") or rows_of(checkpoint, "tok_embeddings.weight", 1),
+        intermediate_size=rows_of(checkpoint, "layers.0.feed_forward.w1.weight"),
+        num_hidden_layers=known.get("n_layers") or sum(name.endswith(".attention_norm.weight") for name in names),
+        vocab_size=rows_of(checkpoint, "tok_embeddings.weight") if vocabulary in (None, -1) else vocabulary,
+        attention_bias="layers.0.attention.wq.bias" in names,
+        mlp_bias="layers.0.feed_forward.w1.bias" in names,
+    )
+    heads = config.size("num_attention_heads")
+    config.derive(head_dim=known.get("head_dim") or config.size("hidden_size") // heads)
+    counted = (rows_of(checkpoint, "layers.0.attention.wk.weight") or 0) // config.size("head_dim")
+    config.derive(num_key_value_heads=(known.get("n_kv_heads") or heads) if params else counted)
+    if "norm_eps" in known:
+        config.derive(rms_norm_eps=known["norm_eps"])
+    else:
+        config.assume("rms_norm_eps", 1e-5, f"the default of {_META}")
+    for key in ("rope_theta", "rms_norm_eps"):
+        if type(config[key]) not in (int, float) or not config[key] > 0:
+            raise MismatchError(
+                f"cannot have {config[key]!r:.40} as its {key}", advice=f"Correct {PARAMS}, or --config."
+            )
+
+
+def derive_positions(config: Config, params: Entries | None) -> None:
+    """Fill in the context length and its scaling, which params.json mostly cannot tell."""
+    known = params or {}
+    for key, value in known.items():
+        if key not in _KNOWN and value not in (None, False, -1) and not config.is_given(key):
+            cause = (
+                f"has {key}={str(value)[:80]} in {PARAMS}, which Llama does not have, and which may change the logits"
+            )
+            raise UnsupportedError(cause, advice=f"If it changes nothing, say so with --config {key}=null.")
+    if params is None:
+        config.assume("rope_scaling", None, "as before Llama 3.1")
+    elif known.get("use_scaled_rope"):
+        is_3_2 = config["hidden_size"] in _LLAMA_3_2_WIDTHS
+        factor = known.get("rope_scaling_factor") or (32.0 if is_3_2 else 8.0)
+        config.derive(rope_scaling={**_SCALING, "factor": factor})
+        if not known.get("rope_scaling_factor"):
+            config.assume("rope_scaling.factor", factor, f"as in Llama {'3.2' if is_3_2 else '3.1 and 3.3'}")
+    else:
+        config.derive(rope_scaling=None)
+    if known.get("max_seq_len"):
+        config.derive(max_position_embeddings=known["max_seq_len"])
+    else:
+        positions, release = _published_positions(config)
+        config.assume("max_position_embeddings", positions, f"as in {release}")
+
+
+def _published_positions(config: Config) -> tuple[int, str]:
+    if config["rope_scaling"]:
+        return 131072, "Llama 3.1 to 3.3"
+    if config["rope_theta"] == _LLAMA_3_THETA:
+        return 8192, "Llama 3"
+    if config["rope_theta"] == _CODE_LLAMA_THETA:
+        return 16384, "Code Llama"
+    return (2048, "Llama 1") if config["rms_norm_eps"] == 1e-6 else (4096, "Llama 2")
+
+
+def is_before_llama_3(theta: Any, is_scaled: Any) -> bool:
+    return theta in (_LLAMA_2_THETA, _CODE_LLAMA_THETA) and not is_scaled
+
+
+def params_for(config: Config, given: Entries, checkpoint: Checkpoint) -> Entries:
+    """The params.json of a transformers config. `given` are the user's entries for it."""
+    width, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    neutral = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "head_dim": width / heads}
+    neutral |= {"partial_rotary_factor": 1, "rope_interleaved": False, "quantization_config": None}
+    for key, value in neutral.items():
+        if config[key] not in (None, value):
+            raise unsupported(key, config[key], _META)
+    params = {
+        "dim": width,
+        "n_layers": config["num_hidden_layers"],
+        "n_heads": heads,
+        "n_kv_heads": config["num_key_value_heads"],
+        "vocab_size": config["vocab_size"],
+        **_giving_feed_forward_size(width, config.size("intermediate_size")),
+        "norm_eps": config["rms_norm_eps"],
+        "rope_theta": config["rope_theta"],
+    }
+    if "use_scaled_rope" not in given and _is_scaled(config, checkpoint):
+        params["use_scaled_rope"] = True
+    return params
+
+
+def _is_scaled(config: Config, checkpoint: Checkpoint) -> bool:
+    scaling = config["rope_scaling"]
+    if not scaling or (isinstance(scaling, dict) and scaling.get("rope_type") == "default"):
+        return False
+    stated = {key: value for key, value in scaling.items() if key != "type"} if isinstance(scaling, dict) else {}
+    if stated == {**_SCALING, "factor": 32} and config["hidden_size"] in _LLAMA_3_2_WIDTHS:
+        checkpoint.findings.notice(
+            f"{PARAMS} has no place for the rope factor of 32, so {_META} uses 8, as it does for Llama 3.2."
+        )
+    elif stated != {**_SCALING, "factor": 8}:
+        raise unsupported("rope_scaling", scaling, _META)
+    return True
+
+
+def _giving_feed_forward_size(width: int, size: int) -> Entries:
+    """Entries from which Meta's code computes this size: a published pair where one fits."""
+    published = itertools.product((None, 1.3, 1.5, 1.0, 1.2), (256, 1024, 4096))
+    exact = ((size + 0.5) / int(8 * width / 3), 1)
+    for multiplier, multiple in (*published, (None, size), exact):
+        entries = {"multiple_of": multiple} | ({} if multiplier is None else {"ffn_dim_multiplier": multiplier})
+        if feed_forward_size({"dim": width, **entries}) == size:
+            return entries
+    raise unsupported("intermediate_size", size, _META)

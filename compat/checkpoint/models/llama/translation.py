@@ -1,0 +1,156 @@
+"""Llama from Meta's form to that of transformers, and back."""
+
+import math
+from dataclasses import replace
+
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import MismatchError, UnsupportedError
+from compat.checkpoint.layouts.splits import Rule, Split
+from compat.checkpoint.models import config_files
+from compat.checkpoint.models.config import Config, Entries, unsupported, with_plain_rope
+from compat.checkpoint.models.export import HEAD, Export, exported, require_shapes, tie_head
+from compat.checkpoint.models.llama import names, params, tokenizer
+from compat.checkpoint.transforms import heads, naming, ties
+
+_MODEL = "a Llama"
+_COMPUTED = "the model computes it for itself"
+_META_EMBEDDING = "tok_embeddings.weight"
+_MOST_LAYERS = 10_000
+
+
+def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
+    config, saved = Config(given, checkpoint.findings), params.read_params(checkpoint)
+    params.derive_architecture(config, checkpoint, saved)
+    params.derive_positions(config, saved)
+    checkpoint = naming.without(checkpoint, {"rope.freqs"}, _COMPUTED)
+    require_shapes(checkpoint, names.shapes_of(config, _MOST_LAYERS), _MODEL, names.to_transformers)
+    checkpoint = _without_repeated_heads(checkpoint, config)
+    checkpoint = heads.pairs_to_halves(checkpoint, names.is_rotated, config["head_dim"])
+    checkpoint = tie_head(naming.renamed(checkpoint, names.to_transformers), config, names.EMBEDDING)
+    return exported(checkpoint, config, tokenizer.for_transformers(checkpoint, config))
+
+
+def _without_repeated_heads(checkpoint: Checkpoint, config: Config) -> Checkpoint:
+    """Undo the copies of key and value heads that a cut into more parts than heads makes, as in 405B's 16 parts."""
+    count = config["num_key_value_heads"]
+    if count != checkpoint.origin.parts or config.is_given("num_key_value_heads"):
+        return checkpoint
+    for times in (times for times in range(count, 1, -1) if count % times == 0):
+        if heads.are_heads_repeated(checkpoint, names.is_key_or_value, config["head_dim"], times):
+            checkpoint.findings.notice(
+                f"Each key and value head is in {times} parts, with the same bits, and counts once."
+            )
+            config.derive(num_key_value_heads=count // times)
+            return heads.drop_repeated_heads(checkpoint, names.is_key_or_value, config["head_dim"], times)
+    return checkpoint
+
+
+def config_of_transformers(checkpoint: Checkpoint, entries: Entries) -> Config:
+    """A LlamaConfig, with the defaults that transformers has for what its file leaves out."""
+    config = Config({}, checkpoint.findings)
+    stated = {key: value for key, value in with_plain_rope(entries).items() if value is not None}
+    config.derive(**({"rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False} | stated))
+    count = config.size("num_attention_heads")
+    config.derive(**({"num_key_value_heads": count, "head_dim": config.size("hidden_size") // count} | stated))
+    return config
+
+
+def as_transformers_has_it(checkpoint: Checkpoint, config: Config) -> Checkpoint:
+    """Check a Llama that has the names of transformers. The result has its output projection, also if that is tied."""
+    computed = {name for name in checkpoint.weights if name.endswith("rotary_emb.inv_freq")}
+    checkpoint = naming.without(checkpoint, computed, _COMPUTED)
+    weights, tied = dict(checkpoint.weights), dict(checkpoint.ties)
+    if config["tie_word_embeddings"] and names.EMBEDDING in weights and HEAD not in weights:
+        weights[HEAD], tied[HEAD] = weights[names.EMBEDDING], names.EMBEDDING
+    checkpoint = replace(checkpoint, weights=weights, ties=tied)
+    require_shapes(checkpoint, names.shapes_of(config, _MOST_LAYERS), _MODEL)
+    return checkpoint
+
+
+def to_meta(checkpoint: Checkpoint, given: Entries, parts: int) -> Export:
+    """The whole model that is cut into `parts`, with its params.json as the config."""
+    if names.EMBEDDING in checkpoint.weights:
+        checkpoint, config, entries = _from_transformers(checkpoint, given)
+    elif _META_EMBEDDING in checkpoint.weights:
+        checkpoint, config, entries = _from_meta(checkpoint, given)
+    else:
+        advice = "For another model, pass --keep-layout with --parts. To take off a prefix, pass --rename."
+        raise UnsupportedError(f"is no Llama: it has neither {_META_EMBEDDING} nor {names.EMBEDDING}", advice=advice)
+    count, shared = config["num_attention_heads"], config["num_key_value_heads"]
+    if count % parts or (parts < shared and shared % parts):
+        fitting = [own for own in range(1, count + 1) if count % own == 0 and (own > shared or shared % own == 0)]
+        raise MismatchError(
+            f"has {count} heads, with {shared} for keys and values, so {parts} parts would cut inside a head",
+            advice=f"Pass one of these to --parts: {', '.join(map(str, fitting))}.",
+        )
+    if (times := math.lcm(parts, shared) // shared) > 1:
+        checkpoint.findings.notice(f"There are more parts than key and value heads, so each is there {times} times.")
+        checkpoint = heads.repeat_heads(checkpoint, names.is_key_or_value, config["head_dim"], times)
+    if shared * times != (entries.get("n_kv_heads") or count):
+        entries["n_kv_heads"] = shared * times
+    if parts > 1:
+        splits = _embedding_rule(checkpoint, entries) | checkpoint.origin.splits
+        checkpoint = replace(checkpoint, origin=replace(checkpoint.origin, splits=splits))
+    return Export(checkpoint, entries, tokenizer.for_meta(checkpoint, config["vocab_size"]))
+
+
+def _from_meta(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Config, Entries]:
+    saved = params.read_params(checkpoint)
+    if saved is None and "n_heads" not in given:
+        advice = f"Put {params.PARAMS} beside the weights, or pass that file to --config."
+        raise MismatchError(f"has no {params.PARAMS}, which says how many heads there are", advice=advice)
+    entries = {"rope_theta": 1e4, **(saved or {}), **given}  # Meta's newer code has another default
+    config = Config({}, checkpoint.findings)
+    params.derive_architecture(config, checkpoint, entries)
+    weights = {name: tensor for name, tensor in checkpoint.weights.items() if name != "rope.freqs"}
+    require_shapes(
+        replace(checkpoint, weights=weights), names.shapes_of(config, _MOST_LAYERS), _MODEL, names.to_transformers
+    )
+    return _without_repeated_heads(checkpoint, config), config, entries
+
+
+def _from_transformers(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Config, Entries]:
+    """The user's entries are for params.json, or are the source's config where that is not beside it."""
+    path = config_files.beside(checkpoint.origin.files[0], "config.json")
+    if "model_type" in given:
+        stated, given = given, {}
+    elif path is not None:
+        stated = config_files.read_object(path)
+    else:
+        advice = "Put it beside the weights, or pass that file to --config."
+        raise MismatchError("has no config.json, which says how many heads there are", advice=advice)
+    if stated.get("model_type") != "llama":
+        raise unsupported("model_type", stated.get("model_type"), "Meta's code")
+    config = config_of_transformers(checkpoint, stated)
+    entries = params.params_for(config, given, checkpoint) | given
+    checkpoint = as_transformers_has_it(checkpoint, config)
+    if config["tie_word_embeddings"] and not ties.are_equal(checkpoint, (names.EMBEDDING, HEAD)):
+        checkpoint.findings.notice(f"config.json ties {HEAD} to the embedding, and its values differ. Both are kept.")
+    checkpoint = heads.halves_to_pairs(naming.renamed(checkpoint, names.to_meta), names.is_rotated, config["head_dim"])
+    for key in ("dim", "n_layers", "n_heads", "n_kv_heads"):
+        if key in given and given[key] != params.params_for(config, given, checkpoint)[key]:
+            raise MismatchError(f"does not have the {key} of --config", advice="Leave that entry out.")
+    return checkpoint, config, entries
+
+
+def rules_for_whole(checkpoint: Checkpoint) -> dict[str, Rule]:
+    return _embedding_rule(checkpoint, params.read_params(checkpoint) or {})
+
+
+def _embedding_rule(checkpoint: Checkpoint, entries: Entries) -> dict[str, Rule]:
+    """The embedding's split where the source shows none: that of the model's generation."""
+    if _META_EMBEDDING in checkpoint.origin.splits or _META_EMBEDDING not in checkpoint.weights:
+        return {}
+    found = tokenizer.find(checkpoint, checkpoint.weights[_META_EMBEDDING].shape[0])
+    is_old = params.is_before_llama_3(entries.get("rope_theta", 1e4), entries.get("use_scaled_rope"))
+    dim = int(is_old if found is None else not found.is_tiktoken)
+    checkpoint.findings.assume(
+        f"The embedding is split on dim {dim}, as the code of {'Llama 1 and 2' if dim else 'Llama 3'} expects. For the "
+        f'other code, put {{"{_META_EMBEDDING}": {1 - dim}}} into a file, and pass --tensor-parallel PLAN.json.'
+    )
+    return {_META_EMBEDDING: Split(dim)}
+
+
+def head_counts(checkpoint: Checkpoint) -> list[int]:
+    saved = params.read_params(checkpoint) or {}
+    return [saved[key] for key in ("n_heads", "n_kv_heads") if type(saved.get(key)) is int]

@@ -1,0 +1,137 @@
+"""OPT from metaseq's form to that of transformers."""
+
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.models import config_files
+from compat.checkpoint.models import fairseq_settings as fairseq
+from compat.checkpoint.models.config import Config, Entries, unsupported
+from compat.checkpoint.models.export import (
+    HEAD,
+    OUR_TOKENIZER,
+    Export,
+    Shapes,
+    exported,
+    layer_norm,
+    require_shapes,
+    require_tensors,
+    rows_of,
+    tie_head,
+    within,
+)
+from compat.checkpoint.transforms import cutting, naming
+
+_MODEL = "an OPT"
+_EMBEDDING = "model.decoder.embed_tokens.weight"
+_RENAMES = {
+    r"decoder\.output_projection\.": "lm_head.",
+    r"decoder\.layer_norm\.": "model.decoder.final_layer_norm.",
+    r"decoder\.(project_in|project_out)_dim\.": r"model.decoder.\1.",
+    r"decoder\.": "model.decoder.",
+}
+_TOKENIZER_FILES = {"vocab.json": "gpt2-vocab.json", "merges.txt": "gpt2-merges.txt"}
+_MOST_LAYERS = 10_000
+
+
+def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export | None:
+    if not fairseq.has_fairseqs_names(checkpoint):
+        return None
+    settings, config = fairseq.settings_of(checkpoint), Config(given, checkpoint.findings)
+    _refuse_settings(checkpoint, settings)
+    _derive(config, checkpoint, settings)
+    checkpoint = cutting.unfuse(fairseq.without_bookkeeping(checkpoint), "qkv_proj", ("k_proj", "v_proj", "q_proj"))
+    has_head = "decoder.output_projection.weight" in checkpoint.weights
+    needs_head = (
+        has_head or not settings.get("share_decoder_input_output_embed", True) or config["tie_word_embeddings"] is False
+    )
+    require_shapes(checkpoint, _shapes(config, needs_head), _MODEL, _new_name)
+    checkpoint = tie_head(naming.renamed(checkpoint, _new_name), config, _EMBEDDING)
+    return exported(checkpoint, config, _tokenizer(checkpoint, config))
+
+
+def _new_name(name: str) -> str:
+    return naming.new_name(name, _RENAMES)
+
+
+def _refuse_settings(checkpoint: Checkpoint, settings: fairseq.Settings) -> None:
+    fairseq.refuse_settings(settings, ["layernorm_embedding", "moe_freq"])
+    if not settings:
+        checkpoint.findings.assume("The files have no cfg, so the embedding is not scaled, as in every published OPT.")
+    elif not settings.get("no_scale_embedding"):
+        raise unsupported("no_scale_embedding", False, "transformers' OPT")
+    if settings.get("self_attn_doc_sep", -1) != -1:
+        raise unsupported("self_attn_doc_sep", settings["self_attn_doc_sep"], "transformers")
+    if settings.get("decoder_input_dim") != settings.get("decoder_output_dim"):
+        raise unsupported(
+            "decoder_output_dim", f"{settings.get('decoder_output_dim')}, unlike its input", "transformers"
+        )
+
+
+def _derive(config: Config, checkpoint: Checkpoint, settings: fairseq.Settings) -> None:
+    embedding, positions, fc1 = (f"decoder.{own}.weight" for own in ("embed_tokens", "embed_positions", "layers.0.fc1"))
+    require_tensors(checkpoint, [embedding, positions, fc1], _MODEL)
+    has_final_norm = "decoder.layer_norm.weight" in checkpoint.weights
+    is_norm_first = bool(settings.get("decoder_normalize_before", True)) if settings else has_final_norm or None
+    config.require("num_attention_heads", settings.get("decoder_attention_heads"), "decoder_attention_heads")
+    config.require("do_layer_norm_before", is_norm_first, "decoder_normalize_before")
+    fairseq.derive_activation(config, settings)
+    if config["activation_function"] == "gelu":
+        config.assume("activation_function", "gelu", "the exact one; metaseq's fused kernel computes gelu_new")
+    config.derive(
+        model_type="opt",
+        architectures=["OPTForCausalLM"],
+        vocab_size=rows_of(checkpoint, embedding),
+        hidden_size=settings.get("decoder_embed_dim", rows_of(checkpoint, fc1, 1)),
+        word_embed_proj_dim=rows_of(checkpoint, embedding, 1),
+        ffn_dim=settings.get("decoder_ffn_embed_dim", rows_of(checkpoint, fc1)),
+        num_hidden_layers=fairseq.layer_count(checkpoint, settings, "decoder"),
+        max_position_embeddings=(rows_of(checkpoint, positions) or 0) - 2,  # both sides start at row 2
+        enable_bias=not settings.get("disable_bias"),
+        layer_norm_elementwise_affine=not settings.get("disable_affine_ln"),
+        _remove_final_layer_norm=bool(settings.get("no_decoder_final_norm")),
+        pad_token_id=1,
+        bos_token_id=2,
+        eos_token_id=2,
+    )
+    fairseq.derive_dropout(config, settings, "dropout", "attention_dropout")
+    fairseq.require_whole_heads(config, "hidden_size", "num_attention_heads")
+
+
+def _shapes(config: Config, has_head: bool) -> Shapes:
+    width, inner, vocabulary = map(config.size, ("hidden_size", "word_embed_proj_dim", "vocab_size"))
+
+    def norm(name: str) -> Shapes:
+        return layer_norm(name, width) if config["layer_norm_elementwise_affine"] else {}
+
+    layer = fairseq.attention("self_attn", width, config["enable_bias"]) | norm("self_attn_layer_norm")
+    layer |= fairseq.feed_forward(width, config.size("ffn_dim"), config["enable_bias"]) | norm("final_layer_norm")
+    shapes: Shapes = {"embed_tokens.weight": (vocabulary, inner)}
+    shapes["embed_positions.weight"] = (config.size("max_position_embeddings") + 2, width)
+    if inner != width:
+        shapes |= {"project_in.weight": (width, inner), "project_out.weight": (inner, width)}
+    if config["do_layer_norm_before"] and not config["_remove_final_layer_norm"]:
+        shapes |= norm("final_layer_norm")
+    for number in range(config.size("num_hidden_layers", _MOST_LAYERS)):
+        shapes |= within(f"layers.{number}", layer)
+    return within("model.decoder", shapes) | ({HEAD: (vocabulary, inner)} if has_head else {})
+
+
+def _tokenizer(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
+    file = checkpoint.origin.files[0]
+    paths = {
+        name: config_files.beside(file, own) or config_files.beside(file, name)
+        for name, own in _TOKENIZER_FILES.items()
+    }
+    files = {name: config_files.read_bytes(path) for name, path in paths.items() if path is not None}
+    if len(files) < len(paths):
+        checkpoint.findings.notice(
+            f"The output has no tokenizer. For one, put {' and '.join(_TOKENIZER_FILES.values())} beside the weights: "
+            "they are in metaseq's projects/OPT/assets."
+        )
+        return {}
+    settings = {
+        **OUR_TOKENIZER,
+        "tokenizer_class": "GPT2Tokenizer",
+        "model_max_length": config["max_position_embeddings"],
+    }
+    settings |= {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
+    settings |= {"add_bos_token": True, "add_prefix_space": False, "clean_up_tokenization_spaces": False}
+    return files | {"tokenizer_config.json": config_files.as_json(settings)}

@@ -1,0 +1,87 @@
+"""`--include`, `--exclude` and `--rename`: choose tensors by their names, and give them others."""
+
+import fnmatch
+import re
+import shlex
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, listing
+from compat.checkpoint.transforms.carry import Change, carried
+
+_PIPE = re.compile(r"(?P<outer>.*\.)?partitions\.[0-9]+\.")
+
+
+def choose(checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[str]) -> Checkpoint:
+    names = [*checkpoint.weights, *checkpoint.module_state]
+    kept = _matching(include, names, "--include") if include else set(names)
+    kept -= _matching(exclude, names, "--exclude")
+    if kept.isdisjoint(checkpoint.weights):
+        raise MissingError("has no tensor that --include and --exclude leave", advice="Widen the patterns.")
+    return without(checkpoint, set(names) - kept, "not chosen")
+
+
+def without(checkpoint: Checkpoint, names: Collection[str], why: str) -> Checkpoint:
+    """The checkpoint without some tensors, which the report then lists."""
+    dropped = [name for name in (*checkpoint.weights, *checkpoint.module_state) if name in names]
+    if not dropped:
+        return checkpoint
+    checkpoint.findings.drop(listing(dropped, None), why, in_any_envelope=True)
+    return carried(checkpoint, Change(names=lambda name: [] if name in names else [name]))
+
+
+def rename(checkpoint: Checkpoint, rules: Mapping[str, str]) -> Checkpoint:
+    """`rules` replace a regular expression at the start of a name. The first that matches counts."""
+    names = [*checkpoint.weights, *checkpoint.module_state]
+    used = {next((pattern for pattern in rules if re.match(pattern, name)), None) for name in names}
+    for pattern in rules:
+        if pattern not in used:
+            is_shadowed = any(re.match(pattern, name) for name in names)
+            raise _no_match("--rename", pattern, names, " that an earlier pattern leaves" if is_shadowed else "")
+    for name in names:
+        if not new_name(name, rules):
+            raise MismatchError(f"would have no name left for {name}", advice="Correct the patterns of --rename.")
+    return renamed(checkpoint, lambda name: new_name(name, rules))
+
+
+def renamed(checkpoint: Checkpoint, name_for: Callable[[str], str]) -> Checkpoint:
+    return carried(checkpoint, Change(names=lambda name: [name_for(name)]))
+
+
+def new_name(name: str, rules: Mapping[str, str]) -> str:
+    for pattern, text in rules.items():
+        if match := re.match(pattern, name):
+            return match.expand(text) + name[match.end() :]
+    return name
+
+
+def notice_pipe(checkpoint: Checkpoint) -> None:
+    """Pipe puts its partitions into the names, and the plain model has none."""
+    matches = list(filter(None, map(_PIPE.match, checkpoint.weights)))
+    model_has_them = checkpoint.model is not None and any(map(_PIPE.match, checkpoint.model.order))
+    if matches and not model_has_them:
+        is_nested = any(match["outer"] for match in matches)
+        rule = r"(.*\.)?partitions\.[0-9]+\.=\1" if is_nested else r"partitions\.[0-9]+\.="
+        checkpoint.findings.notice(
+            "The names have the partitions of fairscale's Pipe in them. "
+            f"For the plain model, pass --rename {shlex.quote(rule)}."
+        )
+
+
+def _matching(patterns: Sequence[str], names: list[str], flag: str) -> set[str]:
+    matched: set[str] = set()
+    for pattern in patterns:
+        own = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        if not own:
+            raise _no_match(flag, pattern, names)
+        matched.update(own)
+    return matched
+
+
+def _no_match(flag: str, pattern: str, names: list[str], which: str = "") -> CheckpointError:
+    return MissingError(
+        f"has no name{which} that matches {pattern!r}, a pattern of {flag}. Its names are:",
+        details=names,
+        most_shown=6,
+        advice="Correct the pattern, or leave it out.",
+    )
