@@ -1,7 +1,7 @@
 """The zip that `torch.save` writes, laid out in advance. torch's writer and `zipfile` can only append."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -47,7 +47,7 @@ class Archive:
         self._directory_at = offset
         self.size = offset + len(self._directory([0] * len(self._records)))
 
-    def frames(self, checksums: Sequence[int]) -> Frames:
+    def frames(self, checksums: Iterable[int]) -> Frames:
         of_tensors = iter(checksums)
         crcs = [crc32(r.content) if isinstance(r.content, bytes) else next(of_tensors) for r in self._records]
         for record, crc in zip(self._records, crcs, strict=True):

@@ -4,7 +4,7 @@ torch's writer holds every tensor in memory, and newer releases write a `.metada
 This writes the form that all releases from 2.10 read.
 """
 
-import itertools
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -36,9 +36,9 @@ def in_chunks(tensor: LazyTensor) -> Mosaic:
 class DataFile:
     """The chunks and the objects that one rank writes."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, generation: int = 0) -> None:
         self.places: Places = {}
-        self._name = f"__{rank}_0{DATA_SUFFIX}"
+        self._name = f"__{rank}_{generation}{DATA_SUFFIX}"
         self._archives: list[Archive] = []
         self._size = 0
         self._stored: dict[LazyTensor, Place] = {}  # tied names share their bytes
@@ -65,7 +65,7 @@ class DataFile:
     def _frames(self, checksums: Sequence[int]) -> Frames:
         remaining = iter(checksums)
         for archive in self._archives:
-            yield from archive.frames(list(itertools.islice(remaining, len(archive.extents))))
+            yield from archive.frames(remaining)
 
 
 def _bare_items(checkpoint: Checkpoint) -> Items:
@@ -74,8 +74,9 @@ def _bare_items(checkpoint: Checkpoint) -> Items:
     return {name.removeprefix("model."): (path[1:], value) for name, (path, value) in items.items()}
 
 
-def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
-    items, data = _bare_items(checkpoint) if writing.bare else stored_items(dcp_tree(checkpoint)), DataFile(0)
+def _plan(checkpoint: Checkpoint, writing: Writing, generation: int = 0) -> OutputPlan:
+    items = _bare_items(checkpoint) if writing.bare else stored_items(dcp_tree(checkpoint))
+    data = DataFile(0, generation)
     chunked: dict[LazyTensor, Mosaic] = {}
     for name, (path, value) in items.items():
         if isinstance(value, LazyTensor):
@@ -86,7 +87,8 @@ def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
         else:
             data.add_object(name, value)
     files = [data.planned(), planned_metadata(items, data.places)]
-    return OutputPlan(files, {METADATA_NAME: nested(items.values())}, is_folder=True, content=checkpoint)
+    trees, renamed = {METADATA_NAME: nested(items.values())}, functools.partial(_plan, checkpoint, writing)
+    return OutputPlan(files, trees, is_folder=True, content=checkpoint, in_generation=renamed)
 
 
 def _as_stored(source: Checkpoint, output: Checkpoint) -> Checkpoint:

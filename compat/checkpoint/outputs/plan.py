@@ -24,7 +24,8 @@ class PlannedFile:
     name: str
     size: int
     extents: list[Extent]
-    frames: Callable[[Sequence[int]], Frames]  # from the extents' checksums
+    # From the extents' checksums. Both come in the file's order, and a frame takes only those of extents before it.
+    frames: Callable[[Sequence[int]], Frames]
 
     @classmethod
     def of_bytes(cls, name: str, data: bytes) -> "PlannedFile":
@@ -41,6 +42,8 @@ class OutputPlan:
     tensor_parallel: dict[str, Any] | None = None  # the plan by which the files are parts of the content
     outdates: Collection[str] = ()  # names in the destination that must not stay beside these files
     carried: Callable[[], list[str]] = list  # the names in the destination that stay; asked just before the commit
+    # The same output with a number in the names of all files but its index, so that it can lie beside an older one.
+    in_generation: "Callable[[int], OutputPlan] | None" = None
 
     @property
     def size(self) -> int:
