@@ -15,14 +15,14 @@ import torch
 from compat.checkpoint import DamagedError, DestinationError, convert, threads, verify
 from compat.checkpoint.commands import conversion
 from compat.checkpoint.outputs import readback, writer
-from compat.checkpoint.stores import local_stage
+from compat.checkpoint.stores import local_file, local_stage
 from compat.migrate.cli import main
 from tests.checkpoint.support import language_ranks, refusal, save_all, snapshot
 
 NAMES = ["out.pt", "out.safetensors", "out"]
 STAGES = [
     (conversion, "read"),
-    (writer, "create_files"),
+    (local_file.LocalFile, "resize"),
     (writer, "_write_checked"),
     (writer, "write_frames"),
     (readback, "require_as_planned"),
@@ -266,7 +266,7 @@ def test_a_read_only_source_is_only_read(source, tmp_path):
 def test_two_runs_with_one_destination(source, tmp_path, monkeypatch):
     messages = []
     second = lambda: messages.append(refusal(source, tmp_path, "out.pt", overwrite=True))  # noqa: E731
-    after(writer, "create_files", second, monkeypatch.setattr)
+    after(writer, "write_blocks", second, monkeypatch.setattr)
     convert(source, tmp_path / "out.pt")
     assert "another run" in messages[0] and verify(source, tmp_path / "out.pt")
 
@@ -278,7 +278,7 @@ def test_a_destination_that_appears_meanwhile_is_kept(source, tmp_path, monkeypa
     assert (tmp_path / "out.pt").read_text() == "theirs"
 
 
-@pytest.mark.parametrize("stage", ["create_files", "write_blocks"])
+@pytest.mark.parametrize("stage", ["blocks_of", "write_blocks"])
 def test_a_source_that_changes_while_it_is_read(stage, tmp_path, monkeypatch):
     paths = save_all(tmp_path, language_ranks()[2], _use_new_zipfile_serialization=False)
     os.utime(paths[1], (0, 0))

@@ -15,6 +15,7 @@ _ALIGNMENT = 64  # so that torch.load(mmap=True) gets aligned tensors
 _ZIP64_FROM = 0xFFFFFFFF
 _IN_ZIP64 = 0xFFFFFFFF
 _VERSION = 45
+_HAS_DESCRIPTOR = 0x08
 
 
 class _Record(NamedTuple):
@@ -40,20 +41,28 @@ class Archive:
         for name, content in contents.items():
             size = len(content) if isinstance(content, bytes) else content.nbytes
             self._records.append(_Record(f"{OWN_FOLDER}/{name}".encode(), content, size, offset, writer))
-            offset += len(_local_header(self._records[-1], 0))
+            offset += len(_local_header(self._records[-1]))
             if isinstance(content, LazyTensor):
                 self.extents.append(Extent(content, start + offset))
-            offset += size
+            offset += size + len(_descriptor(self._records[-1], 0))
         self._directory_at = offset
         self.size = offset + len(self._directory([0] * len(self._records)))
 
     def frames(self, checksums: Iterable[int]) -> Frames:
-        of_tensors = iter(checksums)
-        crcs = [crc32(r.content) if isinstance(r.content, bytes) else next(of_tensors) for r in self._records]
-        for record, crc in zip(self._records, crcs, strict=True):
-            data = record.content if isinstance(record.content, bytes) else b""
-            yield self.start + record.header, _local_header(record, crc) + data
-        yield self.start + self._directory_at, self._directory(crcs)
+        """A record's checksum follows its bytes, as in torch's zips, so that a file can be written in one pass."""
+        of_tensors, crcs = iter(checksums), []
+        start, frame = self.start, b""
+        for record in self._records:
+            frame += _local_header(record)
+            if isinstance(record.content, bytes):
+                frame += record.content
+                crcs.append(crc32(record.content))
+            else:
+                yield start, frame
+                start, frame = start + len(frame) + record.size, b""
+                crcs.append(next(of_tensors))
+            frame += _descriptor(record, crcs[-1])
+        yield start, frame + self._directory(crcs)
 
     def _directory(self, crcs: Sequence[int]) -> bytes:
         entries = b"".join(map(_directory_entry, self._records, crcs))
@@ -75,21 +84,25 @@ def _zip64_field(*values: int) -> bytes:
     return struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
 
 
-def _common_fields(record: _Record, crc: int, extra: bytes) -> bytes:
-    size = _narrow(record.size)
-    return struct.pack("<5H3I2H", _VERSION, 0, 0, 0, record.writer, crc, size, size, len(record.name), len(extra))
+def _common_fields(record: _Record, crc: int, size: int, extra: bytes) -> bytes:
+    lengths = len(record.name), len(extra)
+    return struct.pack("<5H3I2H", _VERSION, _HAS_DESCRIPTOR, 0, 0, record.writer, crc, size, size, *lengths)
 
 
-def _local_header(record: _Record, crc: int) -> bytes:
+def _local_header(record: _Record) -> bytes:
     extra = _zip64_field(record.size, record.size)
     padding = -(record.header + 30 + len(record.name) + len(extra) + 4) % _ALIGNMENT
     extra += b"FB" + struct.pack("<H", padding) + bytes(padding)
-    return b"PK\x03\x04" + _common_fields(record, crc, extra) + record.name + extra
+    return b"PK\x03\x04" + _common_fields(record, 0, _narrow(record.size), extra) + record.name + extra
+
+
+def _descriptor(record: _Record, crc: int) -> bytes:
+    layout = "<4sI2Q" if record.size >= _ZIP64_FROM else "<4s3I"
+    return struct.pack(layout, b"PK\x07\x08", crc, record.size, record.size)
 
 
 def _directory_entry(record: _Record, crc: int) -> bytes:
     extra = _zip64_field(record.size, record.size, record.header)
     place = struct.pack("<3H2I", 0, 0, 0, 0, _narrow(record.header))
-    return (
-        b"PK\x01\x02" + struct.pack("<H", _VERSION) + _common_fields(record, crc, extra) + place + record.name + extra
-    )
+    fields = _common_fields(record, crc, _narrow(record.size), extra)
+    return b"PK\x01\x02" + struct.pack("<H", _VERSION) + fields + place + record.name + extra

@@ -1,5 +1,6 @@
 """Move the planned bytes. Reading, checksums, writing and reading back overlap, a few blocks at a time."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,11 +10,13 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from compat.checkpoint.errors import DestinationError
 from compat.checkpoint.outputs.plan import PlannedFile
 from compat.checkpoint.progress import Advance, unobserved
-from compat.checkpoint.stores.store import Stage, StagedFile
+from compat.checkpoint.stores.store import SeekableStage, StagedFile
 from compat.checkpoint.tensors.storage import BLOCK_BYTES
 from compat.checkpoint.threads import in_parallel
 
 Checksums = list[list[int]]  # of each file's extents
+
+_MOST_OPEN = 32
 
 
 class Block(NamedTuple):
@@ -37,21 +40,34 @@ def blocks_of(files: Sequence[PlannedFile]) -> list[Block]:
     return blocks
 
 
-def write_files(files: Sequence[PlannedFile], stage: Stage) -> Checksums:
-    """Take all the steps below, for files that this process writes alone."""
-    create_files(files, stage)
-    checksums = write_frames(files, stage, write_blocks(files, stage, blocks_of(files)))
-    sync_files(files, stage)
+def write_files(files: Sequence[PlannedFile], stage: SeekableStage, advance: Advance = unobserved) -> Checksums:
+    """Write files that this process writes alone. Each is opened once."""
+    checksums: Checksums = []
+    for batch in batches(files):
+        with opened(batch, stage, create=True) as handles:
+            checksums += write_frames(batch, handles, write_blocks(batch, handles, blocks_of(batch), advance))
     return checksums
 
 
-def create_files(files: Sequence[PlannedFile], stage: Stage) -> None:
-    for planned in files:
-        stage.create(planned.name, planned.size)
+def batches(files: Sequence[PlannedFile]) -> list[Sequence[PlannedFile]]:
+    """The files, as many at a time as may be open."""
+    return [files[start : start + _MOST_OPEN] for start in range(0, len(files), _MOST_OPEN)]
+
+
+@contextlib.contextmanager
+def opened(files: Sequence[PlannedFile], stage: SeekableStage, *, create: bool = False) -> Iterator[list[StagedFile]]:
+    """The files, open for writing. They are synced before they are closed."""
+    with contextlib.ExitStack() as stack:
+        handles = [stack.enter_context(stage.open(planned.name, create=create)) for planned in files]
+        if create:
+            for planned, handle in zip(files, handles, strict=True):
+                handle.resize(planned.size)
+        yield handles
+        sync_files(handles)
 
 
 def write_blocks(
-    files: Sequence[PlannedFile], stage: Stage, blocks: Sequence[Block], advance: Advance = unobserved
+    files: Sequence[PlannedFile], handles: Sequence[StagedFile], blocks: Sequence[Block], advance: Advance = unobserved
 ) -> dict[Block, int]:
     """Write the blocks, read each back, and return their checksums. Other processes may write the other blocks."""
     checksums: dict[Block, int] = {}
@@ -59,34 +75,30 @@ def write_blocks(
     def work(remaining: Iterator[Block]) -> None:
         values, readback = np.empty((2, BLOCK_BYTES), np.uint8)
         for block in remaining:
-            planned = files[block.file]
-            tensor, data = planned.extents[block.extent].tensor, values[: block.nbytes]
+            tensor, data = files[block.file].extents[block.extent].tensor, values[: block.nbytes]
             tensor.fill(block.start, data.view(tensor.dtype.bits))
-            with stage.open(planned.name) as file:
-                checksums[block] = _write_checked(file, block.offset, data.data, readback.data)
+            checksums[block] = _write_checked(handles[block.file], block.offset, data.data, readback.data)
             advance(block.nbytes)
 
     in_parallel(work, blocks)
     return checksums
 
 
-def write_frames(files: Sequence[PlannedFile], stage: Stage, written: dict[Block, int]) -> Checksums:
+def write_frames(files: Sequence[PlannedFile], handles: Sequence[StagedFile], written: dict[Block, int]) -> Checksums:
     """Write what lies between the tensors, given the checksums of all blocks. Returns those of the extents."""
     checksums = [[0] * len(planned.extents) for planned in files]
     for block in blocks_of(files):
         own = checksums[block.file]
         own[block.extent] = crc32_combine(own[block.extent], written[block], block.nbytes)
-    for planned, own in zip(files, checksums, strict=True):
-        with stage.open(planned.name) as file:
-            for offset, data in planned.frames(own):
-                _write_checked(file, offset, memoryview(data), memoryview(bytearray(len(data))))
+    for planned, handle, own in zip(files, handles, checksums, strict=True):
+        for offset, data in planned.frames(own):
+            _write_checked(handle, offset, memoryview(data), memoryview(bytearray(len(data))))
     return checksums
 
 
-def sync_files(files: Sequence[PlannedFile], stage: Stage) -> None:
-    for planned in files:
-        with stage.open(planned.name) as file:
-            file.sync()
+def sync_files(handles: Sequence[StagedFile]) -> None:
+    for handle in handles:
+        handle.sync()
 
 
 def _write_checked(file: StagedFile, offset: int, data: memoryview, readback: memoryview) -> int:

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from compat._collectives import gather_objects, sending_from
+from compat._collectives import gather_objects, message_device, sending_from
 from compat.checkpoint.errors import CheckpointError
+from compat.checkpoint.ranks.heartbeat import Heartbeat
 from compat.checkpoint.ranks.team import Team
 
 T = TypeVar("T")
@@ -24,16 +25,26 @@ class GroupTeam(Team):
     def __init__(self, groups: Iterable[dist.ProcessGroup] = (), device: torch.device | None = None) -> None:
         self._groups, self._device = _widest(groups), device or torch.device("cpu")
         self._global_rank = dist.get_rank() if self._groups else 0
+        self._is_patient = False
         self.global_ranks = sorted(self._exchange(None))
         self.size, self.index = len(self.global_ranks), self.global_ranks.index(self._global_rank)
 
+    def patient(self) -> "GroupTeam":
+        team = copy.copy(self)
+        team._is_patient = bool(self._groups)
+        if self._groups and self._device.type == "cpu":  # another thread has another current GPU
+            team._device = message_device(self._groups[0])
+        return team
+
     def gather(self, work: Callable[[], T]) -> list[T]:
         own: BaseException | None = None
+        heartbeat = Heartbeat(self._exchange, self.size) if self._is_patient else None
         try:
-            outcome: Any = work()
+            outcome: Any = work() if heartbeat is None else heartbeat.during(work)
         except BaseException as error:
             own, outcome = error, self._portable(error)
-        outcomes = [outcome for _, outcome in sorted(self._exchange(outcome).items())]
+        by_rank = self._exchange(outcome) if heartbeat is None else heartbeat.exchange(outcome)
+        outcomes = [outcome for _, outcome in sorted(by_rank.items())]
         if isinstance(own, CheckpointError) or (own is not None and not isinstance(own, Exception)):
             raise own
         if own is not None:

@@ -17,6 +17,10 @@ class Team:
     def is_first(self) -> bool:
         return self.index == 0
 
+    def patient(self) -> "Team":
+        """The same ranks, for work that may outlast a collective's timeout. Such work must not use their groups."""
+        return self
+
     def gather(self, work: Callable[[], T]) -> list[T]:
         """What `work` returns on each rank."""
         return [work()]

@@ -1,6 +1,7 @@
-"""Write one output plan on the ranks of a team, and commit it. Each rank writes a consecutive share of the blocks."""
+"""Write one output plan on the ranks of a team, and commit it."""
 
 import contextlib
+import functools
 import socket
 from collections.abc import Iterator, Sequence
 
@@ -10,12 +11,13 @@ from compat.checkpoint.errors import DestinationError, writing_to
 from compat.checkpoint.outputs import readback, writer
 from compat.checkpoint.outputs.destination import stage_for
 from compat.checkpoint.outputs.formats import Output
-from compat.checkpoint.outputs.plan import OutputPlan
-from compat.checkpoint.outputs.writer import Block
+from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
+from compat.checkpoint.outputs.sequential import upload_file
+from compat.checkpoint.outputs.writer import Block, Checksums
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.ranks.checks import check_storages_together
 from compat.checkpoint.ranks.team import Team, share
-from compat.checkpoint.stores.store import Stage
+from compat.checkpoint.stores.store import Manifest, SeekableStage, SequentialStage, Stage
 from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 
@@ -37,46 +39,86 @@ def shared_stage(output: Output, overwrite: bool, team: Team) -> Iterator[Stage]
         token = team.on_first(lambda: stack.enter_context(stage).token)
         team.run(lambda: None if team.is_first else join(token))
         yield stage
+        team.on_first(stack.close)  # then any rank may look, or save again
+    if not team.is_first:
+        stage.see_commit()
 
 
-def write_plan(plan: OutputPlan, stage: Stage, team: Team, sources: list[Storage], progress: bool = False) -> None:
-    """`sources` are checked before the commit. Most are read in full on the way, and cost nothing more."""
+def write_plan(
+    plan: OutputPlan, stage: Stage, team: Team, sources: list[Storage], progress: bool = False
+) -> OutputPlan:
+    """Return the plan as it was written. `sources` are checked before the commit, at no cost if all is read anyway."""
+    if stage.generation and plan.in_generation is not None:
+        plan = team.run(functools.partial(plan.in_generation, stage.generation))
     reporting, is_shown = writing_to(stage.destination), progress and team.is_first
-    blocks = sorted(writer.blocks_of(plan.files), key=lambda block: (block.file, block.offset))
-    own = share(blocks, lambda block: block.nbytes, team.index, team.size)
-
-    @reporting
-    def create() -> None:
-        stage.require_room(plan.size)
-        writer.create_files(plan.files, stage)
-
-    @reporting
-    def write() -> dict[Block, int]:
-        with progress_bar("converting", sum(block.nbytes for block in own), is_shown) as advance:
-            checksums = writer.write_blocks(plan.files, stage, own, advance)
-        if team.size > 1:
-            writer.sync_files(plan.files, stage)
-        return checksums
+    manifest = Manifest([file.name for file in plan.files], list(plan.trees), plan.size, plan.is_folder)
 
     @reporting
     def finish() -> None:
-        checksums = writer.write_frames(plan.files, stage, written)
         readback.require_as_planned(plan, stage.folder, checksums)
-        writer.sync_files(plan.files, stage)
         stage.carry(plan.carried())
-        stage.commit(None if plan.is_folder else plan.files[0].name)
+        stage.commit(manifest)
 
-    team.on_first(create)
-    written = {block: checksum for theirs in team.gather(write) for block, checksum in theirs.items()}
-    if len(set(team.gather(socket.gethostname))) > 1:
-        team.run(reporting(lambda: _read_again(plan, stage, own, written)))
+    team.on_first(reporting(lambda: stage.prepare(manifest)))
+    if team.size > 1 and isinstance(stage, SeekableStage):
+        checksums = _write_by_blocks(plan.files, stage, team, is_shown)
+    else:
+        own = share(plan.files, lambda file: file.size, team.index, team.size)
+        shares = team.gather(reporting(lambda: write_alone(own, stage, is_shown)))
+        checksums = [of_file for theirs in shares for of_file in theirs]
     check_storages_together(sources, team, is_shown)
     team.on_first(finish)
+    return plan
 
 
-def _read_again(plan: OutputPlan, stage: Stage, blocks: Sequence[Block], written: dict[Block, int]) -> None:
+def write_alone(files: Sequence[PlannedFile], stage: Stage, progress: bool = False) -> Checksums:
+    """Write files that no other rank writes to, in the way that the stage takes them."""
+    total = sum(extent.tensor.nbytes for file in files for extent in file.extents)
+    with progress_bar("converting", total, progress) as advance:
+        if isinstance(stage, SequentialStage):
+            return [upload_file(file, stage, advance) for file in files]
+        assert isinstance(stage, SeekableStage)
+        return writer.write_files(files, stage, advance)
+
+
+def _write_by_blocks(files: Sequence[PlannedFile], stage: SeekableStage, team: Team, progress: bool) -> Checksums:
+    """Each rank writes a consecutive share of the blocks. Only the first one gets the checksums."""
+    has_several_machines = len(set(team.gather(socket.gethostname))) > 1
+    reporting, checksums = writing_to(stage.destination), []
+
+    def write_batch(batch: Sequence[PlannedFile]) -> Checksums:
+        blocks = sorted(writer.blocks_of(batch), key=lambda block: (block.file, block.offset))
+        own = share(blocks, lambda block: block.nbytes, team.index, team.size)
+
+        def create() -> None:
+            with writer.opened(batch, stage, create=True):
+                pass
+
+        def fill() -> dict[Block, int]:
+            total = sum(block.nbytes for block in own)
+            with writer.opened(batch, stage) as handles, progress_bar("converting", total, progress) as advance:
+                return writer.write_blocks(batch, handles, own, advance)
+
+        def frame() -> Checksums:
+            with writer.opened(batch, stage) as handles:
+                return writer.write_frames(batch, handles, written)
+
+        team.on_first(reporting(create))
+        written = {block: checksum for theirs in team.gather(reporting(fill)) for block, checksum in theirs.items()}
+        if has_several_machines:
+            team.run(reporting(lambda: _read_again(batch, stage, own, written)))
+        return team.run(reporting(frame) if team.is_first else list)
+
+    for batch in writer.batches(files):
+        checksums += write_batch(batch)
+    return checksums
+
+
+def _read_again(
+    planned: Sequence[PlannedFile], stage: Stage, blocks: Sequence[Block], written: dict[Block, int]
+) -> None:
     """A network file system may write whole pages, and so undo what another machine wrote beside."""
-    files = [SourceFile(stage.folder / planned.name) for planned in plan.files]
+    files = [SourceFile(stage.folder / file.name) for file in planned]
     for block in blocks:
         if crc32(files[block.file].read(block.offset, block.nbytes)) != written[block]:
             advice = "Convert on one machine: this file system does not let several write one file."

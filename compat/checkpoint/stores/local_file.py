@@ -2,6 +2,7 @@
 
 import os
 import stat
+import threading
 
 from compat.checkpoint.stores.store import Kind, Status
 
@@ -17,6 +18,7 @@ class LocalFile:
     def __init__(self, path: os.PathLike[str], mode: str = "rb") -> None:
         self._file = open(path, mode, buffering=0)  # noqa: SIM115  closed on exit
         self._descriptor = self._file.fileno()
+        self._seeking = threading.Lock()  # Windows cannot read or write at an offset in one call
 
     def __enter__(self) -> "LocalFile":
         return self
@@ -26,17 +28,34 @@ class LocalFile:
 
     def read_into(self, offset: int, out: memoryview) -> int:
         done = 0
-        while done < out.nbytes and (count := os.preadv(self._descriptor, [out[done:]], offset + done)):
+        while done < out.nbytes and (count := self._read_some(offset + done, out[done:])):
             done += count
         return done
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._descriptor, [out], offset)
+        with self._seeking:
+            self._file.seek(offset)
+            return self._file.readinto(out)  # type: ignore[attr-defined]
 
     def status(self) -> Status:
         return status_of(os.fstat(self._descriptor))
 
+    def resize(self, size: int) -> None:
+        self._file.truncate(size)
+
     def write(self, offset: int, data: memoryview) -> None:
         done = 0
         while done < data.nbytes:
-            done += os.pwrite(self._descriptor, data[done:], offset + done)
+            done += self._write_some(offset + done, data[done:])
+
+    def _write_some(self, offset: int, data: memoryview) -> int:
+        if hasattr(os, "pwrite"):
+            return os.pwrite(self._descriptor, data, offset)
+        with self._seeking:
+            self._file.seek(offset)
+            return self._file.write(data)
 
     def release(self, offset: int, count: int) -> None:
         if hasattr(os, "posix_fadvise"):

@@ -7,17 +7,18 @@
 
 import contextlib
 import ctypes
-import fcntl
 import hashlib
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from compat.checkpoint.errors import DestinationError, listing, writing_to
+from compat.checkpoint.stores import mounts
 from compat.checkpoint.stores.local_file import LocalFile
-from compat.checkpoint.stores.store import Location
+from compat.checkpoint.stores.store import Location, Manifest
 from compat.checkpoint.units import in_bytes
 
 _AT_CURRENT_FOLDER, _NO_REPLACE, _EXCHANGE = -100, 1, 2
@@ -27,23 +28,36 @@ _LOCK = "lock"
 class LocalStage:
     """A hidden folder beside the destination. It is the run's own, so that no result depends on a lock."""
 
+    generation = 0
+
     def __init__(self, destination: Location, require_free: Callable[[], None]) -> None:
+        """It looks at nothing yet: a mount would remember that a name is missing, which another rank then makes."""
         self.destination, self._require_free = destination, require_free
         self.notices: list[str] = []
-        self._target = Path(destination.resolved().path)  # a link is written through
-        name = self._target.name
-        name = name if len(os.fsencode(name)) < 200 else hashlib.sha256(os.fsencode(name)).hexdigest()
-        self._home = self._target.with_name(f".{name}.partial") if self._target.name else self._target
         self._exit = contextlib.ExitStack()
-        self.join(secrets.token_hex(6))
 
-    def join(self, token: str) -> None:
-        self.token = token
+    def _place(self, target: Path, token: str) -> None:
+        name = target.name
+        name = name if len(os.fsencode(name)) < 200 else hashlib.sha256(os.fsencode(name)).hexdigest()
+        self._target, self.token = target, token
+        self._home = target.with_name(f".{name}.partial") if target.name else target
         self._own = self._home / token
         self._new = self._own / "new"
         self.folder = Location(self.destination.store, self._new)
 
+    def join(self, token: str) -> None:
+        for spelling in (self.destination.absolute, self.destination.resolved):  # only a link needs the second
+            self._place(Path(spelling().path), token)
+            if not self._new.is_dir():
+                mounts.look_again(self._new)
+            if self._new.is_dir():
+                return
+
+    def see_commit(self) -> None:
+        mounts.look_again(self._target)
+
     def __enter__(self) -> "LocalStage":
+        self._place(Path(self.destination.resolved().path), secrets.token_hex(6))  # a link is written through
         self._require_free()
         with writing_to(self.destination), contextlib.ExitStack() as stack:
             for folder in reversed([folder for folder in self._target.parents if not folder.exists()]):
@@ -67,16 +81,18 @@ class LocalStage:
             if self._home.is_symlink():
                 raise DestinationError(f"cannot be staged, because {self._home} is a link", advice="Remove that link.")
             try:
-                descriptor = os.open(self._home / _LOCK, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o666)
+                descriptor = os.open(self._home / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
             except FileNotFoundError:
                 continue  # another run has just finished
             try:
+                import fcntl
+
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 os.close(descriptor)
                 raise DestinationError("is being written by another run", advice="Wait for it to finish.") from None
-            except OSError:
-                return descriptor, False  # some network file systems have no locks
+            except (ImportError, OSError):
+                return descriptor, False  # Windows and some network file systems have no locks
             if os.fstat(descriptor).st_nlink:
                 return descriptor, True
             os.close(descriptor)
@@ -86,8 +102,7 @@ class LocalStage:
         if leftovers and not is_locked:
             self.notices.append(
                 f"Another run is writing here too, or was killed and left {listing(leftovers, None)}. This file system "
-                "has "
-                "no locks to tell which, so that stays. Delete it once no run is left."
+                "has no locks to tell which, so that stays. Delete it once no run is left."
             )
         elif leftovers:
             for run in (self._home, *leftovers):  # release 0.5.0 staged in the home itself
@@ -116,18 +131,17 @@ class LocalStage:
             steps.callback(self._clear)  # what is left, if Ctrl-C comes while large files are deleted
             self._clear()
 
-    def require_room(self, size: int) -> None:
-        usage = shutil.disk_usage(self._home)
-        if usage.total and size > usage.free:
-            cause = f"needs {in_bytes(size)} of space, and the disk is too full: {in_bytes(usage.free)} are free"
-            raise DestinationError(cause, file=self.destination, advice="Free some space, or choose another disk.")
+    def prepare(self, manifest: Manifest) -> None:
+        with contextlib.suppress(AttributeError, OSError):  # not every system or mount can tell
+            usage = shutil.disk_usage(self._home)
+            if usage.total and manifest.size > usage.free:
+                needed, free = in_bytes(manifest.size), in_bytes(usage.free)
+                cause = f"needs {needed} of space, and the disk is too full: {free} are free"
+                raise DestinationError(cause, advice="Free some space, or choose another disk.")
+        mounts.require_abilities(self._own / "trial", manifest.is_folder or self._target.is_dir())
 
-    def create(self, name: str, size: int) -> None:
-        with open(self._new / name, "xb") as file:
-            file.truncate(size)
-
-    def open(self, name: str) -> LocalFile:
-        return LocalFile(self._new / name, "r+b")
+    def open(self, name: str, *, create: bool = False) -> LocalFile:
+        return LocalFile(self._new / name, "x+b" if create else "r+b")
 
     def carry(self, names: Sequence[str]) -> None:
         for name in names:
@@ -137,8 +151,8 @@ class LocalStage:
             else:
                 _link_or_copy(source, self._new / name)
 
-    def commit(self, name: str | None = None) -> None:
-        staged = self._new if name is None else self._new / name
+    def commit(self, manifest: Manifest) -> None:
+        staged = self._new if manifest.is_folder else self._new / manifest.names[0]
         with writing_to(self.destination):
             _sync_folder(self._new)
             self._require_free()
@@ -160,13 +174,13 @@ class LocalStage:
 def _link_or_copy(source: str | Path, target: str | Path) -> None:
     try:
         os.link(source, target, follow_symlinks=False)
-    except OSError:  # not every file system has hard links
+    except (NotImplementedError, OSError):  # not every file system has hard links
         shutil.copy2(source, target, follow_symlinks=False)
 
 
 def _rename_with(flag: int, source: Path, target: Path) -> bool:
     """Linux's renameat2. False where the system or the file system lacks it, or where it fails."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     here = _AT_CURRENT_FOLDER
     return rename is not None and rename(here, os.fsencode(source), here, os.fsencode(target), flag) == 0
 

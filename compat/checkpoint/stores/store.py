@@ -1,11 +1,11 @@
 """What the converter needs of a place that keeps files: list, stat, read a range, write and commit."""
 
 import enum
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 
 class Kind(enum.Enum):
@@ -31,7 +31,10 @@ class Reader(Protocol):
 
 
 class StagedFile(Reader, Protocol):
-    """A file of an output that is not committed yet."""
+    """A file of an output that is not committed yet. Several threads may use it at once."""
+
+    def resize(self, size: int) -> None:
+        """Give the file its final size."""
 
     def write(self, offset: int, data: memoryview) -> None:
         """Write all of `data`."""
@@ -43,31 +46,54 @@ class StagedFile(Reader, Protocol):
         """Wait until what was written would survive a crash."""
 
 
+class Manifest(NamedTuple):
+    """What a stage has to know of an output."""
+
+    names: Sequence[str]  # of its files
+    entries: Sequence[str]  # those that a reader opens first; the others are reached from these
+    size: int
+    is_folder: bool
+
+
 class Stage(AbstractContextManager["Stage"], Protocol):
     """The place where one run builds its output. Entering claims it, and leaving removes whatever is left in it."""
 
     destination: "Location"
     folder: "Location"  # where readers find the staged files
     token: str  # tells this run's place from any other's
+    generation: int  # the number for the names of files that must lie beside an older output's, or 0 for none
     notices: list[str]
 
     def join(self, token: str) -> None:
         """Write into the place that another rank has entered. That rank commits and clears it."""
 
-    def require_room(self, size: int) -> None:
-        """Refuse an output that is known not to fit."""
-
-    def create(self, name: str, size: int) -> None:
-        """Make a file, which several ranks may then fill."""
-
-    def open(self, name: str) -> AbstractContextManager[StagedFile]:
-        """Open a file that was created."""
+    def prepare(self, manifest: Manifest) -> None:
+        """Refuse an output that is known not to fit, or that could not be committed."""
 
     def carry(self, names: Sequence[str]) -> None:
         """Make these files and folders, which are in the destination now, part of the output too."""
 
-    def commit(self, name: str | None = None) -> None:
-        """Make `folder`, or the one file in it called `name`, the destination. Its files must be synced."""
+    def commit(self, manifest: Manifest) -> None:
+        """Put the output in the destination's place. Its files must be synced and closed."""
+
+    def see_commit(self) -> None:
+        """Let this rank see what another has committed."""
+
+
+@runtime_checkable
+class SeekableStage(Stage, Protocol):
+    """A stage whose files can be filled in any order, and by several ranks."""
+
+    def open(self, name: str, *, create: bool = False) -> AbstractContextManager[StagedFile]:
+        """Open a file for writing. Some mounts upload all of it each time that it is closed."""
+
+
+@runtime_checkable
+class SequentialStage(Stage, Protocol):
+    """A stage that takes each file from its start to its end."""
+
+    def upload(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        """Store the pieces as one file, and check that it arrived. A piece is valid until the next is asked for."""
 
 
 class Store(Protocol):

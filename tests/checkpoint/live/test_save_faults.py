@@ -18,11 +18,11 @@ from tests.checkpoint.live.harness import assert_same, net, target, trained
 
 # After which step the accident happens, and whether the new checkpoint is then in place.
 MOMENTS = [
-    ("saved", LocalStage, "require_room", False),
+    ("saved", LocalStage, "prepare", False),
     ("saved", writer, "write_files", False),
     ("saved", readback, "require_as_planned", False),
     ("saved", LocalStage, "_replace", True),
-    ("saved.pt", writer, "create_files", False),
+    ("saved.pt", writer, "write_frames", False),
     ("saved.pt", writer, "sync_files", False),
     ("saved.pt", LocalStage, "_replace", True),
     ("saved.safetensors", writer, "write_blocks", False),
@@ -105,13 +105,14 @@ def test_a_full_disk_under_one_rank(tmp_path):
 
 
 def test_a_file_that_did_not_arrive_is_noticed(tmp_path, monkeypatch):
-    def lose_data(files, stage):
-        real(files, stage)
+    def lose_data(files, stage, advance):
+        checksums = real(files, stage, advance)
         os.truncate((stage.folder / "__0_0.distcp").path, 100)
+        return checksums
 
     save(tmp_path / "saved", net(0))
-    real = writer.sync_files
-    monkeypatch.setattr(writer, "sync_files", lose_data)
+    real = writer.write_files
+    monkeypatch.setattr(writer, "write_files", lose_data)
     with pytest.raises(DestinationError, match="does not read back"):
         save(tmp_path / "saved", net(1))
     assert_holds(tmp_path / "saved", seed=0)

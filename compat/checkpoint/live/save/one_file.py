@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from compat.checkpoint.errors import writing_to
 from compat.checkpoint.live.save.merging import Chunk
-from compat.checkpoint.outputs import writer
 from compat.checkpoint.outputs.plan import Extent, OutputPlan, PlannedFile
 from compat.checkpoint.ranks.team import Team
-from compat.checkpoint.ranks.writing import write_plan
+from compat.checkpoint.ranks.writing import write_alone, write_plan
 from compat.checkpoint.stores.store import Stage
 from compat.checkpoint.tensors.lazy import Stored
 from compat.checkpoint.tensors.storage import SourceFile, Storage
@@ -26,7 +25,7 @@ class OneFile:
 
         @writing_to(stage.destination)
         def hand_over() -> list[int]:
-            return [] if team.is_first else writer.write_files([self._file_of(team.index)], stage)[0]
+            return [] if team.is_first else write_alone([self._file_of(team.index)], stage)[0]
 
         def join() -> None:
             others = (self._find_chunks(index, stage, checksums[index]) for index in range(1, team.size))

@@ -7,11 +7,12 @@ from compat.checkpoint.containers.dcp_folder import METADATA_NAME, nested
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import writing_to
 from compat.checkpoint.live.save.merging import Chunk
-from compat.checkpoint.outputs import dcp, readback, writer
+from compat.checkpoint.outputs import dcp, readback
 from compat.checkpoint.outputs.dcp_items import dcp_tree, stored_items
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.ranks.team import Team
-from compat.checkpoint.stores.store import Stage
+from compat.checkpoint.ranks.writing import write_alone
+from compat.checkpoint.stores.store import Manifest, Stage
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic
 
 
@@ -19,30 +20,38 @@ class RankFiles:
     """One rank's view of the folder. Every rank knows all chunks, and the first one alone has `extra`."""
 
     def __init__(self, checkpoint: Checkpoint, team: Team) -> None:
-        self._team, self._data = team, dcp.DataFile(team.index)
-        self._content = checkpoint if team.is_first else None
+        self._team, self._content = team, checkpoint if team.is_first else None
         self._items = stored_items(dcp_tree(checkpoint))
         turns = itertools.cycle(range(team.size))
         for name, (path, value) in self._items.items():
             if isinstance(value, LazyTensor):
-                tensor = _in_chunks(value, turns)
-                self._items[name] = path, tensor
-                own = [tile for tile in tensor.tiles if isinstance(tile[1], Chunk) and tile[1].writer == team.index]
-                self._data.add_chunks(name, own)
-            elif team.is_first:
-                self._data.add_object(name, value)
+                self._items[name] = path, _in_chunks(value, turns)
 
     def write(self, stage: Stage) -> None:
-        team, reporting, own = self._team, writing_to(stage.destination), self._data.planned()
-        sizes = team.gather(lambda: own.size)
-        team.on_first(reporting(lambda: stage.require_room(sum(sizes))))
-        checksums = team.run(reporting(lambda: writer.write_files([own], stage)))
-        places = {key: place for theirs in team.gather(lambda: self._data.places) for key, place in theirs.items()}
-        team.on_first(reporting(lambda: writer.write_files([dcp.planned_metadata(self._items, places)], stage)))
+        team, reporting = self._team, writing_to(stage.destination)
+        data = team.run(lambda: self._data_file(stage.generation))
+        own = data.planned()
+        sizes = dict(team.gather(lambda: (own.name, own.size)))
+        manifest = Manifest([*sizes, METADATA_NAME], [METADATA_NAME], sum(sizes.values()), is_folder=True)
+        team.on_first(reporting(lambda: stage.prepare(manifest)))
+        checksums = team.run(reporting(lambda: write_alone([own], stage)))
+        places = {key: place for theirs in team.gather(lambda: data.places) for key, place in theirs.items()}
+        team.on_first(reporting(lambda: write_alone([dcp.planned_metadata(self._items, places)], stage)))
         items = [item for item in self._items.values() if team.is_first or isinstance(item[1], LazyTensor)]
         plan = OutputPlan([own], {METADATA_NAME: nested(items)}, is_folder=True, content=self._content)
         team.run(reporting(lambda: readback.require_as_planned(plan, stage.folder, checksums)))
-        team.on_first(stage.commit)
+        team.on_first(lambda: stage.commit(manifest))
+
+    def _data_file(self, generation: int) -> dcp.DataFile:
+        rank = self._team.index
+        data = dcp.DataFile(rank, generation)
+        for name, (_, value) in self._items.items():
+            if isinstance(value, Mosaic):
+                own = [tile for tile in value.tiles if isinstance(tile[1], Chunk) and tile[1].writer == rank]
+                data.add_chunks(name, own)
+            elif self._team.is_first:
+                data.add_object(name, value)
+        return data
 
 
 def _in_chunks(tensor: LazyTensor, turns: Iterator[int]) -> Mosaic:

@@ -55,6 +55,7 @@ def save(
         optimizer = extra = None
     with blaming(destination):
         own = team.run(lambda: _holdings(model, optimizer, team))
+        team = team.patient()  # from here on, no work has collectives of its own
         offers = team.gather(lambda: own.offer)
         merger = team.run(lambda: Merger(offers, own, team, spread=output.format.has_a_file_for_each_rank))
         checkpoint = merger.checkpoint
@@ -62,7 +63,6 @@ def save(
         files = team.run(lambda: _files(merger, output, team))
         with shared_stage(output, True, team) as stage:
             files.write(stage)
-        team.run(lambda: None)  # the first rank has cleared the stage, so the others may look, or save again
     if team.is_first:
         log(destination, [*own.notices, *checkpoint.findings.notices, *checkpoint.findings.not_kept, *stage.notices])
 
