@@ -26,7 +26,7 @@ def current_accelerator() -> torch.device:
 
 
 def message_device(group: Any, near: torch.device = CPU) -> torch.device:
-    """The device from which this rank sends values that are on `near`. Every collective of the shims asks here.
+    """The device from which this rank sends values that are on `near`. The shims choose it nowhere else.
 
     That is `near` itself if the group can send from it, or else the CPU. NCCL can do neither for values on the CPU,
     which then go through the device that the group is bound to, or through the current one.

@@ -31,6 +31,7 @@ _T = TypeVar("_T")
 _SLOW_TO_IMPORT = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.optim")  # forks inherit them
 _PICKLING_ERRORS = (AttributeError, TypeError, pickle.PicklingError)
 _SECONDS_BETWEEN_LOOKS = 0.01
+_SECONDS_TO_SPAWN = 120
 _SECONDS_TO_DUMP_STACKS = 0.5
 _SECONDS_TO_NOTICE_A_DEATH = 0.1  # a dying rank's peers can report the lost connection first
 _SECONDS_TO_FAIL_AFTER_A_SKIP = 1
@@ -82,6 +83,8 @@ def run_ranks(
             starter.join()
             if starter.error is not None:
                 raise starter.error
+            if isinstance(work, Path):
+                _await_imports(processes, folder)
             _await(processes, folder, timeout)
         finally:
             starter.kill_processes()
@@ -159,6 +162,7 @@ def _rank_main(
             hide_accelerator()  # one that such a module has added to torch
         elif backend == "nccl":
             torch.cuda.set_device(rank)
+        (folder / f"{rank}.ready").touch()
         dist.init_process_group(backend, init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
         torch.save(function(rank), folder / f"{rank}.result")
         outcome = _Outcome(time.monotonic(), "returned")
@@ -176,10 +180,19 @@ def _rank_main(
 
 
 def _kind_of(error: BaseException) -> str:
-    pytest = sys.modules.get("pytest")
+    pytest = sys.modules.get("_pytest.outcomes")  # a spawned rank may have imported no more of it
     if isinstance(error, unittest.SkipTest) or (pytest and isinstance(error, pytest.skip.Exception)):
         return "skip"
     return "xfail" if pytest and isinstance(error, pytest.xfail.Exception) else "failed"
+
+
+def _await_imports(processes: list[BaseProcess], folder: Path) -> None:
+    """Wait until the spawned ranks can begin, or one has ended. Importing torch must not use up a short deadline."""
+    deadline = time.monotonic() + _SECONDS_TO_SPAWN
+    while len(list(folder.glob("*.ready"))) < len(processes) and time.monotonic() < deadline:
+        if any(folder.glob("*.outcome")) or not all(process.is_alive() for process in processes):
+            return
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
 def _await(processes: list[BaseProcess], folder: Path, timeout: float) -> None:

@@ -1,6 +1,7 @@
 """ShardedDataParallel against training in one process, with all gradients on every rank and with sharded ones."""
 
 import copy
+import functools
 import gc
 import os
 import types
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from compat.nn import ShardedDataParallel
 from compat.optim import OSS
 from compat.optim.grad_scaler import ShardedGradScaler
+from compat.testing import run_ranks
 from tests.optim.harness import (
     WORLD_SIZE,
     Net,
@@ -34,8 +36,8 @@ scenario = Scenarios()
 
 # Momentum and decay tell a missing gradient from a zero one.
 SETTINGS = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
-# One bucket for all, one for each rank, several for each rank, and each gradient alone.
-MODES = [{}, *({"shard_gradients": True, "reduce_buffer_size": size} for size in (2**23, 12, 0))]
+# In the second, some gradients share a bucket and the others travel alone.
+MODES = [{}, {"shard_gradients": True, "reduce_buffer_size": 12}]
 
 
 def wrap(model, **options):
@@ -634,3 +636,14 @@ def mistakes(rank):
 @pytest.mark.parametrize("name", scenario.functions)
 def test_sharded_ddp(name):
     scenario.check(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2**23, 0])
+def test_with_one_bucket_for_each_rank_and_with_none(size):
+    run_ranks(functools.partial(run_all_with, {"shard_gradients": True, "reduce_buffer_size": size}), WORLD_SIZE)
+
+
+def run_all_with(options, rank):
+    MODES[:] = [options]
+    scenario.run_all(rank)

@@ -30,7 +30,7 @@ class Scenarios:
         if self._finished is None:
             self._finished = False
             try:
-                run_ranks(self._run_all, WORLD_SIZE)
+                run_ranks(self.run_all, WORLD_SIZE)
                 self._finished = True
             except AssertionError:
                 self._crash = traceback.format_exc()
@@ -39,7 +39,7 @@ class Scenarios:
             if name == list(self.functions)[-1]:
                 pytest.fail(f"the scenarios failed when run together:\n{self._crash}")
 
-    def _run_all(self, rank):
+    def run_all(self, rank):
         for function in self.functions.values():
             with warnings.catch_warnings():
                 function(rank)

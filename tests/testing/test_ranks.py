@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from compat.testing import RankError, ranks, run_ranks
+from compat.testing import RankError, run_ranks
 
 
 def add_up(rank):
@@ -55,9 +55,8 @@ def test_a_dead_rank_is_named():
 
 
 def test_a_hang_shows_where_each_rank_was():
-    seconds = 3 if ranks._can_fork() else 40  # spawned ranks must import torch before they can hang
     with pytest.raises(RankError, match=r"(?s)rank 0 was at.*wait_for_nobody.*rank 1 had returned"):
-        run_ranks(wait_for_nobody, 2, timeout=seconds)
+        run_ranks(wait_for_nobody, 2, timeout=3)
     assert not multiprocessing.active_children()
 
 
