@@ -77,7 +77,7 @@ class Proof:
             title = f"compat, resumed from {whose} files"
             moments = _moments(self._resumed_reference(), self._run_library(title, "compat", folder, is_resuming=True))
             if self._training.load is not None:
-                moments = map(_with_first_buffers_only, moments)
+                moments = map(_without_later_ranks_own_buffers, moments)
             self._require_same(f"{title},", self._training.resume_at, moments, _advice.for_a_resume)
 
     def compare_native(self, build: Callable[[], Any], step: Callable[..., Any] | None) -> None:
@@ -109,7 +109,7 @@ class Proof:
             except LayoutUnknown as lacking:
                 message = f"{self._recording} is from an earlier compat, and does not say {lacking}. {RECORD_AGAIN}"
                 raise ValueError(printable(message)) from None
-            yield _with_first_buffers_only(([pair[0] for pair in pairs], [pair[1] for pair in pairs]))
+            yield _without_later_ranks_own_buffers(([pair[0] for pair in pairs], [pair[1] for pair in pairs]))
 
     def _require_same(self, title: str, first_step: int, moments: Iterable[_Moment], adviser: _Adviser) -> None:
         __tracebackhide__ = True
@@ -130,10 +130,31 @@ def _moments(expected: _Run, actual: _Run) -> Iterator[_Moment]:
         yield [snapshots[index] for snapshots in expected], [snapshots[index] for snapshots in actual]
 
 
-def _with_first_buffers_only(moment: _Moment) -> _Moment:
-    """The moment without the buffers of later ranks, since most checkpoints hold only the first rank's."""
-    expected, actual = ([first, *({**snapshot, "buffers": {}} for snapshot in rest)] for first, *rest in moment)
+def _without_later_ranks_own_buffers(moment: _Moment) -> _Moment:
+    """The moment without the buffers in which a rank of fairscale's differs from the first, as batch norms do.
+
+    Most checkpoints hold only the first rank's, and wrappers differ in whether they send those to the others.
+    """
+    first = moment[0][0]["buffers"]
+    expected, actual = [], []
+    for theirs, ours in zip(*moment, strict=True):
+        own = {
+            (model, name)
+            for model, buffers in theirs["buffers"].items()
+            for name, value in buffers.items()
+            if any(tree_differences(first[model].get(name), value, "", None))
+        }
+        expected.append(_without_buffers(theirs, own))
+        actual.append(_without_buffers(ours, own))
     return expected, actual
+
+
+def _without_buffers(snapshot: Snapshot, left_out: set[tuple[str, str]]) -> Snapshot:
+    buffers = {
+        model: {name: value for name, value in own.items() if (model, name) not in left_out}
+        for model, own in snapshot["buffers"].items()
+    }
+    return {**snapshot, "buffers": buffers}
 
 
 def _moment_name(first_step: int, steps_taken: int) -> str:

@@ -151,6 +151,30 @@ def test_ties_buffers_and_a_scheduler_on_three_ranks(tmp_path, flatten, wrap):
     prove_with_both_recordings(tmp_path, build, scheduled_step, native=lambda: trained(wrap(Tied())), world_size=3)
 
 
+def test_a_buffer_that_all_ranks_shared_is_compared_on_each():
+    def counting(counts):
+        def count(module, inputs):
+            module.passes += counts
+
+        model = network()
+        model.register_buffer("passes", torch.tensor(0))
+        model.register_forward_pre_hook(count)
+        return model
+
+    with pytest.raises(AssertionError, match=r"after step 0:\n  rank 1: model\.passes differs[^\n]*$"):
+        assert_same_training(
+            lambda library: fsdp(library, counting(True)), step, native=lambda: sharded(counting(dist.get_rank() == 0))
+        )
+
+
+def test_a_pipe_becomes_the_plain_model():
+    def build(library):
+        model = library.nn.Pipe(network(), [2, 1], devices=["cpu", "cpu"], chunks=2)
+        return model, adam(model.parameters())
+
+    assert_same_training(build, step, native=not_averaged, world_size=1)
+
+
 @slow
 def test_fsdp_below_a_plain_root(tmp_path):
     def build(library):
