@@ -5,7 +5,7 @@ The functions here ask a module's class, because wrappers forward unknown attrib
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -84,6 +84,23 @@ class SplitLayer(Protocol):
 
     def _parameter_splits(self) -> dict[str, LiveSplit]:
         """The splits, by the names of the layer's own parameters. One that is left out is whole on every rank."""
+
+
+class WrappingOptimizer(Protocol):
+    """A wrapper of an optimizer, with state that all ranks share and that has one value for each parameter group."""
+
+    def _wrapped_optimizer(self) -> torch.optim.Optimizer:
+        """The optimizer that holds the parameters' state."""
+
+    def _wrapper_state(self) -> dict[str, Any]:
+        """The wrapper's own state, by the keys that it has in the state dict's `state`."""
+
+    def _load_wrapper_state(self, state: dict[str, Any]) -> None:
+        """Take such state, with tensors for arrays. What it lacks starts afresh."""
+
+
+def as_wrapper(optimizer: object) -> WrappingOptimizer | None:
+    return cast(WrappingOptimizer, optimizer) if hasattr(type(optimizer), "_wrapped_optimizer") else None
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -33,11 +33,13 @@ def load_share(optimizer: Optimizer, groups: list[Group], saved: Mapping[str, An
     state = {index: _copy_for(p, by_parameter[p]) for index, p in enumerate(owned) if by_parameter[p]}
     ids, indices = set(parameter_ids(saved)), iter(range(len(owned)))
     shared = {key: value for key, value in saved["state"].items() if isinstance(key, str) and key not in ids}
+    # What the ranks disagree on is in no state dict. As in fairscale, a load leaves it as it is.
+    unsaved = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
     rest = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
     optimizer.load_state_dict(
         {
             **apply_to_tensors(torch.clone, rest),
-            "state": {**state, **apply_to_tensors(torch.clone, shared)},
+            "state": {**state, **unsaved, **apply_to_tensors(torch.clone, shared)},
             # Settings that an old file lacks keep their live values.
             "param_groups": [
                 {**settings(live), **settings(stored), "params": [next(indices) for _ in share["params"]]}

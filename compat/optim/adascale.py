@@ -145,6 +145,16 @@ class AdaScale(OptimizerWrapper):
         while self._hook_handles:
             self._hook_handles.pop().remove()
 
+    def _wrapped_optimizer(self) -> Optimizer:
+        return self._optimizer
+
+    def _wrapper_state(self) -> dict[str, Any]:
+        return {_STATE_KEY: dict(self._state)}
+
+    def _load_wrapper_state(self, state: dict[str, Any]) -> None:
+        averages = state.get(_STATE_KEY) or noise.initial(len(self.param_groups))
+        self._kept_state[_STATE_KEY] = {key: torch.as_tensor(values).numpy() for key, values in averages.items()}
+
     @property
     def _batches(self) -> int:
         return self._world_size * self._passes_per_step

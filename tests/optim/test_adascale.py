@@ -1,6 +1,7 @@
 """AdaScale against real fairscale, and against itself where fairscale is wrong."""
 
 import contextlib
+import copy
 import gc
 import importlib
 import io
@@ -15,6 +16,7 @@ from torch.optim import SGD
 from torch.utils.checkpoint import checkpoint
 
 import compat.optim
+from compat.checkpoint import CheckpointError, convert, load, save
 from compat.nn import FullyShardedDataParallel, ShardedDataParallel
 from compat.optim import OSS, AdaScale
 from compat.testing import run_ranks
@@ -153,6 +155,46 @@ def check_resuming_with_oss(expected):
         torch.testing.assert_close((gains, end), (expected[0][-3:], expected[1]), **CLOSE)
 
 
+def check_reloading_in_oss():
+    """No file holds the ranks' own averages. A new optimizer starts them afresh, and a used one keeps its own."""
+
+    def run(lib, is_new):
+        make = sharded_forms(lib, num_gradients_to_accumulate=2)["in OSS"]
+        optimizer = make(model := network())
+        train(DistributedDataParallel(model), optimizer, range(3))
+        state = through_a_file(optimizer.state_dict(all_ranks=True))
+        if is_new:
+            optimizer = make(model := copy.deepcopy(model))
+        optimizer.load_state_dict(state)
+        return train(DistributedDataParallel(model), optimizer, range(3, 5))
+
+    for is_new in (False, True):
+        with pytest.warns(UserWarning, match="'adascale' differs between ranks"):
+            ours = run(compat.optim, is_new)
+        torch.testing.assert_close(ours, run(importlib.import_module("fairscale.optim"), is_new), **CLOSE)
+
+
+def check_load_and_save(expected, folder):
+    fairscales = sharded_forms(importlib.import_module("fairscale.optim"))["plain"](model := network())
+    train(DistributedDataParallel(model), fairscales, [0], 1)
+    if dist.get_rank() == 0:
+        torch.save({"model": model.state_dict(), "optim": fairscales.state_dict()}, folder / "old.pt")
+        convert(folder / "old.pt", folder / "converted.pt")
+    dist.barrier()
+    forms = sharded_forms(compat.optim)
+    for form, old, new in [
+        ("plain", "old.pt", "a"),
+        ("around OSS", "converted.pt", "b.pt"),
+        ("builds OSS", "old.pt", "c"),
+    ]:
+        for step, source in enumerate([old, new], 1):
+            optimizer = forms[form](model := network())
+            extra = load(folder / source, model := DistributedDataParallel(model), optimizer)
+            gains, end = train(model, optimizer, [step], 1)
+            save(folder / new, model, optimizer, extra={} if form == "plain" else extra)
+        torch.testing.assert_close((gains, end), (expected[0][-3:], expected[1]), **CLOSE)
+
+
 def check_sharded_wrappers(expected):
     for shard_gradients in (False, True):
         optimizer = AdaScale(OSS(groups(model := network()), SGD, **SETTINGS), num_gradients_to_accumulate=2)
@@ -162,9 +204,11 @@ def check_sharded_wrappers(expected):
         AdaScale(SGD(FullyShardedDataParallel(network()).parameters()))
 
 
-def test_on_two_ranks(libraries):
+def test_on_two_ranks(libraries, tmp_path):
     def on_rank(rank):
-        check_resuming_with_oss(check_distributed_parity(passes=1))
+        check_resuming_with_oss(expected := check_distributed_parity(passes=1))
+        check_load_and_save(expected, tmp_path)
+        check_reloading_in_oss()
         check_sharded_wrappers(check_distributed_parity(passes=2))
 
     run_ranks(on_rank, 2)
@@ -197,6 +241,35 @@ def test_a_resumed_run_follows_its_scheduler(loads_first):
     if not loads_first:
         optimizer.load_state_dict(state)
     torch.testing.assert_close(train(model, optimizer, range(2, 5), scheduler=scheduler), expected, rtol=0, atol=0)
+
+
+def test_load_gives_averages_only_to_the_groups_that_they_are_of(tmp_path, caplog):
+    model, optimizer = build()
+    train(model, optimizer, range(2))
+    save(tmp_path / "with.pt", model, optimizer)
+    other = network()
+    reordered = AdaScale(SGD(groups(other)[::-1], **SETTINGS), num_gradients_to_accumulate=2)
+    with pytest.raises(CheckpointError, match="adascale has a value for each group"):
+        load(tmp_path / "with.pt", other, reordered)
+    with pytest.raises(CheckpointError, match="Give that entry another key"):
+        save(tmp_path / "with.pt", model, optimizer, extra={"optimizer": "sgd"})
+
+    save(tmp_path / "without.pt", other, SGD(groups(other), **SETTINGS))
+    load(tmp_path / "without.pt", model, optimizer)
+    assert optimizer.gain() == 1 and "no adascale, so that starts afresh" in caplog.text
+
+
+def test_the_averages_are_not_taken_for_a_parameters_state(tmp_path):
+    def on_rank(rank):
+        optimizer = SGD((model := network()).parameters(), **SETTINGS)
+        accumulate(model, 0, passes=1)
+        optimizer.step()
+        save(tmp_path / "plain.pt", model, optimizer)
+        sharded = sharded_forms(compat.optim, num_gradients_to_accumulate=2)["in OSS"](other := network())
+        load(tmp_path / "plain.pt", other, sharded)
+        torch.testing.assert_close(sharded.optim.state[other[0].bias], optimizer.state[model[0].bias])
+
+    run_ranks(on_rank, 1)
 
 
 def test_only_what_reaches_the_gradients_counts():

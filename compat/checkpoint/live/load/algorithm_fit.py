@@ -1,5 +1,7 @@
 """Whether saved optimizer state is of the live optimizer's algorithm. Settings and state both have to agree."""
 
+import torch
+
 from compat.checkpoint.contents import OptimizerState
 from compat.checkpoint.errors import listing
 from compat.checkpoint.layouts.algorithms import algorithm_of
@@ -58,5 +60,6 @@ def _keys_that_it_reads(live: LiveOptimizer) -> list[set[str]]:
     kind = type(live.inner)
     if kind.__module__.startswith("torch.optim.") and kind.__name__ in _STATE_KEYS:
         return _STATE_KEYS[kind.__name__]
-    entries = (entry for entry in live.inner.state.values() if isinstance(entry, dict) and entry)
+    of_parameters = (entry for key, entry in live.inner.state.items() if isinstance(key, torch.Tensor))
+    entries = (entry for entry in of_parameters if isinstance(entry, dict) and entry)
     return [set(keys) for keys in {frozenset(entry) - {"step"} for entry in entries}]

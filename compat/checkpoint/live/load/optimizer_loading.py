@@ -12,6 +12,7 @@ from compat.checkpoint.live.load.algorithm_fit import other_algorithm
 from compat.checkpoint.live.load.fit import MISSHAPEN, MISSING_STATE, OPTIMIZER, UNEXPECTED_STATE, Fit
 from compat.checkpoint.live.load.group_settings import restored_settings
 from compat.checkpoint.live.load.weight_loading import WeightLoading
+from compat.checkpoint.live.load.wrapper_state import saved_wrapper_state
 from compat.checkpoint.live.view import pieces, values
 from compat.checkpoint.live.view.model import LiveModel, LiveTensor
 from compat.checkpoint.live.view.optimizer import SCALAR_STATE, LiveOptimizer
@@ -45,15 +46,15 @@ def usable_state(checkpoint: Checkpoint, live: LiveOptimizer, fit: Fit) -> Optim
     elif (problem := other_algorithm(saved, live)) is not None:
         fit.add(OPTIMIZER, problem)
     else:
-        _notice_surplus(checkpoint, fit)
+        _notice_surplus(checkpoint, live, fit)
         return saved
     return None
 
 
-def _notice_surplus(checkpoint: Checkpoint, fit: Fit) -> None:
+def _notice_surplus(checkpoint: Checkpoint, live: LiveOptimizer, fit: Fit) -> None:
     origin = checkpoint.origin.optimizer
-    if origin is not None and origin.surplus:
-        names = listing(origin.surplus)
+    if origin is not None and (left := [key for key in origin.surplus if key not in live.wrapper_state]):
+        names = listing(left)
         fit.notices.append(f"The optimizer did not get {names}, which belongs to no parameter. Take it from extra.")
 
 
@@ -70,6 +71,7 @@ class OptimizerLoading:
         self._live, self._model, self._fit = live, model, fit
         positions = self._positions(checkpoint, saved, weights)
         self._settings = restored_settings(saved, live, positions, fit)
+        self._wrapper_state = saved_wrapper_state(checkpoint, saved, live, positions, fit)
         self._entries: dict[LiveTensor, Entry] = {}
         self._weight_dtypes: dict[LiveTensor, DType | None] = {}
         for tensor, position in positions.items():
@@ -171,6 +173,8 @@ class OptimizerLoading:
             _undo_conversions(live.inner.state[live.holders[index]], entry)
         for outer, inner in zip(live.outer.param_groups, live.inner.param_groups, strict=True):
             outer.update(settings(inner))
+        if live.wrapper is not None:
+            live.wrapper._load_wrapper_state(self._wrapper_state)
 
     def _groups_for(self, optimizer: Any) -> list[dict[str, Any]]:
         groups, start = [], 0

@@ -21,6 +21,7 @@ from compat.checkpoint.live.view.model import LiveModel
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.live.view.wrappers import team_of
 from compat.checkpoint.outputs.formats import Output
+from compat.checkpoint.protocol import as_wrapper
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.ranks.writing import shared_stage
 from compat.checkpoint.stores import StorageOptions, locate
@@ -59,7 +60,7 @@ def save(
         offers = team.gather(lambda: own.offer)
         merger = team.run(lambda: Merger(offers, own, team, spread=output.format.has_a_file_for_each_rank))
         checkpoint = merger.checkpoint
-        checkpoint.extra = team.run(lambda: _saved_extra(extra) if team.is_first else {})
+        checkpoint.extra = team.run(lambda: _saved_extra(extra, optimizer) if team.is_first else {})
         files = team.run(lambda: _files(merger, output, team))
         with shared_stage(output, True, team) as stage:
             files.write(stage)
@@ -73,10 +74,17 @@ def _files(merger: Merger, output: Output, team: Team) -> RankFiles | OneFile:
     return OneFile(output.plan(merger.checkpoint), merger.chunks, team)
 
 
-def _saved_extra(extra: Any) -> dict[Any, Any]:
+def _saved_extra(extra: Any, optimizer: Any) -> dict[Any, Any]:
     if extra is not None and not isinstance(extra, Mapping):
         raise UnsupportedError(f"extra is a {type(extra).__name__}", advice="Pass a dict.")
-    return values.saved(extra or {}, "extra")
+    extra = extra or {}
+    if (wrapper := as_wrapper(optimizer)) is not None:  # where reading a fairscale file puts its state
+        beside = extra.get("optimizer", {})
+        if not isinstance(beside, Mapping):
+            cause = f'extra["optimizer"] is needed for the state of {type(optimizer).__name__}'
+            raise UnsupportedError(cause, advice="Give that entry another key.")
+        extra = {**extra, "optimizer": {**beside, **wrapper._wrapper_state()}}
+    return values.saved(extra, "extra")
 
 
 def _holdings(model: nn.Module, optimizer: Any, team: Team) -> Holdings:

@@ -8,12 +8,17 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from compat.checkpoint.errors import MismatchError, UnsupportedError, listing
 from compat.checkpoint.layouts.optimizer import Entry, parameter_ids, settings
 from compat.checkpoint.live.view.model import LiveModel, LiveTensor
+from compat.checkpoint.protocol import as_wrapper
 
 SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})  # beside a 0-dim parameter, no shape tells them apart
 
 
 class LiveOptimizer:
     def __init__(self, optimizer: Any, model: LiveModel) -> None:
+        self.wrapper = as_wrapper(optimizer)
+        self.wrapper_state: dict[str, Any] = {}
+        if self.wrapper is not None:
+            optimizer, self.wrapper_state = self.wrapper._wrapped_optimizer(), self.wrapper._wrapper_state()
         self.outer, self.is_partitioned = optimizer, isinstance(optimizer, ZeroRedundancyOptimizer)
         self.inner: Any = getattr(optimizer, "optim", None) if self.is_partitioned else optimizer  # has the state
         if not isinstance(self.inner, torch.optim.Optimizer):
@@ -44,7 +49,8 @@ class LiveOptimizer:
         """What the optimizer would save for each parameter that this rank updates."""
         packed = self.inner.state_dict()
         ids = {} if self.surplus else dict(zip(parameter_ids(packed), self.holders, strict=True))
-        if others := self.surplus or [key for key in packed["state"] if key not in ids]:
+        known = {*ids, *self.wrapper_state}
+        if others := self.surplus or [key for key in packed["state"] if key not in known]:
             raise UnsupportedError(
                 f"the optimizer has state under {listing(others)}, which belongs to no parameter",
                 advice="Pass no optimizer, and put its state_dict() into extra, or into a file for each rank.",
