@@ -11,11 +11,13 @@ from compat.checkpoint.commands.differences import comparable, differences
 from compat.checkpoint.commands.reports import Verdict, summarise
 from compat.checkpoint.containers.objects import tensors_in
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import AmbiguousError, blaming, owning_up, printable
+from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError, blaming, owning_up, printable
 from compat.checkpoint.integrity import check_storages, source_storages
+from compat.checkpoint.models import new_parts
 from compat.checkpoint.models.config import Given, entries_of
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.formats import format_of
+from compat.checkpoint.outputs.judge import model_of
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.sources.discovery.search import Source, source_paths
 from compat.checkpoint.sources.reader import OpenSource, read
@@ -45,7 +47,7 @@ def compare(
     config: Given | Sequence[Given] | None = None,
 ) -> Verdict:
     sources, entries = source_paths(source), entries_of(config)
-    output = _read_output(destination, reading)
+    output = _read_output(sources, destination, reading)
     format = format_of(destination, output.origin)
     is_bare = format.is_bare(output.origin)
     wanted = replace(reading, weights_only=reading.weights_only or format.holds_only_weights or is_bare)
@@ -64,13 +66,21 @@ def compare(
     return Verdict(**summarise(checkpoint), destination=str(destination), differences=list(map(printable, found)))
 
 
-def _read_output(destination: Location, reading: Reading) -> Checkpoint:
-    """An output of --keep-layout has the source's envelope, and may need its keys. Its parts may need the plan."""
+def _read_output(sources: list[Location], destination: Location, reading: Reading) -> Checkpoint:
+    """An output of --keep-layout has the source's envelope, and may need its keys. Its parts may need its plan."""
     output = OpenSource(destination, alone=True)
-    with contextlib.suppress(AmbiguousError):
-        return output.read(Reading())
     model = None if reading.changes_names else reading.model
-    return output.read(replace(reading.with_all_names(), model=model, dtype=None))
+    with_keys = replace(reading.with_all_names(), model=model, dtype=None)
+    try:
+        with contextlib.suppress(AmbiguousError):
+            return output.read(Reading())
+        return output.read(with_keys)
+    except (AmbiguousError, MismatchError):
+        with contextlib.suppress(CheckpointError):
+            source = read(sources, reading, exclude=destination)
+            plan = new_parts.as_plan(source.origin.splits)
+            return output.read(replace(with_keys, model=model_of(source), tensor_parallel=plan or None))
+        raise
 
 
 def _trees(source: Checkpoint, output: Checkpoint, reading: Reading) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError, listing
@@ -29,7 +29,7 @@ def exported(checkpoint: Checkpoint, config: Config, tokenizer: dict[str, bytes]
         if tensor.dtype.is_floating_point:
             elements[tensor.dtype.name] += tensor.numel
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), max(elements, key=elements.__getitem__)) if elements else {}
-    return Export(checkpoint, config.entries | dtypes, tokenizer)
+    return Export(replace(checkpoint, extra={}), config.entries | dtypes, tokenizer)
 
 
 def linear(name: str, rows: int, columns: int, has_bias: bool = True) -> Shapes:

@@ -31,7 +31,7 @@ def require_whole_heads(checkpoint: Checkpoint, count: int) -> None:
         if heads % count:
             raise MismatchError(
                 f"has {heads} attention heads, so {count} parts would cut inside a head",
-                advice="Pass a divisor of that to --parts. For a Llama, --format meta repeats key and value heads.",
+                advice="Pass a divisor of that to --parts. For a Llama with shared heads, pass --format meta.",
             )
 
 

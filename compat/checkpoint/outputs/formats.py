@@ -83,7 +83,8 @@ class Output:
         for left_out in ([name for name in checkpoint.module_state if name not in state], checkpoint.extra):
             if left_out:
                 checkpoint.findings.drop(listing(left_out, None), why)
-        return replace(checkpoint, module_state=state, extra={}, optimizer=None)
+        extra = {} if self.format.keeps_names else checkpoint.extra  # a model's config is derived from it
+        return replace(checkpoint, module_state=state, extra=extra, optimizer=None)
 
     def _other_names(self, plan: OutputPlan) -> list[str]:
         if self.format.replaces is None or not self.destination.is_folder():

@@ -47,10 +47,10 @@ def _recognise(destination: Location, origin: Origin) -> bool:
 
 
 def _expected(source: Checkpoint, output: Checkpoint, given: Entries) -> Expected:
-    source, folder = replace(source, module_state={}, extra={}), output.origin.files[0].parent
+    source, folder = replace(source, module_state={}), output.origin.files[0].parent
     has_config = bool(given) or config_files.beside(source.origin.files[0], CONFIG) is not None
     if source.weights.keys() == output.weights.keys() and not has_config:
-        return Expected(source)  # plain safetensors, beside which the user has put a config
+        return Expected(replace(source, extra={}))  # plain safetensors, beside which the user has put a config
     if models.recognise(source.shapes) is None and not has_config:
         source.findings.notice(f"The source has no {CONFIG}, so the output's is not checked. For that, pass --config.")
         given = config_files.read_object(folder / CONFIG)

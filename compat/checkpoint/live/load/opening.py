@@ -10,6 +10,7 @@ from compat.checkpoint.containers.objects import tensors_in
 from compat.checkpoint.contents import Checkpoint, OptimizerForm
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError
 from compat.checkpoint.layouts.names import parent
+from compat.checkpoint.live.load.renaming import BeforeRenaming
 from compat.checkpoint.live.view.model import LiveModel
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.options import Reading
@@ -17,8 +18,6 @@ from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.sources.discovery.search import Source
 from compat.checkpoint.sources.reader import OpenSource
 from compat.checkpoint.stores import Location
-from compat.checkpoint.transforms import naming
-from compat.checkpoint.transforms.carry import Change, carried_model
 
 
 def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: LiveOptimizer | None) -> Checkpoint:
@@ -29,9 +28,11 @@ def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: Live
     local = model.plain(groups, [] if optimizer is None else optimizer.settings)
     plain = local if reading.keep_experts else model.on_one_gpu(local)
     rules = _rules_of(model)
-    if reading.rename and (back := _undoing_renames(files, reading)) is not None:
-        local, plain = carried_model(local, back), carried_model(plain, back)
-        rules = {old: rule for name, rule in rules.items() for old in back.names(name)}
+    names_only = replace(reading.with_all_names(), weights_only=True)
+    if reading.rename and (saved := _first_that_fits(files, [names_only])) is not None:
+        before = BeforeRenaming(saved, reading)
+        local, plain = before.model(local), before.model(plain)
+        rules = {old: rule for name, rule in rules.items() for old in before.names(name)}
     helped, ungrouped = replace(reading, model=plain), replace(reading, model=replace(plain, groups=None))
     try:
         checkpoint = files.read(helped, keep_steps=True)
@@ -48,17 +49,6 @@ def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: Live
     if checkpoint.optimizer is not None and checkpoint.optimizer.names is None:
         return _first_that_fits(files, [ungrouped]) or checkpoint
     return _in_the_saved_order(checkpoint, files, reading, plain) if _has_flat_state(checkpoint) else checkpoint
-
-
-def _undoing_renames(files: OpenSource, reading: Reading) -> Change | None:
-    """From the live model's names to those in the files. None where the files have no names without a model."""
-    saved = _first_that_fits(files, [replace(reading.with_all_names(), weights_only=True)])
-    if saved is None:
-        return None
-    names = {*saved.weights, *saved.module_state}
-    chosen = naming.choose(saved, reading.include or (), reading.exclude or ())
-    old = {naming.new_name(name, reading.rename or {}): name for name in (*chosen.weights, *chosen.module_state)}
-    return Change(names=lambda name: [old[name]] if name in old else [] if name in names else [name])
 
 
 def _in_the_saved_order(as_live: Checkpoint, files: OpenSource, reading: Reading, plain: PlainModel) -> Checkpoint:

@@ -22,12 +22,17 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
     config, saved = Config(given, checkpoint.findings), params.read_params(checkpoint)
     params.derive_architecture(config, checkpoint, saved)
     params.derive_positions(config, saved)
-    checkpoint = naming.without(checkpoint, {"rope.freqs"}, _COMPUTED)
+    checkpoint = naming.without(checkpoint, set(filter(_is_frequencies, checkpoint.weights)), _COMPUTED)
     require_shapes(checkpoint, names.shapes_of(config, _MOST_LAYERS), _MODEL, names.to_transformers)
     checkpoint = _without_repeated_heads(checkpoint, config)
     checkpoint = heads.pairs_to_halves(checkpoint, names.is_rotated, config["head_dim"])
     checkpoint = tie_head(naming.renamed(checkpoint, names.to_transformers), config, names.EMBEDDING)
     return exported(checkpoint, config, tokenizer.for_transformers(checkpoint, config))
+
+
+def _is_frequencies(name: str) -> bool:
+    """Llama 2 saved them once, and Llama 1 in each layer."""
+    return f".{name}".endswith(".rope.freqs")
 
 
 def _without_repeated_heads(checkpoint: Checkpoint, config: Config) -> Checkpoint:
@@ -69,7 +74,8 @@ def as_transformers_has_it(checkpoint: Checkpoint, config: Config) -> Checkpoint
 
 def to_meta(checkpoint: Checkpoint, given: Entries, parts: int) -> Export:
     """The whole model that is cut into `parts`, with its params.json as the config."""
-    if names.EMBEDDING in checkpoint.weights:
+    embedding = names.EMBEDDING if names.EMBEDDING in checkpoint.weights else _META_EMBEDDING
+    if embedding == names.EMBEDDING:
         checkpoint, config, entries = _from_transformers(checkpoint, given)
     elif _META_EMBEDDING in checkpoint.weights:
         checkpoint, config, entries = _from_meta(checkpoint, given)
@@ -89,9 +95,9 @@ def to_meta(checkpoint: Checkpoint, given: Entries, parts: int) -> Export:
     if shared * times != (entries.get("n_kv_heads") or count):
         entries["n_kv_heads"] = shared * times
     if parts > 1:
-        splits = _embedding_rule(checkpoint, entries) | checkpoint.origin.splits
+        splits = _embedding_rule(checkpoint, entries, embedding) | checkpoint.origin.splits
         checkpoint = replace(checkpoint, origin=replace(checkpoint.origin, splits=splits))
-    return Export(checkpoint, entries, tokenizer.for_meta(checkpoint, config["vocab_size"]))
+    return Export(replace(checkpoint, extra={}), entries, tokenizer.for_meta(checkpoint, config["vocab_size"]))
 
 
 def _from_meta(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Config, Entries]:
@@ -102,7 +108,7 @@ def _from_meta(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Conf
     entries = {"rope_theta": 1e4, **(saved or {}), **given}  # Meta's newer code has another default
     config = Config({}, checkpoint.findings)
     params.derive_architecture(config, checkpoint, entries)
-    weights = {name: tensor for name, tensor in checkpoint.weights.items() if name != "rope.freqs"}
+    weights = {name: tensor for name, tensor in checkpoint.weights.items() if not _is_frequencies(name)}
     require_shapes(
         replace(checkpoint, weights=weights), names.shapes_of(config, _MOST_LAYERS), _MODEL, names.to_transformers
     )
@@ -137,7 +143,7 @@ def rules_for_whole(checkpoint: Checkpoint) -> dict[str, Rule]:
     return _embedding_rule(checkpoint, params.read_params(checkpoint) or {})
 
 
-def _embedding_rule(checkpoint: Checkpoint, entries: Entries) -> dict[str, Rule]:
+def _embedding_rule(checkpoint: Checkpoint, entries: Entries, in_source: str = _META_EMBEDDING) -> dict[str, Rule]:
     """The embedding's split where the source shows none: that of the model's generation."""
     if _META_EMBEDDING in checkpoint.origin.splits or _META_EMBEDDING not in checkpoint.weights:
         return {}
@@ -146,7 +152,7 @@ def _embedding_rule(checkpoint: Checkpoint, entries: Entries) -> dict[str, Rule]
     dim = int(is_old if found is None else not found.is_tiktoken)
     checkpoint.findings.assume(
         f"The embedding is split on dim {dim}, as the code of {'Llama 1 and 2' if dim else 'Llama 3'} expects. For the "
-        f'other code, put {{"{_META_EMBEDDING}": {1 - dim}}} into a file, and pass --tensor-parallel PLAN.json.'
+        f'other code, put {{"{in_source}": {1 - dim}}} into a file, and pass --tensor-parallel PLAN.json.'
     )
     return {_META_EMBEDDING: Split(dim)}
 
