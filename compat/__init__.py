@@ -2,6 +2,6 @@
 
 from compat._imports import mirror_fairscale
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 mirror_fairscale(__name__)

@@ -196,6 +196,18 @@ def test_what_the_first_release_wrote_still_opens(name):
     assert verify(source, FIXTURES / "outputs/0.5.0" / name).differences == []
 
 
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        *((name, "legacy/fsdp-0.4.0-torch1.12.1-nested") for name in ("bare.pt", "bare.safetensors", "bare-dcp")),
+        *((name, "architectures/llama2") for name in ("transformers", "meta")),
+        ("own-layout-parts", "architectures/opt-flat-2-parts"),
+    ],
+)
+def test_what_the_second_release_wrote_still_opens(name, source):
+    assert verify(FIXTURES / source / "input", FIXTURES / "outputs/0.6.0" / name).differences == []
+
+
 def test_dcp_keeps_integer_keys_and_empty_dicts(tmp_path):
     state = {"counts": {1: torch.arange(3), 2: {}}, "none": {}}
     torch.save({"weight": torch.ones(2, 2), "_extra_state": state}, tmp_path / "model.pt")
