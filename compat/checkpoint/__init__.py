@@ -17,6 +17,7 @@ from compat.checkpoint.errors import (
 if TYPE_CHECKING:
     from compat.checkpoint.commands.conversion import convert
     from compat.checkpoint.commands.description import inspect
+    from compat.checkpoint.commands.finding import find
     from compat.checkpoint.commands.verification import verify
     from compat.checkpoint.live.load.loading import load
     from compat.checkpoint.live.load.storage_reader import FairscaleReader
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "convert": "commands.conversion",
+    "find": "commands.finding",
     "inspect": "commands.description",
     "verify": "commands.verification",
     "load": "live.load.loading",
@@ -42,6 +44,7 @@ __all__ = [
     "MissingError",
     "UnsupportedError",
     "convert",
+    "find",
     "inspect",
     "load",
     "save",

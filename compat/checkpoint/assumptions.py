@@ -18,6 +18,7 @@ def _label(anywhere: str, alone: str) -> re.Pattern[str]:
 # The names of files
 
 HIDDEN = (".", "__MACOSX")  # Unix, and the zip files that macOS makes
+SYSTEM_FOLDER = "lost+found"  # at the top of a Unix disk, where only root may list it
 LEFTOVER_SUFFIXES = (
     *(".bak", ".old", ".orig", "~"),  # editors, patch and people
     *(".crdownload", ".lock", ".partial", ".tmp"),  # browsers, huggingface_hub, rclone and atomic savers
@@ -59,6 +60,11 @@ PLAIN_LABEL = _label("rank|shard|model_part", "consolidated")  # fairseq, metase
 PLAIN_PART_LABEL = _label("model_part|[mt]p_rank", "consolidated")  # metaseq; Megatron; Meta's Llama
 PART_FOLDER = _words(r"consolidated\.[0-9]+")  # Llama 3.1 405B, whose files in it divide the part's keys
 PLAIN_FOLDER = _words("([mt]p_)?rank[-_]?[0-9]+")  # Megatron
+# The step in a checkpoint's name. Without a separator, fairseq's checkpoint3.pt counts epochs.
+STEP_IN_NAME = _words(
+    r"(?:steps?|updates?|(?<![a-z])iter(?:ation)?)[-_=. ]?([0-9]+)",  # Lightning, verl, VISSL and Megatron
+    r"(?:^|(?:checkpoint|ckpt|model)[-_])(?:[0-9]+_(?=[1-9]))?([0-9]+)(?![^-_.])",  # transformers, dinov2, fairseq
+)
 
 # Words that say what a file holds, and not which checkpoint it belongs to.
 ROLE_WORD = re.compile(
@@ -88,6 +94,11 @@ PROGRESS = _words(
     "(^|_)updates?(_|$)",  # fairseq and mmf
     "(^|_)(iters?|iterations?|phase_idx)(_|$)|^it$",  # VISSL and scripts
 )
+STEP_KEYS = (
+    *("global_step", "num_updates"),  # Lightning and transformers; fairseq and mmf
+    *("step", "iteration", "iter", "iter_num"),  # dinov2, VISSL and scripts
+)
+NOT_PROGRESS = _words("^(cfg|config|args|hparams)$|hyper_param|schedul|scaler|best")  # steps there are other steps
 PER_RANK = _words(
     "(^|_)in(_|$)|iterator",  # fairseq's iterations_in_epoch and train_iterator
     "(^|_)(per|local|rank|time)(_|$)|loader|sampler|data",  # scripts

@@ -9,6 +9,7 @@ NESTING = 100
 DIMENSIONS = 32
 EXPANDED_TENSOR_BYTES = 16 * 2**30  # of a tensor that repeats its storage, as `expand` makes one
 FILES = 100_000
+RUN_FILES = 1_000_000  # of all checkpoints under a source together
 RANKS = 65_536
 KEY_VALUES = 1000  # in a tuple that is the key of a dict
 

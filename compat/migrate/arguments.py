@@ -33,10 +33,9 @@ def _renames(rules: list[str]) -> dict[str, str]:
     return renames
 
 
-def output_of(arguments: argparse.Namespace, dest: str | None = None) -> Output:
-    """With --all, `dest` is that of one checkpoint."""
+def output_of(arguments: argparse.Namespace) -> Output:
     writing = {option.name: getattr(arguments, option.name) for option in fields(Writing)}
-    return Output.choose(locate(dest or arguments.dest), arguments.format, **writing)
+    return Output.choose(locate(arguments.dest), arguments.format, **writing)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

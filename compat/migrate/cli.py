@@ -11,12 +11,15 @@ from typing import Any
 
 from compat.checkpoint.commands.conversion import convert_on
 from compat.checkpoint.commands.description import describe
+from compat.checkpoint.commands.run_reports import Entry, RunReport, refusal_of
 from compat.checkpoint.commands.verification import compare
+from compat.checkpoint.commands.whole_runs import convert_all, describe_all
 from compat.checkpoint.errors import CheckpointError
+from compat.checkpoint.options import Reading
 from compat.checkpoint.ranks import torchrun
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.stores import locate
-from compat.migrate import imports, text
+from compat.migrate import imports, run_text, text
 from compat.migrate.arguments import output_of, parse, reading_of
 from compat.migrate.streams import run_guarded
 
@@ -59,14 +62,15 @@ def _report(arguments: argparse.Namespace, team: Team) -> int:
         _refuse(CheckpointError("interrupted", advice="No partial output is left."), arguments)
         return _INTERRUPTED
     ok = getattr(result, "ok", True)
-    _print(json.dumps({"ok": ok, **result.to_dict()}) if arguments.json else text.render(result))
+    render = run_text.render if isinstance(result, RunReport) else text.render
+    _print(json.dumps({"ok": ok, **result.to_dict()}) if arguments.json else render(result))
     return 0 if ok else 1
 
 
 def _run(arguments: argparse.Namespace, team: Team) -> Any:
     reading = reading_of(arguments)
     if getattr(arguments, "all", False):
-        raise CheckpointError("--all is not available yet", advice="Name one checkpoint.")
+        return _run_all(arguments, reading, team)
     if arguments.command == "inspect":
         return describe(arguments.source, reading)
     if arguments.command == "verify":
@@ -74,11 +78,29 @@ def _run(arguments: argparse.Namespace, team: Team) -> Any:
     return convert_on(team, arguments.source, reading, output_of(arguments), arguments.overwrite)
 
 
+def _run_all(arguments: argparse.Namespace, reading: Reading, team: Team) -> RunReport:
+    if arguments.command == "convert":
+        return convert_all(team, arguments.source, reading, output_of(arguments), arguments.overwrite, _announce)
+    report = describe_all(arguments.source, reading)
+    for entry in report.checkpoints:
+        _show_refusal(entry)
+    return report
+
+
+def _announce(number: int, count: int, entry: Entry) -> None:
+    print(run_text.progress_line(number, count, entry), file=sys.stderr, flush=True)
+    _show_refusal(entry)
+
+
+def _show_refusal(entry: Entry) -> None:
+    if entry.refusal is not None:
+        print(f"error: {entry.refusal['error']}", file=sys.stderr)
+
+
 def _refuse(error: CheckpointError, arguments: argparse.Namespace) -> None:
     print(f"error: {error}", file=sys.stderr)
     if arguments.json:
-        parts = {"file": error.file, "cause": error.cause, "details": error.details, "next_step": error.advice}
-        _print(json.dumps({"ok": False, "error": str(error), "type": type(error).__name__, **parts}))
+        _print(json.dumps({"ok": False, **refusal_of(error)}))
 
 
 def _print(output: str) -> None:

@@ -15,21 +15,24 @@ def render(summary: Summary) -> str:
         rows = [("differs", difference) for difference in _some(summary.differences)]
         verdict = counted(len(summary.differences), "difference") if rows else "the same as the source, to the bit"
         rows.append(("result", f"{summary.destination}: {verdict}"))
-        return _table([*_source_rows(summary)[:1], *_remarks(summary), *rows])
-    rows = _source_rows(summary) + _remarks(summary)
-    rows += [("not kept", abridged(item)) for item in _some(summary.not_kept)]
+        return table([*_source_rows(summary)[:1], *remarks(summary), *rows])
+    rows = _source_rows(summary) + remarks(summary) + losses(summary)
     if isinstance(summary, Report):
         rows.append(("wrote", f"{summary.destination} ({summary.format}, {in_bytes(summary.bytes_written)}), verified"))
     elif isinstance(summary, Description):
         checksums = "convert also checks every checksum" if summary.has_checksums else "these files have no checksums"
         rows.append(("problems", f"none in the structure; {checksums}"))
         rows.append(("next", ("" if summary.needs_conversion else "It needs no conversion. ") + summary.next_step))
-    return _table(rows)
+    return table(rows)
 
 
-def _remarks(summary: Summary) -> list[tuple[str, str]]:
+def remarks(summary: Summary) -> list[tuple[str, str]]:
     notices = [("note", abridged(notice)) for notice in summary.notices if notice not in summary.assumed]
     return notices + [("assumed", abridged(choice)) for choice in summary.assumed]
+
+
+def losses(summary: Summary) -> list[tuple[str, str]]:
+    return [("not kept", abridged(item)) for item in _some(summary.not_kept)]
 
 
 def _source_rows(summary: Summary) -> list[tuple[str, str]]:
@@ -61,5 +64,5 @@ def _some(lines: list[str]) -> list[str]:
     return lines if rest <= 1 else [*lines[:_MOST_LINES], f"and {rest} more, which --json lists"]
 
 
-def _table(rows: list[tuple[str, str]]) -> str:
+def table(rows: list[tuple[str, str]]) -> str:
     return "\n".join(f"{label:<10} {printable(value)}" for label, value in rows)

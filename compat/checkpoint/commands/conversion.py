@@ -73,7 +73,7 @@ def convert_on(
     sources, destination = source_paths(source), output.destination
     team.run(lambda: require_apart(destination, sources))
     with shared_stage(output, overwrite, team) as stage:
-        checkpoint, plan = team.run(lambda: _prepare(sources, reading, output, progress and team.is_first))
+        checkpoint, plan = team.run(lambda: prepare(sources, reading, output, progress and team.is_first))
         storages = team.run(lambda: source_storages(checkpoint, unused_too=not reading.weights_only))
         if team.size > 1:
             _require_same_work(checkpoint, plan, storages, team)
@@ -90,9 +90,7 @@ def convert_on(
     )
 
 
-def _prepare(
-    sources: list[Location], reading: Reading, output: Output, progress: bool
-) -> tuple[Checkpoint, OutputPlan]:
+def prepare(sources: list[Location], reading: Reading, output: Output, progress: bool) -> tuple[Checkpoint, OutputPlan]:
     """Do all that needs no tensor's bytes."""
     destination = output.destination
     if output.holds_only_weights:

@@ -11,7 +11,7 @@ from compat.checkpoint.progress import Advance, unobserved
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery.catalog import Catalog
 from compat.checkpoint.sources.discovery.part_files import PartFiles
-from compat.checkpoint.sources.discovery.search import Found, Source, find_files, source_paths
+from compat.checkpoint.sources.discovery.search import Found, Source, find_files, find_files_alone, source_paths
 from compat.checkpoint.sources.discovery.selection import select
 from compat.checkpoint.sources.model_factory import plain_model
 from compat.checkpoint.sources.model_fit import compare_with_model
@@ -30,8 +30,7 @@ class OpenSource:
     ) -> None:
         """`exclude` is not searched: it is the destination. `alone` brings in no siblings. `advance` counts files."""
         paths = source_paths(source)
-        found = find_files(paths, exclude)
-        self._found = replace(found, nearby=[]) if alone else found
+        self._found = find_files_alone(paths) if alone else find_files(paths, exclude)
         self._place = paths[0].parent if paths[1:] and paths[0].is_file() else paths[0]
         self.files = OpenedFiles(advance)
 

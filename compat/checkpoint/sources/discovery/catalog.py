@@ -111,6 +111,12 @@ class Catalog:
                 return self.narrowed(series.sets(rank_at))
         return self.narrowed(series.sets(filenames.unlabelled_rank(names)))
 
+    def are_parts(self, sample: Envelope | None, has_plan: bool) -> bool:
+        """With a plan, numbered files of whole tensors are parts, whatever their names call them."""
+        if sample is None or self.is_shard(sample):
+            return False
+        return has_plan or any(models.part_count(own.shapes) > 1 for own in sample.weights.values())
+
     def is_shard(self, envelope: Envelope) -> bool:
         models = [weights for weights in envelope.weights.values() if weights.is_certain]
         return any(needs_other_ranks(weights, envelope.layouts.values(), self.model) for weights in models)
@@ -156,17 +162,8 @@ class Catalog:
                 path = path or series.names[0].path
                 is_unneeded = not needs_optimizer and "optim" in path.name.lower()
                 is_alone = self.wanted == {path} and path in self.named
-                if is_alone or (not is_unneeded and self._may_matter(path, series.error)):
+                if is_alone or (not is_unneeded and may_matter(path, series.error, path in self.named)):
                     raise series.error
-
-    def _may_matter(self, path: Location, error: CheckpointError) -> bool:
-        has_word = bool(assumptions.CHECKPOINT_WORD.search(path.name))
-        has_suffix = bool(assumptions.CHECKPOINT_SUFFIX.search(path.name)) or (
-            has_word and path.suffix.lower() == ".bin"
-        )
-        if isinstance(error, NotACheckpointError):
-            return has_suffix and (has_word or path in self.named)
-        return has_suffix or isinstance(error, OtherSystemError) or bool(assumptions.METADATA_FILE.search(path.name))
 
     def load(self, found: FileSet) -> Ranked[Ranked[Envelope]]:
         """Every file of a set, by part and then by rank."""
@@ -185,6 +182,15 @@ class Catalog:
         numbers, values = [part for part, _ in parts], [ranked for _, ranked in parts]
         files = [ranked.files[0] for ranked in values]
         return Ranked(values, files, numbers, found.total(found.part_at), found.part_at is not None, "part")
+
+
+def may_matter(path: Location, error: CheckpointError, is_named: bool) -> bool:
+    """Whether an unreadable file's name, or the reason why it is unreadable, suggests a checkpoint."""
+    has_word = bool(assumptions.CHECKPOINT_WORD.search(path.name))
+    has_suffix = bool(assumptions.CHECKPOINT_SUFFIX.search(path.name)) or (has_word and path.suffix.lower() == ".bin")
+    if isinstance(error, NotACheckpointError):
+        return has_suffix and (has_word or is_named)
+    return has_suffix or isinstance(error, OtherSystemError) or bool(assumptions.METADATA_FILE.search(path.name))
 
 
 def _is_a_part_of(weights: Weights, model: PlainModel) -> bool:

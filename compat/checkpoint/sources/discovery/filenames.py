@@ -42,6 +42,15 @@ class Name:
     plainly_labelled: frozenset[int]  # the positions that are a rank or a part even if no other file shows it
 
 
+def without_label(text: str, role: Role) -> str:
+    """The text before a number, less the words that say what the number counts."""
+    label = dict(_LABELS).get(role)
+    match = None if label is None else label.search(text.lower())
+    if match is None:
+        return text
+    return text[: match.start() + 1] if match[0].startswith("/") else text[: match.start()]
+
+
 def parse_name(path: Location) -> Name:
     folder, file = os.path.split(path.absolute().path)
     pieces = re.split(r"([0-9]+)", os.path.join(folder, file.casefold()))
@@ -128,9 +137,11 @@ class FileSet:
 
     def identity(self, other: "FileSet") -> Identity:
         """What the path says about this set, below the folder that it shares with `other`."""
-        name = self.names[0]
         folders = [path.absolute().parent.path for path in (*self.paths, *other.paths)]
-        shared = os.path.commonpath(folders)
+        return self.identity_below(os.path.commonpath(folders))
+
+    def identity_below(self, shared: str) -> Identity:
+        name, of_one_file = self.names[0], (self.rank_at, *varying(self.names))
         words = re.findall(
             r"[^\W\d_]+",
             re.sub("(?<=[a-z])(?=[A-Z])", " ", str(name.path.absolute().path.relative_to(shared))).casefold(),
@@ -139,9 +150,7 @@ class FileSet:
         numbers = [
             number
             for position, (number, role) in enumerate(zip(name.numbers, name.roles, strict=True))
-            if position >= first
-            and position not in (self.rank_at, *varying(self.names))
-            and role in (Role.STEP, Role.UNLABELLED)
+            if position >= first and position not in of_one_file and role in (Role.STEP, Role.UNLABELLED)
         ]
         return Identity(frozenset(word for word in words if not assumptions.ROLE_WORD.fullmatch(word)), tuple(numbers))
 

@@ -1,10 +1,11 @@
 """From what the user named to lists of files."""
 
+import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from compat.checkpoint import assumptions, limits
 from compat.checkpoint.containers import dcp_folder, safetensors_file
@@ -14,6 +15,7 @@ from compat.checkpoint.tensors.storage import SourceFile
 
 Source = Spelling | Iterable[Spelling]
 
+GLOB_SIGN = re.compile(r"[*?[]")
 _NAME_A_SOURCE = "Name a checkpoint's folder or files."
 
 
@@ -26,7 +28,29 @@ class Found:
     nearby: list[Location]  # beside a named file: its siblings may be among them
 
 
+class Picked(list[Location]):
+    """The paths that name one checkpoint of a run. Its files are known, so the run is not searched again."""
+
+    def __init__(self, paths: Iterable[Location], found: Found | None) -> None:
+        super().__init__(paths)
+        self.found = found  # None for a folder that could not be listed
+
+
+class FoundSource(str):
+    """A source that `find` gives: the path of a checkpoint's folder or first file, which also knows its other files."""
+
+    name: str  # what `{name}` stands for
+    picked: Picked
+
+    def stored_files(self) -> list[Location]:
+        """All of its files, with those that are read through an index."""
+        found = self.picked.found or Found([], [], [])
+        return [file for path in (*found.named, *found.searched) for file in _stored_files(path)]
+
+
 def source_paths(source: Source, storage_options: StorageOptions = None) -> list[Location]:
+    if isinstance(source, FoundSource | Picked):
+        return source.picked if isinstance(source, FoundSource) else source
     spellings = [source] if isinstance(source, str | os.PathLike | Location) else source
     paths = [locate(spelling, storage_options) for spelling in spellings]
     if not paths:
@@ -36,53 +60,91 @@ def source_paths(source: Source, storage_options: StorageOptions = None) -> list
 
 def find_files(sources: list[Location], exclude: Location | None = None) -> Found:
     """Find the files of a source. `exclude` is the destination, which may lie inside a source folder."""
-    named, searched = _named_and_searched(sources)
-    nearby = _files_beside(named)
+    if isinstance(sources, Picked) and sources.found is not None:
+        return sources.found
+    named, searched = _named_and_searched(sources, limits.FILES, [])
+    nearby = _files_beside(named, limits.FILES)
     if exclude is not None:
         target = exclude.resolved()
         searched = [path for path in searched if not path.resolved().is_within(target)]
         nearby = [path for path in nearby if not path.resolved().is_within(target)]
+    return _each_once(named, searched, nearby)
+
+
+def find_files_alone(sources: list[Location]) -> Found:
+    """Find the files of an output. Only one of several, which has an index, needs a look at its neighbours."""
+    named, searched = _named_and_searched(sources, limits.FILES, [])
+    nearby = _files_beside([path for path in named if "-of-" in path.name], limits.FILES)
+    return replace(_each_once(named, searched, nearby), nearby=[])
+
+
+def find_run_files(sources: list[Location], is_output: Callable[[Location], bool]) -> tuple[Found, list[Location]]:
+    """The files of all checkpoints under a source, and the folders in it that cannot be listed."""
+    unlisted: list[Location] = []
+    named, searched = _named_and_searched(sources, limits.RUN_FILES, unlisted)
+    nearby = _files_beside(named, limits.RUN_FILES)
+    kept = ([path for path in paths if not is_output(path)] for paths in (named, searched, nearby))
+    return _each_once(*kept), [folder for folder in unlisted if folder.name != assumptions.SYSTEM_FOLDER]
+
+
+def _stored_files(path: Location) -> list[Location]:
+    """A file, and those that are read through it."""
+    with contextlib.suppress(CheckpointError, OSError):
+        if dcp_folder.is_index(path.name):
+            members = (path.with_name(name) for name in path.parent.names() if dcp_folder.is_member(name))
+            return list(dict.fromkeys([path, *members]))
+        if path.name.endswith(safetensors_file.INDEX_SUFFIX):
+            return [path, *dict.fromkeys(safetensors_file.indexed_files(SourceFile(path)).values())]
+    return [path]
+
+
+def _each_once(named: list[Location], searched: list[Location], nearby: list[Location]) -> Found:
     index_of = _indexes([*named, *searched, *nearby])
     seen: set[Location] = set()
     return Found(*(_new(paths, index_of, seen) for paths in (named, searched, nearby)))
 
 
-def _named_and_searched(sources: list[Location]) -> tuple[list[Location], list[Location]]:
+def _named_and_searched(
+    sources: list[Location], most: int, unlisted: list[Location]
+) -> tuple[list[Location], list[Location]]:
     named: list[Location] = []
     searched: list[Location] = []
     index_in = functools.cache(dcp_folder.index_in)
-    for path in (match for source in sources for match in _expand(source)):
+    for path in (match for source in sources for match in _expand(source, most)):
         if path.is_folder():
-            searched += _limited(_walk(path), path)
+            searched += _limited(_walk(path, unlisted), path, most)
         else:
             named.append(index_in(path.parent) if dcp_folder.is_member(path.name) else path)
     tidy = [path for path in named if not _is_leftover(path.name)]  # a shell's * brings them
     return tidy or named, searched
 
 
-def _files_beside(named: list[Location]) -> list[Location]:
-    parents = dict.fromkeys(path.parent for path in named)
-    folders = dict.fromkeys(folder for parent in parents for folder in _folders_like(parent))
-    beside = (path for folder in folders for path in _limited(_entries(folder), folder))
+def _files_beside(named: list[Location], most: int) -> list[Location]:
+    folders: dict[Location, None] = {}
+    for parent in (path.parent for path in named):
+        if parent not in folders:
+            folders |= dict.fromkeys(_folders_like(parent))
+    beside = (path for folder in folders for path in _limited(_entries(folder, []), folder, most))
     return [path for path in beside if not dcp_folder.is_member(path.name) and not path.is_folder()]
 
 
-def _expand(source: Location) -> list[Location]:
+def _expand(source: Location, most: int) -> list[Location]:
     if source.exists():
         return [source]
-    if not re.search(r"[*?[]", str(source.path)):
+    if not GLOB_SIGN.search(str(source.path)):
         raise MissingError("does not exist", file=source, advice=_NAME_A_SOURCE)
-    matches = _limited(source.glob(), source)
+    matches = _limited(source.glob(), source, most)
     if not matches:
         raise MissingError("matches no file", file=source, advice=_NAME_A_SOURCE)
     return sorted(matches)
 
 
-def _entries(folder: Location) -> list[Location]:
-    """What a folder holds, without hidden files and leftovers. One that cannot be listed holds nothing for us."""
+def _entries(folder: Location, unlisted: list[Location]) -> list[Location]:
+    """What a folder holds, without hidden files and leftovers. One that cannot be listed is added to `unlisted`."""
     try:
         names = folder.names()
     except OSError:
+        unlisted.append(folder)
         return []
     return [folder / name for name in names if not name.startswith(assumptions.HIDDEN) and not _is_leftover(name)]
 
@@ -91,7 +153,7 @@ def _is_leftover(name: str) -> bool:
     return name.lower().endswith(assumptions.LEFTOVER_SUFFIXES)
 
 
-def _walk(top: Location) -> Iterator[Location]:
+def _walk(top: Location, unlisted: list[Location]) -> Iterator[Location]:
     try:
         top.names()
     except OSError:
@@ -102,7 +164,7 @@ def _walk(top: Location) -> Iterator[Location]:
         if (real := folder.resolved()) in visited:
             continue
         visited.add(real)
-        is_folder = {path: path.is_folder() for path in _entries(folder)}
+        is_folder = {path: path.is_folder() for path in _entries(folder, unlisted)}
         if any(dcp_folder.is_member(path.name) for path in is_folder):
             yield dcp_folder.index_in(folder)
         yield from (path for path in is_folder if not is_folder[path] and not dcp_folder.is_member(path.name))
@@ -110,13 +172,13 @@ def _walk(top: Location) -> Iterator[Location]:
         pending += sorted(filter(is_folder.get, reversed(is_folder)), key=lambda path: not path.is_link())
 
 
-def _limited(paths: Iterable[Location], source: Location) -> list[Location]:
+def _limited(paths: Iterable[Location], source: Location, most: int) -> list[Location]:
     kept = []
     for path in paths:
         kept.append(path)
-        if len(kept) > limits.FILES:
+        if len(kept) > most:
             advice = "Name the checkpoint's own folder."
-            raise UnsupportedError(f"is past the limit of {limits.FILES:,} files", file=source, advice=advice)
+            raise UnsupportedError(f"is past the limit of {most:,} files", file=source, advice=advice)
     return kept
 
 
@@ -125,7 +187,7 @@ def _folders_like(folder: Location) -> list[Location]:
     absolute = folder.absolute()
     pattern = re.sub("[0-9]+", "0", absolute.name)
     above = folder.parent if folder.name == absolute.name else absolute.parent
-    others = _entries(above) if "0" in pattern else []
+    others = _entries(above, []) if "0" in pattern else []
     return [folder, *(p for p in others if p.name != absolute.name and re.sub("[0-9]+", "0", p.name) == pattern)]
 
 

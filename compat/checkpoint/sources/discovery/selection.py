@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from compat.checkpoint import frameworks, models
+from compat.checkpoint import frameworks
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import AmbiguousError, MissingError
 from compat.checkpoint.options import Reading
@@ -63,11 +63,7 @@ class _Selection:
         return loaded
 
     def _are_parts(self, sample: Envelope | None) -> bool:
-        """With a plan, numbered files of whole tensors are parts, whatever their names call them."""
-        if sample is None or self.catalog.is_shard(sample):
-            return False
-        shapes = (own.shapes for own in sample.weights.values())
-        return self.reading.tensor_parallel is not None or any(models.part_count(own) > 1 for own in shapes)
+        return self.catalog.are_parts(sample, has_plan=self.reading.tensor_parallel is not None)
 
     def _weight_sets(self) -> list[FileSet]:
         """The checkpoint's weights, followed by other files that hold more of the same weights."""

@@ -1,0 +1,115 @@
+"""`inspect --all` and `convert --all`. A refusal of one checkpoint is recorded, and the others go on."""
+
+import contextlib
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from compat.checkpoint.commands import steps
+from compat.checkpoint.commands.conversion import convert_on
+from compat.checkpoint.commands.finding import with_model_built
+from compat.checkpoint.commands.reports import Summary, summarise
+from compat.checkpoint.commands.run_outputs import Outputs, SourceGuard, standing_output
+from compat.checkpoint.commands.run_reports import Entry, RunReport, State, refusal_of
+from compat.checkpoint.contents import Findings
+from compat.checkpoint.errors import CheckpointError, MismatchError, blaming, owning_up
+from compat.checkpoint.options import Reading
+from compat.checkpoint.outputs.formats import Output
+from compat.checkpoint.progress import progress_bar
+from compat.checkpoint.ranks.team import Team
+from compat.checkpoint.sources.discovery.runs import naming
+from compat.checkpoint.sources.discovery.runs.whole_run import WholeRun, require_any, root_of, whole_run
+from compat.checkpoint.sources.discovery.search import FoundSource, Source, source_paths
+from compat.checkpoint.sources.reader import read
+from compat.checkpoint.stores import Location
+
+Announce = Callable[[int, int, Entry], None]  # told of each finished checkpoint, with its number and their count
+
+
+def describe_all(source: Source, reading: Reading) -> RunReport:
+    sources, findings = source_paths(source), Findings()
+    built = with_model_built(reading, findings)
+    run = whole_run(sources, built, findings)
+    require_any(run, sources[0])
+    entries = []
+    with progress_bar("reading", len(run.sources), True, unit=" checkpoints") as advance:
+        for found in run.sources:
+            entries.append(entry := _entry(found, State.READABLE))
+            with _recording_refusal(entry):
+                _describe(entry, found, built)
+            advance(1)
+    return _report(run, entries, findings, _next_step(sources, reading, entries))
+
+
+def _describe(entry: Entry, found: FoundSource, reading: Reading) -> None:
+    checkpoint = read(found, reading)
+    entry.summary = Summary(**summarise(checkpoint))
+    known = (steps.recorded_step(checkpoint), entry.step, steps.optimizer_step(checkpoint))
+    entry.step = next((step for step in known if step is not None), None)
+
+
+def _next_step(sources: list[Location], reading: Reading, entries: list[Entry]) -> str:
+    paths = [f"./{source}" if str(source).startswith("-") else str(source) for source in sources]
+    suffix = ".pt" if any(entry.summary and entry.summary.optimizer for entry in entries) else ".safetensors"
+    words = [*paths, "--all", *reading.as_flags(), "-o", "converted/{name}" + suffix]
+    return shlex.join(["python", "-m", "compat.migrate", "convert", *words])
+
+
+def convert_all(
+    team: Team, source: Source, reading: Reading, pattern: Output, overwrite: bool, announce: Announce
+) -> RunReport:
+    """The destination of `pattern` has `{name}` in it. The ranks of a team share the work on each checkpoint."""
+    sources, findings = source_paths(source), Findings()
+    built = team.run(lambda: with_model_built(reading, findings))
+    wanted = replace(built, weights_only=built.weights_only or pattern.holds_only_weights)
+    outputs = team.run(lambda: Outputs(pattern, root_of(sources)))
+    run = team.run(lambda: whole_run(sources, wanted, findings, outputs.has))
+    if len(set(team.gather(lambda: tuple(found.name for found in run.sources)))) > 1:
+        advice = "Put the source on a file system that all ranks share. If it is being saved to, run again."
+        raise MismatchError("is not the same on every rank", file=sources[0], advice=advice)
+    require_any(run, sources[0])
+    guard = SourceGuard(file for found in run.sources for file in found.stored_files())
+    entries = []
+    for found in run.sources:
+        output = outputs.of(found.name)
+        entries.append(entry := _entry(found, State.CONVERTED))
+        entry.destination = str(output.destination)
+        with _recording_refusal(entry):
+            entry.state, entry.summary = _convert(team, found, built, output, overwrite, guard)
+        announce(len(entries), len(run.sources), entry)
+    return _report(run, entries, findings)
+
+
+def _convert(
+    team: Team, found: FoundSource, reading: Reading, output: Output, overwrite: bool, guard: SourceGuard
+) -> tuple[State, Summary]:
+    def check_what_is_there() -> Summary | None:
+        guard.require_apart(output.destination)
+        return standing_output(found.picked, reading, output, overwrite)
+
+    is_there = team.on_first(output.destination.exists)
+    if is_there and (verdict := team.patient().on_first(check_what_is_there)) is not None:
+        return State.KEPT, verdict
+    return State.CONVERTED, convert_on(team, found, reading, output, overwrite=is_there)
+
+
+def _entry(found: FoundSource, state: State) -> Entry:
+    size = 0
+    for file in found.stored_files():
+        with contextlib.suppress(OSError):  # it is refused when it is read
+            size += file.status().size
+    return Entry(name=found.name, source=str(found), size=size, step=naming.step_in(found.name), state=state)
+
+
+@contextlib.contextmanager
+def _recording_refusal(entry: Entry) -> Iterator[None]:
+    try:
+        with blaming(entry.source), owning_up():
+            yield
+    except CheckpointError as error:
+        entry.state, entry.summary, entry.refusal = State.after(error), None, refusal_of(error)
+
+
+def _report(run: WholeRun, entries: list[Entry], findings: Findings, next_step: str | None = None) -> RunReport:
+    ignored = list(map(str, run.ignored))
+    return RunReport(checkpoints=entries, ignored_files=ignored, notices=findings.notices, next_step=next_step)

@@ -1,0 +1,1 @@
+"""The checkpoints of a whole run: which files make each, and what it is called."""
