@@ -16,6 +16,7 @@ from tests.checkpoint.test_tensor_parallel import llama, model_of, opt, save_opt
 
 ROOT = Path(__file__).parents[1]
 GUIDE = ROOT / "migration_guide"
+ARCHITECTURES = support.FIXTURES / "architectures"
 COMMAND = "python -m compat.migrate "
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -48,7 +49,14 @@ def test_the_page_on_converting(in_a_copy):
     assert run_page(GUIDE / "converting.md")
 
 
+def test_the_page_on_models(in_a_copy):
+    shutil.copytree(ARCHITECTURES / "llama2/input", "llama-2-70b")
+    shutil.copytree(ARCHITECTURES / "opt-flat-2-parts/input", "opt")
+    assert run_page(GUIDE / "models.md")
+
+
 def test_the_readme(in_a_copy, capsys):
+    shutil.copytree(ARCHITECTURES / "llama2/input", "llama-2-70b")
     assert run_page(ROOT / "README.md") >= 2
     shown = re.search(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     assert shown in capsys.readouterr().out
