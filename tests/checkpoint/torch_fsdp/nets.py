@@ -30,9 +30,21 @@ class Net(nn.Module):
         return self.head(self.blocks(self.embed(tokens)))
 
 
-def net(frozen=()):
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = Net(), Net()
+        self.register_buffer("center", torch.rand(1, 11))
+
+    def forward(self, tokens):
+        with torch.no_grad():
+            target = self.teacher(tokens) - self.center
+        return self.student(tokens) - target
+
+
+def net(frozen=(), kind=Net):
     torch.manual_seed(0)
-    model = Net()
+    model = kind()
     for name, parameter in model.named_parameters():
         parameter.requires_grad = not name.startswith(tuple(frozen))
     return model

@@ -23,7 +23,7 @@ BLOCKS = ("blocks.0", "blocks.1", "")
 
 @dataclass(frozen=True)
 class Run:
-    kind: str  # "local", "sharded" or "dtensor"
+    kind: str  # "local", "sharded", "dtensor" or "full"
     orig: bool = False
     named: bool = False  # the state comes from FSDP.optim_state_dict
     apart: bool = False  # in verl's files, and not in dinov2's
@@ -35,9 +35,10 @@ class Run:
     bf16: bool = False
     checkpointed: bool = False
     steps: int = 2
+    model: Callable = nets.Net
 
     def plain(self):
-        return nets.net(self.frozen)
+        return nets.net(self.frozen, self.model)
 
     def plain_with_optimizer(self):
         model = self.plain()
@@ -79,7 +80,7 @@ def train(model, optimizer, steps):
         optimizer.step()
 
 
-def _state(model, optimizer, kind, named):
+def state_of(model, optimizer, kind, named):
     wrapper = fsdp.FullyShardedDataParallel
     # On CPU ranks, offloading copies nothing, and torch then gathers all moments into one buffer.
     config = getattr(fsdp, f"{kind.title()}OptimStateDictConfig")(offload_to_cpu=False)
@@ -95,7 +96,7 @@ def save(run, folder):
     model = wrap(run)
     optimizer = run.optimizer(model)
     train(model, optimizer, run.steps)
-    saved = _state(model, optimizer, run.kind.replace("dtensor", "sharded"), run.named)
+    saved = state_of(model, optimizer, run.kind.replace("dtensor", "sharded"), run.named)
     if run.apart:
         extra = {"lr_scheduler": {"last_epoch": run.steps}, "rng": {"cpu": torch.tensor([rank], dtype=torch.uint8)}}
         for role, content in (("model", saved["model"]), ("optim", saved["optimizer"]), ("extra_state", extra)):
@@ -104,7 +105,7 @@ def save(run, folder):
         torch.save({**saved, "iteration": run.steps}, files / f"model_0000001.rank_{rank}.pth")
     for group in optimizer.param_groups:
         group.pop("param_names", None)
-    whole = _state(model, optimizer, "full", named=True)
+    whole = state_of(model, optimizer, "full", named=True)
     if rank == 0:
         weights = {name: tensor.clone() for name, tensor in whole["model"].items()}
         torch.save({"model": weights, "optimizer": whole["optimizer"]}, folder / "expected.pt")

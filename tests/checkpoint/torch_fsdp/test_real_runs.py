@@ -1,13 +1,18 @@
 """Files that torch's first FSDP writes on CPU ranks convert to what it gathers itself."""
 
 import itertools
+import warnings
+from dataclasses import replace
 
 import pytest
+import torch
 
-from tests.checkpoint.support import converted, refusal
+from compat.checkpoint import load
+from compat.testing import run_ranks
+from tests.checkpoint.support import FIXTURES, assert_same_bits, converted, refusal
 from tests.checkpoint.torch_fsdp import nets
 from tests.checkpoint.torch_fsdp.expectations import assert_as_gathered
-from tests.checkpoint.torch_fsdp.runs import Run, save_all
+from tests.checkpoint.torch_fsdp.runs import Run, save_all, state_of, wrap
 
 NESTED = ("blocks.0.up", "blocks.0.norm", "blocks.0", "blocks.1.down", "blocks", "")
 VARIANTS = {
@@ -85,3 +90,45 @@ def test_every_kind_of_save(world_size, runs, tmp_path):
         except (Exception, pytest.fail.Exception) as error:
             failures.append(f"{name}: {type(error).__name__}: {str(error)[:300]}")
     assert not failures, "\n".join(failures)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_whole_weights_beside_each_ranks_optimizer(world_size, tmp_path):
+    """On one rank, every type of state dict has whole tensors."""
+    kinds = ["full"] if world_size > 1 else ["local", "dtensor"]
+    runs = {f"{kind}-{orig}": Run(kind, orig, apart=True) for kind in kinds for orig in (False, True)}
+    save_all(runs, world_size, tmp_path)
+    for name, run in runs.items():
+        source = tmp_path / name / "input"
+        assert_as_gathered(converted(source, tmp_path, model=run.plain)[0], tmp_path / name, run.plain())
+        if world_size > 1:
+            (source / "optim_world_size_3_rank_2.pt").unlink()
+            assert "missing" in refusal(source, tmp_path, model=run.plain)
+
+
+@pytest.mark.slow
+def test_a_student_and_a_teacher_that_are_wrapped_apart(tmp_path):
+    """As in dinov2: the root is no wrapper, and the optimizer has only the student."""
+    run = Run("local", orig=True, wrapped=("student.blocks.0", "student", "teacher.blocks.1", "teacher"))
+    run = replace(run, model=nets.Pair, optimizer=lambda model: nets.two_groups(model.student))
+    save_all({"pair": run}, 5, tmp_path)
+    output, _ = converted(tmp_path / "pair/input", tmp_path, model=run.plain_with_optimizer)
+    assert_as_gathered(output, tmp_path / "pair", run.plain())
+
+
+@pytest.mark.parametrize("name", ["dinov2", "verl-hybrid"])
+@pytest.mark.slow
+def test_loads_into_fsdp_on_other_ranks(name):
+    run = Run("full", orig=True, optimizer=nets.two_groups) if name == "dinov2" else Run("full", wrapped=NESTED)
+
+    def work(rank):
+        warnings.simplefilter("ignore")  # it is deprecated
+        model = wrap(run)
+        load(FIXTURES / "torch_fsdp" / name / "input", model, optimizer := run.optimizer(model))
+        return state_of(model, optimizer, "full", named=True)
+
+    got, want = run_ranks(work, 2)[0], torch.load(FIXTURES / "torch_fsdp" / name / "expected.pt")
+    assert_same_bits(got["model"], want["model"])
+    for key, entry in want["optimizer"]["state"].items():
+        assert_same_bits(got["optimizer"]["state"][key], entry)

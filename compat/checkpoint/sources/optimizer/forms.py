@@ -221,6 +221,10 @@ def _beside_whole_weights(checkpoint: Checkpoint, saved: Saved, around: Surround
             found = None
     if found is not None:
         return _joined(checkpoint, saved, found, len(saved))
+    if around.wrappers and torch_fsdp_ranks.has_runs(saved):  # torch's first FSDP, with `use_orig_params`
+        saved = torch_fsdp_optimizer.as_one_optimizer(saved, checkpoint.findings)
+        state = torch_fsdp_ranks.join_runs(checkpoint, saved, around.ranks)
+        return Outcome(state, OptimizerOrigin(OptimizerForm.FSDP_SHARDS))
     if len(saved) == 1 and _is_too_small(checkpoint, saved.first):
         is_certain = around.wrappers or checkpoint.model is not None
         hint = "" if is_certain else " If it is flat state of part of the model, pass --model."

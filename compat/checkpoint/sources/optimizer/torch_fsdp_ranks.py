@@ -10,6 +10,7 @@ from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedE
 from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Member, Unit
+from compat.checkpoint.layouts.optimizer import state_shape
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.optimizer import fsdp_optimizer, unit_ids
@@ -26,24 +27,24 @@ from compat.checkpoint.tensors.pieces import Piece
 
 Saved = Ranked[SavedOptimizer]
 
+_RANKS_BY_NAME = "The optimizer's files record no rank, so each is taken for the rank in its name."
+
 
 def join_ranks(checkpoint: Checkpoint, saved: Saved, weights: Ranked[Weights]) -> OptimizerState:
     """`weights` are the state dicts of the same ranks. Only they record which shard a rank holds."""
     if saved.numbers != weights.numbers:
         raise saved.incomplete(max(saved.numbers[-1], weights.numbers[-1]) + 1, f" {WEIGHTS_ONLY}")
     if saved.files != weights.files and len(saved) > 1:
-        checkpoint.findings.assume("The optimizer's files record no rank, so each is taken for the rank in its name.")
+        checkpoint.findings.assume(_RANKS_BY_NAME)
     saved, weights = _one_replica(checkpoint, saved, weights)
     with blaming(saved.files[0]):
         runs = Runs(checkpoint, saved, weights)
         if (listed := runs.recorded_names()) is not None:
             return runs.joined(listed)
-        if checkpoint.model is None:
-            cause = "has optimizer state by position, and the files do not say which parameters it belongs to"
-            raise AmbiguousError(cause, advice=ask_for_model(checkpoint))
-        listed, units = runs.names_from(checkpoint.model), _units_by_id(checkpoint, checkpoint.model, saved, weights)
+        model = _required_model(checkpoint)
+        listed, units = runs.names_from(model), _units_by_id(checkpoint, model, saved, weights)
         if units is not None and listed in (None, [name for placed in units for name in placed.names]):
-            _assume_order(checkpoint.model, checkpoint, [placed.unit.numel for placed in units])
+            _assume_order(model, checkpoint, [placed.unit.numel for placed in units])
             return fsdp_optimizer.join_optimizer(checkpoint, saved, units)
         if listed is None:
             cause = "has optimizer state that fits neither the flat parameters nor the original ones"
@@ -51,8 +52,38 @@ def join_ranks(checkpoint: Checkpoint, saved: Saved, weights: Ranked[Weights]) -
         if units is not None:
             cause = "has optimizer state that fits both the flat parameters and the original ones"
             raise AmbiguousError(cause, advice=f"Save it with FSDP.optim_state_dict. {WEIGHTS_ONLY}")
-        _assume_order(checkpoint.model, checkpoint, [checkpoint.weights[name].numel for name in listed])
+        _assume_order(model, checkpoint, [checkpoint.weights[name].numel for name in listed])
         return runs.joined(listed)
+
+
+def has_runs(saved: Saved) -> bool:
+    """Whether the ranks have the same ids, and state for different ones. Every rank has a shard of a flat parameter."""
+    shapes = [list(map(state_shape, own.entries)) for own in saved.values]
+    has_same_groups = len({tuple(len(g["params"]) for g in own.plain["param_groups"]) for own in saved.values}) == 1
+    are_vectors = all(len(shape) == 1 for own in shapes for shape in own if shape)
+    return has_same_groups and are_vectors and len({tuple(map(bool, own)) for own in shapes}) > 1
+
+
+def join_runs(checkpoint: Checkpoint, saved: Saved, whole: Ranked[Weights]) -> OptimizerState:
+    """Beside whole weights nothing records the world size, so only state for every parameter shows that all is here."""
+    with blaming(saved.files[0]):
+        runs = Runs(checkpoint, saved, whole)
+        listed = runs.recorded_names()
+        if listed is None and (listed := runs.names_from(model := _required_model(checkpoint))) is not None:
+            _assume_order(model, checkpoint, [checkpoint.weights[name].numel for name in listed])
+        state = None if listed is None else runs.joined(listed)
+        if state is None or not all(state.entries):
+            cause = f"has optimizer state of {len(saved)} ranks, whose runs do not add up to the parameters"
+            raise MismatchError(cause, advice=f"Check that no rank's file is missing. {ask_for_model(checkpoint)}")
+    checkpoint.findings.assume(_RANKS_BY_NAME)
+    return state
+
+
+def _required_model(checkpoint: Checkpoint) -> PlainModel:
+    if checkpoint.model is None:
+        cause = "has optimizer state by position, and the files do not say which parameters it belongs to"
+        raise AmbiguousError(cause, advice=ask_for_model(checkpoint))
+    return checkpoint.model
 
 
 def _assume_order(model: PlainModel, checkpoint: Checkpoint, sizes: list[int]) -> None:

@@ -23,6 +23,7 @@ from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
 from compat.checkpoint.sources.saved.shard_signs import wrapper_paths
 from compat.checkpoint.sources.weights.matching import Undecided, only_pairing
+from compat.checkpoint.sources.weights.torch_fsdp_local import flat_keys
 from compat.checkpoint.tensors.lazy import Chain, LazyTensor, Span
 from compat.checkpoint.tensors.pieces import Piece
 
@@ -32,6 +33,7 @@ class Runs:
 
     def __init__(self, checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], weights: Ranked[Weights]) -> None:
         self._checkpoint, self._saved, self._weights = checkpoint, saved, weights
+        self._is_local = bool(flat_keys(weights.first))
         self._groups = OptimizerState(groups_of(saved.first.plain), [])
         self._entries = saved.map(lambda own: own.entries)
         # For each id, the shape of its state on each rank.
@@ -82,7 +84,7 @@ class Runs:
             return True
         if any(shape and len(shape) > 1 for shape in shapes):
             return False
-        if isinstance(self._weights.first.tensors[name], Piece):
+        if not self._is_local or isinstance(self._weights.first.tensors[name], Piece):
             return sum(lengths) == self._checkpoint.weights[name].numel
         # A local state dict has the same runs of the parameter itself.
         is_cut_alike = lengths == tuple(own.tensors[name].numel for own in self._weights.values)
