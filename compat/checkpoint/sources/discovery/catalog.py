@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from compat.checkpoint import assumptions, models
@@ -16,7 +17,7 @@ from compat.checkpoint.sources.discovery.filenames import FileSet, Name, Role
 from compat.checkpoint.sources.discovery.search import Found
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights
 from compat.checkpoint.sources.saved.opened_files import OpenedFiles
-from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter, without_wrappers
+from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter, is_known_buffer, without_wrappers
 from compat.checkpoint.sources.weights.schemes import needs_other_ranks
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import recorded_checksum, sample, view_of
@@ -123,7 +124,7 @@ class Catalog:
 
     def holds_whole_model(self, envelope: Envelope) -> bool:
         """Whether a file's weights are neither a shard nor, as far as their shapes show, a tensor-parallel part."""
-        held = [weights for weights in envelope.weights.values() if weights.is_certain and weights.tensors]
+        held = models_in(envelope)
         if not held or self.is_shard(envelope):
             return False
         if self.model is None:
@@ -143,7 +144,7 @@ class Catalog:
             first, second = (self.open(name.path) for name in pair)
         except CheckpointError:
             return False
-        return fingerprint(first) == fingerprint(second)
+        return have_same_weights(first, second)
 
     def narrowed(self, sets: list[FileSet]) -> list[FileSet]:
         """One file brings in its siblings. Several are taken as the user's own choice."""
@@ -199,14 +200,43 @@ def _is_a_part_of(weights: Weights, model: PlainModel) -> bool:
     return bool(cut) and all(0 < math.prod(held) < math.prod(whole) for held, whole in cut)
 
 
+def models_in(envelope: Envelope) -> list[Weights]:
+    """The state dicts of a file. Where no name or record shows one, a dict of tensors with a matrix in it counts."""
+    held = [weights for weights in envelope.weights.values() if weights.tensors]
+    certain = [weights for weights in held if weights.is_certain]
+    if certain or envelope.layouts:
+        return certain
+    return [weights for weights in held if any(len(shape) > 1 for shape in weights.shapes.values())]
+
+
+def _tensors(envelope: Envelope) -> list[tuple[str, LazyTensor]]:
+    return [item for weights in models_in(envelope) for item in weights.tensors.items()]
+
+
 def _trained(envelope: Envelope) -> list[LazyTensor]:
-    tensors = [item for weights in envelope.weights.values() if weights.is_certain for item in weights.tensors.items()]
+    tensors = _tensors(envelope)
     return [tensor for name, tensor in tensors if is_conventional_parameter(name)] or [t for _, t in tensors]
+
+
+def _print_of(tensor: LazyTensor) -> object:
+    return recorded_checksum(tensor) or sample(tensor)
 
 
 def fingerprint(envelope: Envelope) -> list[object]:
     """Enough of a file's trained weights to tell them from any others."""
-    return [recorded_checksum(tensor) or sample(tensor) for tensor in _trained(envelope)]
+    return list(map(_print_of, _trained(envelope)))
+
+
+def have_same_weights(first: Envelope, second: Envelope) -> bool:
+    """Whether two files hold one model. What differs is taken for buffers, unless the optimizer has only that."""
+    if fingerprint(first) != fingerprint(second):
+        return False
+    theirs = dict(_tensors(second))
+    others = [(name, own) for name, own in _tensors(first) if name in theirs and not is_known_buffer(name)]
+    differing = Counter(own.shape for name, own in others if _print_of(own) != _print_of(theirs[name]))
+    entries = [entry for saved in first.optimizers.values() for entry in saved.entries]
+    optimized = Counter(filter(None, map(state_shape, entries)))
+    return not optimized or not optimized <= differing  # two runs that train adapters share all frozen weights
 
 
 def has_partial_state(envelope: Envelope) -> bool:

@@ -82,16 +82,21 @@ class Identity(NamedTuple):
 
     words: frozenset[str]
     numbers: tuple[int, ...]
+    settings: tuple[int, ...]  # labelled like a rank or a part, and neither, as in lora_r16-shard0.pt
+
+    def _has_other_settings(self, other: "Identity") -> bool:
+        return bool(self.settings and other.settings) and self.settings != other.settings
 
     def _spells(self, other: "Identity") -> bool:
         """Whether each of the other's words is among these, as `gen` or `G` stands for `generator`."""
         return all(any(own.startswith(word) or word.startswith(own) for own in self.words) for word in other.words)
 
     def matches(self, other: "Identity") -> bool:
-        return self.numbers == other.numbers and self._spells(other) and other._spells(self)
+        has_same_numbers = self.numbers == other.numbers and not self._has_other_settings(other)
+        return has_same_numbers and self._spells(other) and other._spells(self)
 
     def contradicts(self, other: "Identity") -> bool:
-        if self.numbers and other.numbers and self.numbers != other.numbers:
+        if (self.numbers and other.numbers and self.numbers != other.numbers) or self._has_other_settings(other):
             return True
         return not (self._spells(other) or other._spells(self)) or "best" in self.words ^ other.words
 
@@ -147,12 +152,13 @@ class FileSet:
             re.sub("(?<=[a-z])(?=[A-Z])", " ", str(name.path.absolute().path.relative_to(shared))).casefold(),
         )
         first = len(re.findall(r"[0-9]+", shared))
-        numbers = [
-            number
-            for position, (number, role) in enumerate(zip(name.numbers, name.roles, strict=True))
-            if position >= first and position not in of_one_file and role in (Role.STEP, Role.UNLABELLED)
-        ]
-        return Identity(frozenset(word for word in words if not assumptions.ROLE_WORD.fullmatch(word)), tuple(numbers))
+        counting = (self.part_at, *of_one_file)
+        fixed = [position for position in range(first, len(name.numbers)) if position not in counting]
+        return Identity(
+            frozenset(word for word in words if not assumptions.ROLE_WORD.fullmatch(word)),
+            numbers=tuple(name.numbers[p] for p in fixed if name.roles[p] in (Role.STEP, Role.UNLABELLED)),
+            settings=tuple(name.numbers[p] for p in fixed if name.roles[p] in (Role.RANK, Role.PART)),
+        )
 
     def is_named_like(self, other: "FileSet", role: str = "") -> bool:
         """`role` is a part of this set's name that is known to say what its files hold."""

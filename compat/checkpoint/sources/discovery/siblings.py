@@ -8,7 +8,13 @@ from compat.checkpoint.errors import CheckpointError, listing
 from compat.checkpoint.layouts.experts import parse_expert, partial_layers
 from compat.checkpoint.layouts.optimizer import state_shape
 from compat.checkpoint.options import Reading
-from compat.checkpoint.sources.discovery.catalog import Catalog, fingerprint, has_partial_state
+from compat.checkpoint.sources.discovery.catalog import (
+    Catalog,
+    fingerprint,
+    has_partial_state,
+    have_same_weights,
+    models_in,
+)
 from compat.checkpoint.sources.discovery.filenames import FileSet, Name
 from compat.checkpoint.sources.saved.envelope import Envelope
 from compat.checkpoint.sources.saved.shard_signs import wrapper_paths
@@ -36,7 +42,7 @@ class Siblings:
         if first is None or second is None or not self.catalog.holds_whole_model(first) or _has_some_experts(first):
             return [found]
         may_be_ranks = found.total(found.rank_at) or (found.rank(found.names[0]) == 0 and not first.is_native)
-        if may_be_ranks or found.is_named_as_ranks or fingerprint(second) in ([], fingerprint(first)):
+        if may_be_ranks or found.is_named_as_ranks or _adds_no_weights(second, first):
             return [found]
         return [FileSet([name]) for name in found.names]
 
@@ -92,7 +98,7 @@ class Siblings:
         sibling = self._sibling(found, name) if found.rank_at is not None else None
         if sibling is None or own.is_native:
             return False
-        if fingerprint(sibling) in ([], fingerprint(own)):
+        if _adds_no_weights(sibling, own):
             return True
         # OSS with broadcast_fp16 leaves the ranks' weights a little apart.
         counts_from_0 = found.rank(found.names[0]) == 0
@@ -100,8 +106,15 @@ class Siblings:
         return counts_from_0 and has_signs and _shapes(own) == _shapes(sibling)
 
 
+def _adds_no_weights(sibling: Envelope, own: Envelope) -> bool:
+    """Whether the sibling has the same weights, or none, as where only rank 0 saves them."""
+    names = set().union(*_shapes(own))
+    has_a_model = any(weights.is_certain or not names.isdisjoint(weights.tensors) for weights in models_in(sibling))
+    return not has_a_model or have_same_weights(own, sibling)
+
+
 def _shapes(envelope: Envelope) -> list[dict[str, tuple[int, ...]]]:
-    return [weights.shapes for weights in envelope.weights.values() if weights.is_certain]
+    return [weights.shapes for weights in models_in(envelope)]
 
 
 def _state_shapes(envelope: Envelope) -> list[list[tuple[int, ...] | None]]:
