@@ -48,7 +48,7 @@ def _unflattened(tree: dict[str, Any]) -> Items:
 def _is_changed(value: Any) -> bool:
     if isinstance(value, dict):
         has_plain_keys = all(isinstance(key, str) and not key.lstrip("-").isdecimal() for key in value)
-        return not value or not has_plain_keys or any(map(_is_changed, value.values()))
+        return type(value) is not dict or not value or not has_plain_keys or any(map(_is_changed, value.values()))
     return isinstance(value, list) and any(map(_is_changed, value))
 
 

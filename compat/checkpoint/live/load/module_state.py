@@ -84,7 +84,7 @@ def _items(saved: dict, live: Any, where: str, keeps_types: bool) -> dict:
     for key, item in saved.items():
         if isinstance(saved, TextKeyed):
             key = _key_from_text(key, present)
-        elif key not in present:
+        if key not in present:
             key = _restore(key, example if isinstance(example, enum.Enum) else None, where, keeps_types)
         items[key] = _restore(item, present.get(key), f"{where}.{key}", keeps_types)
     return items
@@ -103,6 +103,8 @@ def _members(saved: Any, live: Any, where: str, keeps_types: bool) -> list:
 
 def _as_type_of(live: Any, value: Any) -> Any:
     """Undo what became of a value like `live` when it was written as plain data."""
+    if value is None:
+        return None
     if isinstance(live, np.ndarray) and isinstance(value, torch.Tensor):
         return value.numpy()
     if isinstance(live, enum.Enum) or (isinstance(live, pathlib.PurePath | torch.device) and isinstance(value, str)):

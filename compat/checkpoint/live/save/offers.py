@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from compat.checkpoint.errors import UnsupportedError
+from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts.optimizer import Entry
 from compat.checkpoint.live.save.hook_saving import state_of
 from compat.checkpoint.live.view import hooks, pieces, values
@@ -69,6 +69,11 @@ class Holdings:
         for tensor in dict.fromkeys(tensors.values()):
             self._add((self._names[tensor], None), tensor.holder, tensor.shape, tensor.pieces)
         self.offer.module_state = {name: values.saved(value, name) for name, value in state.others.items()}
+        if retyped := [name for name, value in state.others.items() if values.changes_types(value)]:
+            self.notices.append(
+                f"Objects in {listing(retyped, None)} are saved as plain data. load gives them the types that the "
+                "module's state has at that time."
+            )
         if optimizer is not None:
             self._add_optimizer(model, optimizer)
 

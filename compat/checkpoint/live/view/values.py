@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
+from compat.checkpoint import limits
 from compat.checkpoint.containers.objects import Global, Size
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.tensors.dtypes import DTYPES, DType
@@ -37,12 +38,31 @@ def loaded(value: Any) -> Any:
 
 def saved(value: Any, where: str) -> Any:
     """A program's value as data that `torch.load` accepts with its defaults. `where` names it in a refusal."""
+    try:
+        return _saved(value, where)
+    except RecursionError:
+        cause = f"{where} contains itself, or is past the limit of {limits.NESTING} levels of nesting"
+        raise UnsupportedError(cause, advice="Pass a flatter form of it.") from None
+
+
+def changes_types(value: Any) -> bool:
+    """Whether a value that `saved` accepts has anything in it that `loaded` gives back with another type."""
+    if type(value) in (dict, Counter):
+        return any(map(changes_types, (*value, *value.values())))
+    if type(value) in (list, tuple, set):
+        return any(map(changes_types, value))
+    return not (value is None or type(value) in _ATOMS or isinstance(value, torch.Tensor | torch.dtype | torch.Size))
+
+
+def _saved(value: Any, where: str) -> Any:
+    if isinstance(value, np.datetime64 | np.timedelta64 | np.longdouble | np.clongdouble):
+        raise _cannot_hold(value, where)  # a number of Python's would lose its unit or its digits
     if isinstance(value, np.generic | enum.Enum):
-        return saved(value.item() if isinstance(value, np.generic) else value.value, where)
+        return _saved(value.item() if isinstance(value, np.generic) else value.value, where)
     if value is None or type(value) in _ATOMS:
         return value
     if isinstance(value, str | torch.device | os.PathLike):
-        return str(value)
+        return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
     if isinstance(value, torch.dtype):
         return Global("torch", str(value).removeprefix("torch."))
     if isinstance(value, torch.Tensor | np.ndarray):
@@ -59,6 +79,8 @@ def _saved_array(value: torch.Tensor | np.ndarray, where: str) -> LazyTensor:
         value = value.to_local()
     if isinstance(value, DTensor) or value.layout != torch.strided:
         raise _cannot_hold(value, where)
+    if value.is_meta:
+        raise UnsupportedError(f"{where} is on the meta device, and has no values", advice="Leave it out.")
     require_dtype(value, where)
     return InMemory.of_tensor(value)
 
@@ -68,14 +90,14 @@ def _saved_container(value: Any, where: str) -> Any:
         return Size(value)
     if isinstance(value, Mapping | argparse.Namespace):
         pairs = (value if isinstance(value, Mapping) else vars(value)).items()
-        items = {_saved_key(key, where): saved(item, f"{where}.{key}") for key, item in pairs}
+        items = {_saved_key(key, where): _saved(item, f"{where}.{key}") for key, item in pairs}
         if len(items) < len(pairs):
             raise UnsupportedError(f"{where} has two keys that are the same as plain data", advice="Rename one.")
         return Counter(items) if isinstance(value, Counter) else items
     if isinstance(value, set | frozenset):
         return {_saved_key(member, where) for member in value}
     if isinstance(value, list | tuple):
-        members = [saved(item, f"{where}.{index}") for index, item in enumerate(value)]
+        members = [_saved(item, f"{where}.{index}") for index, item in enumerate(value)]
         return members if isinstance(value, list) else tuple(members)
     raise _cannot_hold(value, where)
 
@@ -85,7 +107,7 @@ def _saved_key(key: Any, where: str) -> Any:
         return tuple(_saved_key(member, where) for member in key)
     if isinstance(key, frozenset | torch.Tensor):
         raise _cannot_hold(key, f"a key of {where}")
-    return saved(key, where)
+    return _saved(key, where)
 
 
 def _cannot_hold(value: Any, where: str) -> UnsupportedError:
