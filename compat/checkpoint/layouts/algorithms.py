@@ -24,6 +24,8 @@ ALGORITHMS = (
     Algorithm("Adadelta", {"rho", "eps"}, _CAPTURABLE),
     Algorithm("ASGD", {"lambd", "t0"}, _CAPTURABLE),
     Algorithm("Rprop", {"etas", "step_sizes"}, _CAPTURABLE),
+    Algorithm("Adafactor", {"beta2_decay", "d"}, {}),
+    Algorithm("Muon", {"ns_steps", "ns_coefficients"}, {}),
     Algorithm("RAdam, Adamax or an Adam from outside torch", {"betas", "eps"}, {**_CAPTURABLE, DECOUPLED: False}),
 )
 _UNKNOWN = Algorithm("an optimizer from outside torch", set(), {})

@@ -38,6 +38,8 @@ def other_algorithm(saved: OptimizerState, live: LiveOptimizer) -> str | None:
     if not _settings_agree(saved.groups[0].settings, live.inner.param_groups[0]):
         return f"the state is of {theirs}, and this optimizer is {own}"
     accepted = _keys_that_it_reads(live)
+    if not accepted and (lacking := _settings_of_its_own(saved.groups[0].settings, live.inner.param_groups[0])):
+        return f"the state is of another algorithm: its settings lack {lacking}, and have others than those of {own}"
     for entry in filter(None, saved.entries if accepted else ()):
         if not any(keys <= entry.keys() for keys in accepted):
             lacking = listing(sorted(map(str, accepted[0] - entry.keys())))
@@ -55,6 +57,13 @@ def _settings_agree(saved: dict, live: dict) -> bool:
     return not are_both_torchs and (theirs.oldest_keys <= ours.oldest_keys or ours.oldest_keys <= theirs.oldest_keys)
 
 
+def _settings_of_its_own(saved: dict, live: dict) -> str:
+    """The settings that only the live optimizer has, if we know neither algorithm and each has some of its own."""
+    ours, theirs = live.keys() - _BOOKKEEPING, saved.keys() - _BOOKKEEPING
+    are_unknown = not algorithm_of(saved).oldest_keys and not algorithm_of(live).oldest_keys
+    return listing(sorted(map(str, ours - theirs))) if are_unknown and theirs - ours else ""
+
+
 def _keys_that_it_reads(live: LiveOptimizer) -> list[set[str]]:
     """The keys that a parameter's state needs: known for torch's classes, and otherwise seen in the live state."""
     kind = type(live.inner)
@@ -62,4 +71,7 @@ def _keys_that_it_reads(live: LiveOptimizer) -> list[set[str]]:
         return _STATE_KEYS[kind.__name__]
     of_parameters = (entry for key, entry in live.inner.state.items() if isinstance(key, torch.Tensor))
     entries = (entry for entry in of_parameters if isinstance(entry, dict) and entry)
-    return [set(keys) for keys in {frozenset(entry) - {"step"} for entry in entries}]
+    seen = [set(keys) for keys in {frozenset(entry) - {"step"} for entry in entries}]
+    inherits_step = getattr(kind.step, "__module__", "").startswith("torch.optim.")
+    inherited = (_STATE_KEYS[base.__name__] for base in kind.__mro__ if inherits_step and base.__name__ in _STATE_KEYS)
+    return seen or next(inherited, [])
