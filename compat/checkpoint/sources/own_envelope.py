@@ -60,7 +60,9 @@ def _weights(checkpoint: Checkpoint, part: PartFiles) -> Any:
     theirs, ours = next(iter(saved.tensors)), next(iter(plain.tensors))
     prefix = names.unwrapped(theirs).removesuffix(ours)
     weights = StateDict({prefix + name: value for name, value in checkpoint.state_dict().items()})
-    weights.attributes = None if prefix else checkpoint.state_dict().attributes
+    if versions := checkpoint.module_versions:  # without them, a module's load hook takes its state for an old one
+        prefixed = {names.join(prefix.removesuffix("."), path): own for path, own in versions.items()}
+        weights.attributes = {"_metadata": StateDict(prefixed)}
     held = member_at(envelope.tree, at)
     weights |= {k: v for k, v in (as_dict(held) or {}).items() if k not in saved.tensors and k not in saved.others}
     return weights if isinstance(held, StateDict) else dict(weights)
