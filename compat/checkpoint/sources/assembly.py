@@ -21,6 +21,7 @@ from compat.checkpoint.sources.saved import shard_signs
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.plain_data import PlainData, dotted
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, require_sound
+from compat.checkpoint.sources.weights.experts import with_numbered_modules
 from compat.checkpoint.sources.weights.scheme import Joined, RankWeights
 from compat.checkpoint.sources.weights.schemes import scheme_of
 
@@ -86,7 +87,8 @@ def _join_weights(checkpoint: Checkpoint, part: PartFiles, saved: RankWeights) -
     joined = scheme.join(checkpoint, saved)
     if model is None:
         _state_prefixes(checkpoint.findings, first.prefixes)
-    _keep_module_state(checkpoint, replace(first, others=saved.ranks.values[saved.named].others))
+    own = replace(first, others=saved.ranks.values[saved.named].others)
+    _keep_module_state(checkpoint, with_numbered_modules(own, saved.ranks.values, joined.experts))
     if model is not None and all(name in checkpoint.weights for name in model.owners):
         _follow_model(checkpoint, model)
         return joined._replace(knows_order=True)

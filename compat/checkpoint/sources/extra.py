@@ -4,6 +4,7 @@ from typing import Any
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import listing
+from compat.checkpoint.layouts.experts import parse_expert
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery.part_files import PartFiles
@@ -24,12 +25,18 @@ def report_differences(checkpoint: Checkpoint, envelopes: Ranked[Envelope]) -> N
     paths = list(envelopes.first.differs_at)  # among the ranks of a dcp folder
     for other in envelopes.values[1:]:
         paths += other.differs_at if other.is_slim else [*other.differs_at, *differing_paths(envelopes.first, other)]
-    shards = set(checkpoint.origin.shard_paths)
+    shards = set(checkpoint.origin.shard_paths) | _state_of_numbered_experts(checkpoint, envelopes.first)
     names = [dotted(path) for path in dict.fromkeys(paths) if shards.isdisjoint(prefixes(path))]
     if names:
         word, first = envelopes.word, envelopes.numbers[0]
         why = f"the other {word}s' values, which differ from {word} {first}'s"
         checkpoint.findings.drop(listing(names, None), why, in_any_envelope=True)
+
+
+def _state_of_numbered_experts(checkpoint: Checkpoint, first: Envelope) -> set[KeyPath]:
+    """The paths of the experts' extra state, if the output has that of every rank."""
+    held = [(*at, key) for at, weights in first.weights.items() for key in weights.others if parse_expert(key)]
+    return set(held) if len(list(filter(parse_expert, checkpoint.module_state))) > len(held) else set()
 
 
 def read_extra(checkpoint: Checkpoint, part: PartFiles, shard_sizes: set[int], is_one_of_parts: bool) -> dict[Any, Any]:

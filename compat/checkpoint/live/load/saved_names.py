@@ -1,5 +1,8 @@
 """Under which names a checkpoint has this rank's tensors. Only experts have other names there than in the model."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch.distributed as dist
 
 from compat.checkpoint import models
@@ -38,6 +41,19 @@ class SavedNames:
             return kept
         self.not_for_this_rank.update(own for name in tensor.names for own in self._experts.names_on_all_ranks(name))
         return list(map(self._experts.whole_name, tensor.names))
+
+    def with_own_module_state(self, checkpoint: Checkpoint, model: LiveModel) -> Checkpoint:
+        """The checkpoint with the extra state of only this rank's experts, under the names that they have here."""
+        on_all_ranks = {name: set(self._experts.names_on_all_ranks(name)) for name in model.stateful}
+        numbered = {name: own for name, own in on_all_ranks.items() if own <= checkpoint.module_state.keys()}
+        taken = set().union(*numbered.values())
+
+        def local(state: dict[str, Any]) -> dict[str, Any]:
+            own = {name: state[whole] for name in numbered if (whole := self._experts.whole_name(name)) in state}
+            return {name: value for name, value in state.items() if name not in taken} | own
+
+        origin = replace(checkpoint.origin, module_state=local(checkpoint.origin.module_state))
+        return replace(checkpoint, module_state=local(checkpoint.module_state), origin=origin)
 
     @staticmethod
     def _kept_by_rank(tensor: LiveTensor, rank: int) -> list[str]:

@@ -13,6 +13,7 @@ from compat.checkpoint.tensors.lazy import LazyTensor
 
 class WeightLoading:
     def __init__(self, checkpoint: Checkpoint, model: LiveModel, names: SavedNames, fit: Fit) -> None:
+        checkpoint = names.with_own_module_state(checkpoint, model)
         self._checkpoint, self._model, self.names = checkpoint, model, names
         self.saved_names = dict(names.of)
         self._module_state = ModuleState(checkpoint, model, fit).restored

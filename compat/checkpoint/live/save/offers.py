@@ -8,6 +8,7 @@ import torch
 from zlib_ng.zlib_ng import crc32
 
 from compat.checkpoint.errors import UnsupportedError, listing
+from compat.checkpoint.layouts.names import EXTRA_STATE, join, parent
 from compat.checkpoint.layouts.optimizer import Entry
 from compat.checkpoint.live.save.hook_saving import state_of
 from compat.checkpoint.live.view import hooks, pieces, values
@@ -53,7 +54,7 @@ class Holdings:
 
     def __init__(self, model: LiveModel, optimizer: LiveOptimizer | None, rank: int, ranks: int) -> None:
         state = state_of(model, [] if optimizer is None else [tensor for group in optimizer.groups for tensor in group])
-        self.offer, self.versions = Offer(), state.versions
+        self.offer, self.versions = Offer(), state.versions if ranks == 1 else _with_all_experts(state.versions, model)
         self.notices = hooks.notices(model)
         self.is_partitioned = optimizer is not None and optimizer.is_partitioned
         self.views: dict[tuple[Key, Box], torch.Tensor] = {}
@@ -68,7 +69,9 @@ class Holdings:
         self.offer.frozen = set(self._names.values()) - trained
         for tensor in dict.fromkeys(tensors.values()):
             self._add((self._names[tensor], None), tensor.holder, tensor.shape, tensor.pieces)
-        self.offer.module_state = {name: values.saved(value, name) for name, value in state.others.items()}
+        self.offer.module_state = {
+            renamed.get(name, name): values.saved(own, name) for name, own in state.others.items()
+        }
         if retyped := [name for name, value in state.others.items() if values.changes_types(value)]:
             self.notices.append(
                 f"Objects in {listing(retyped, None)} are saved as plain data. load gives them the types that the "
@@ -119,13 +122,19 @@ class Holdings:
 
 def _names_of_experts(model: LiveModel, rank: int) -> dict[str, str]:
     """Each rank's experts need names of their own: their numbers in the whole model, or else names by rank."""
-    names: dict[str, str] = {}
+    names = {name: model.experts.whole_name(name) for name in model.stateful}
     for tensor in model.tensors:
         if model.experts.layer_of(tensor.name) in model.experts.ranks:
             names.update((name, model.experts.whole_name(name)) for name in tensor.names)
         elif tensor.is_expert:
             names.update(zip(tensor.names, tensor.expert_names(rank), strict=True))
     return names
+
+
+def _with_all_experts(versions: dict[str, Any], model: LiveModel) -> dict[str, Any]:
+    """The modules' versions, also under the numbers of the other ranks' experts."""
+    names_on_all_ranks = model.experts.names_on_all_ranks
+    return {parent(name): own for path, own in versions.items() for name in names_on_all_ranks(join(path, EXTRA_STATE))}
 
 
 def _checksum(view: torch.Tensor) -> int:

@@ -8,6 +8,7 @@ from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.layouts.optimizer import parameter_ids
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights
+from compat.checkpoint.sources.saved.rank_differences import differing_paths
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer
 from compat.checkpoint.tensors.compare import same_value
 
@@ -32,16 +33,23 @@ def _join(shared: Envelope, own: Envelope) -> Envelope:
         raise MismatchError(f"is from another step than {shared.path}", file=own.path, advice=ONE_SAVE)
     weights = dict(own.weights)
     for path, held in shared.weights.items():
-        experts = own.weights[path].tensors if path in own.weights else {}
-        weights[path] = replace(held, tensors=held.tensors | experts, per_rank=frozenset(experts))
+        experts = own.weights.get(path, Weights({}))
+        weights[path] = replace(
+            held,
+            tensors=held.tensors | experts.tensors,
+            others=experts.others | held.others,
+            versions=held.versions | experts.versions,
+            per_rank=frozenset(experts.tensors),
+        )
     optimizers = own.optimizers | shared.optimizers
     for path in own.optimizers.keys() & shared.optimizers.keys():
         optimizers[path] = _join_optimizers(shared.optimizers[path], own.optimizers[path])
+    only_with_experts = [] if shared.is_slim or own.is_slim else differing_paths(shared, own)
     return replace(
         own,
         tree=shared.tree,
         is_slim=shared.is_slim,
-        differs_at=[*shared.differs_at, *own.differs_at],
+        differs_at=[*shared.differs_at, *own.differs_at, *only_with_experts],
         weights=weights,
         optimizers=optimizers,
         layouts=shared.layouts | own.layouts,

@@ -1,9 +1,14 @@
 """Experts are whole on every rank, under the same names and with other values. Each needs a name of its own."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from compat.checkpoint import assumptions, copies
 from compat.checkpoint.contents import Checkpoint, Findings
 from compat.checkpoint.errors import CheckpointError, MismatchError, listing
 from compat.checkpoint.layouts.experts import gate_rows, in_expert_order, parse_expert, partial_layers
+from compat.checkpoint.layouts.names import innermost
+from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.weights.scheme import RankWeights
 from compat.checkpoint.stores import Location
 
@@ -72,6 +77,25 @@ class Experts:
         if self._layers and not self._keeps_ranks:
             order = in_expert_order(checkpoint.weights, self._layers, behind_gates=bool(self._ranks.first.per_rank))
             checkpoint.weights = {name: checkpoint.weights[name] for name in order}
+
+
+def with_numbered_modules(weights: Weights, ranks: list[Weights], experts: Mapping[str, tuple[str, ...]]) -> Weights:
+    """One rank's state dict, with the versions and the extra state of all ranks' numbered experts."""
+    paths = {_expert_path(name): list(map(_expert_path, own)) for name, own in experts.items() if own[0] == name}
+    others, versions = dict(weights.others), dict(weights.versions)
+    for key in weights.others:
+        if (path := innermost(key, paths)) is not None:
+            held = zip(paths[path], ranks, strict=False)
+            others |= {own + key[len(path) :]: rank.others[key] for own, rank in held if key in rank.others}
+    for key, version in weights.versions.items():
+        if (path := key if key in paths else innermost(key, paths)) is not None:
+            versions |= {own + key[len(path) :]: version for own in paths[path]}
+    return replace(weights, others=others, versions=versions)
+
+
+def _expert_path(name: str) -> str:
+    expert = parse_expert(name)
+    return name if expert is None else str(expert._replace(rest=""))
 
 
 def _require_same_count(shapes: dict[str, tuple[int, ...]], count: int | None, file: Location) -> None:
