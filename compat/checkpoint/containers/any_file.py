@@ -25,6 +25,7 @@ class Container(NamedTuple):
     members: Sequence[SourceFile] = ()  # the files that hold the tensors, if this one is an index
     is_native: bool = False  # it is one of our outputs, or a dcp folder
     differs_at: Sequence[tuple] = ()  # the paths at which it has the first of several ranks' different values
+    is_converted: bool = False  # we wrote it, in any envelope, so it holds no shards
 
     @property
     def storages(self) -> list[Storage]:
@@ -54,8 +55,9 @@ def _read_single(file: SourceFile, repeats: Repeats | None = None) -> Container:
     head = file.read(0, min(file.size, 64))
     with blaming(file.path):
         if head.startswith(torch_file.ZIP_MAGIC):
-            is_native = torch_file.writer_of(head) is torch_file.Writer.NATIVE
-            return Container(torch_file.read_zip(file, repeats=repeats), kinds.TORCH_ZIP, file, is_native=is_native)
+            tree, writer = torch_file.read_zip(file, repeats=repeats), torch_file.writer_of(head)
+            is_native, is_converted = writer is torch_file.Writer.NATIVE, writer is not torch_file.Writer.TORCH
+            return Container(tree, kinds.TORCH_ZIP, file, is_native=is_native, is_converted=is_converted)
         if torch_file.is_old_container(head):
             return Container(torch_file.read_old_container(file), kinds.OLD_TORCH, file)
         if safetensors_file.is_safetensors(head):

@@ -12,7 +12,7 @@ from compat.checkpoint.options import Reading
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked, first_difference
 from compat.checkpoint.sources.assembly import assemble
-from compat.checkpoint.sources.discovery import same_save
+from compat.checkpoint.sources.discovery import filenames, same_save
 from compat.checkpoint.sources.discovery.part_files import PartFiles, part_layouts, part_weights
 from compat.checkpoint.sources.extra import report_differences
 from compat.checkpoint.sources.flat_parts import model_from_settings
@@ -62,7 +62,8 @@ def _require_all_parts(parts: Ranked[Checkpoint], known: PartRules, is_confirmed
     shapes = parts.first.shapes
     if known.family is not None and not known.own_rules_suffice(shapes):
         shown, stated = known.family.part_count(shapes), known.family.stated_part_count(shapes, parts.files[0])
-        count = stated if stated == len(parts) and (shown or 0) < stated else shown or stated
+        is_believed = stated == len(parts) or not is_confirmed
+        count = stated if stated and is_believed and (shown or 0) < stated else shown or stated
         if count is not None and count > len(parts):
             raise parts.incomplete(count)
         if count is not None and count < len(parts) and not is_confirmed:
@@ -72,7 +73,8 @@ def _require_all_parts(parts: Ranked[Checkpoint], known: PartRules, is_confirmed
 
 def _refuse_surplus_parts(parts: Ranked[Checkpoint], count: int) -> None:
     shown = "a whole model" if count == 1 else f"one of {count} parts"
-    if parts.first.origin.weights_form is WeightsForm.FSDP_SHARDS and parts.first.origin.ranks > 1:
+    is_sharded = parts.first.origin.weights_form is WeightsForm.FSDP_SHARDS and parts.first.origin.ranks > 1
+    if is_sharded and filenames.is_named_as_a_part(parts.files[0]):
         # Files that are numbered by part and by shard come from a trainer, and not from runs that were put together.
         parts.first.findings.assume(f"The files are {len(parts)} parts as their names say, in the shapes of {shown}.")
         return

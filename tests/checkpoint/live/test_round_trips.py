@@ -145,7 +145,8 @@ def test_safetensors_takes_the_weights_and_warns_of_any_extra(tmp_path):
         model, extra = nn.Linear(2, 2), {"step": 1, **random_dict(random.Random(seed), 3)}
         with pytest.warns(UserWarning, match="holds only weights"):
             save(tmp_path / "last.safetensors", model, extra=extra)
-        assert load(tmp_path / "last.safetensors", fresh := nn.Linear(2, 2)) == {}
+        fresh = nn.Linear(2, 2)
+        assert load(tmp_path / "last.safetensors", fresh) == {}
         assert_same_bits(fresh.state_dict(), model.state_dict())
 
 

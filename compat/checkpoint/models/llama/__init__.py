@@ -5,6 +5,7 @@ from typing import Any
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import UnsupportedError, listing
+from compat.checkpoint.layouts.names import parent
 from compat.checkpoint.layouts.splits import REPLICATED, Rule, Split
 from compat.checkpoint.models.family import Family, parts_of_square, shape_of
 from compat.checkpoint.models.llama import params, translation
@@ -55,7 +56,8 @@ def _refuse_codes(checkpoint: Checkpoint) -> None:
     """Meta's quantised downloads keep a scale for each row and part, in files of their own."""
     weights = checkpoint.weights
     codes = [name for name, own in weights.items() if own.dtype.itemsize == 1 and _LAYER_MATRIX.search(name)]
-    if codes and not any("scale" in name for name in weights):
+    scales = [name for name in weights if "scale" in name]
+    if codes and not any(name.startswith(f"{parent(codes[0])}.") for name in scales):
         raise UnsupportedError(
             f"holds {weights[codes[0]].dtype} codes in {listing(codes, 2)}, which mean nothing without the scales "
             "in files such as fp8_scales_0.pt",

@@ -9,6 +9,7 @@ from compat.checkpoint import assumptions, models
 from compat.checkpoint.containers.torch_file import NotACheckpointError
 from compat.checkpoint.errors import CheckpointError, MismatchError
 from compat.checkpoint.frameworks.other_systems import OtherSystemError
+from compat.checkpoint.layouts.experts import parse_expert, partial_layers
 from compat.checkpoint.layouts.optimizer import state_shape
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked
@@ -17,7 +18,13 @@ from compat.checkpoint.sources.discovery.filenames import FileSet, Name, Role
 from compat.checkpoint.sources.discovery.search import Found
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights
 from compat.checkpoint.sources.saved.opened_files import OpenedFiles
-from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter, is_known_buffer, without_wrappers
+from compat.checkpoint.sources.saved.shard_signs import (
+    has_flat_keys,
+    is_conventional_parameter,
+    is_known_buffer,
+    without_wrappers,
+    wrapper_paths,
+)
 from compat.checkpoint.sources.weights.schemes import needs_other_ranks
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import recorded_checksum, sample, view_of
@@ -105,6 +112,12 @@ class Catalog:
             return self.narrowed(series.sets(part_at if is_rank else None))
         if not (is_numbered and part_at is None) and not self.holds_shares(series):
             return self.narrowed(series.sets())
+        if part_at is not None and held is not None and not _records_sharding(held):
+            # A part that holds only vectors looks like a shard, and the next run's folder like its next rank's.
+            folders = {name.path.parent for name in names if name.path in self.wanted}
+            own = [name for name in names if name.path.parent in folders]
+            if filenames.labelled(own, Role.PART) in filenames.varying(own) and filenames.unlabelled_rank(own) is None:
+                return self.narrowed(series.sets())
         wanted = [name for name in names if name.path in self.wanted]
         beside = [name for name in names if name.path.parent == wanted[0].path.parent]
         for evidence in (wanted, beside):  # a folder with a similar name may be another run's
@@ -132,19 +145,20 @@ class Catalog:
         return not all(_is_a_part_of(without_wrappers(weights, self.model), self.model) for weights in held)
 
     def holds_shares(self, series: Series) -> bool:
-        """Whether the files hold shards, or else the same whole weights beside each rank's own optimizer state."""
+        """Whether the files hold shards, or else one model beside each rank's own optimizer state or experts."""
         if series.sample is None or self.is_shard(series.sample):
             return series.sample is not None
-        if len(series.names) < 2 or not has_partial_state(series.sample):
-            return False
         pair = series.names[:2]
+        may_hold_experts = all(name.path in self.wanted for name in pair) and _lacks_experts(series.sample)
+        if len(pair) < 2 or not (may_hold_experts or has_partial_state(series.sample)):
+            return False
         if pair[0].path.parent != pair[1].path.parent and not all(name.path in self.wanted for name in pair):
             return False  # more likely another run's folder
         try:
             first, second = (self.open(name.path) for name in pair)
         except CheckpointError:
             return False
-        return have_same_weights(first, second)
+        return have_same_weights(first, second) or (may_hold_experts and _share_all_but_experts(first, second))
 
     def narrowed(self, sets: list[FileSet]) -> list[FileSet]:
         """One file brings in its siblings. Several are taken as the user's own choice."""
@@ -194,6 +208,11 @@ def may_matter(path: Location, error: CheckpointError, is_named: bool) -> bool:
     return has_suffix or isinstance(error, OtherSystemError) or bool(assumptions.METADATA_FILE.search(path.name))
 
 
+def _records_sharding(envelope: Envelope) -> bool:
+    has_signs = any(has_flat_keys(weights) or wrapper_paths(weights) for weights in envelope.weights.values())
+    return has_signs or bool(envelope.layouts) or has_partial_state(envelope)
+
+
 def _is_a_part_of(weights: Weights, model: PlainModel) -> bool:
     shapes = model.shapes
     cut = [(held, shapes[name]) for name, held in weights.shapes.items() if shapes.get(name, held) != held]
@@ -237,6 +256,16 @@ def have_same_weights(first: Envelope, second: Envelope) -> bool:
     entries = [entry for saved in first.optimizers.values() for entry in saved.entries]
     optimized = Counter(filter(None, map(state_shape, entries)))
     return not optimized or not optimized <= differing  # two runs that train adapters share all frozen weights
+
+
+def _lacks_experts(envelope: Envelope) -> bool:
+    return any(partial_layers(weights.shapes) for weights in models_in(envelope))
+
+
+def _share_all_but_experts(first: Envelope, second: Envelope) -> bool:
+    ours, theirs = ({n: own for n, own in _tensors(e) if is_conventional_parameter(n)} for e in (first, second))
+    shared = [name for name in ours if not parse_expert(name)]
+    return ours.keys() == theirs.keys() and all(_print_of(ours[name]) == _print_of(theirs[name]) for name in shared)
 
 
 def has_partial_state(envelope: Envelope) -> bool:

@@ -69,6 +69,11 @@ def parse_name(path: Location) -> Name:
     return Name(path, texts, numbers, tuple(roles), frozenset(plain))
 
 
+def is_named_as_a_part(path: Location) -> bool:
+    """Whether a name says so plainly, as `tp2` does not."""
+    return any(assumptions.PLAIN_PART_LABEL.search(text.lower()) for text in parse_name(path).template[:-1])
+
+
 def group_by_series(paths: Iterable[Location]) -> list[list[Name]]:
     """Group the files whose paths differ only in their numbers."""
     by_template = defaultdict(list)

@@ -102,7 +102,8 @@ class Siblings:
             return True
         # OSS with broadcast_fp16 leaves the ranks' weights a little apart.
         counts_from_0 = found.rank(found.names[0]) == 0
-        has_signs = found.is_named_as_ranks or _state_shapes(own) != _state_shapes(sibling)
+        has_other_state = bool(own.optimizers and sibling.optimizers) and _state_shapes(own) != _state_shapes(sibling)
+        has_signs = found.is_named_as_ranks or has_other_state
         return counts_from_0 and has_signs and _shapes(own) == _shapes(sibling)
 
 

@@ -108,7 +108,9 @@ def open_envelope(container: Container, layouts: LayoutCache) -> Envelope:
         envelope.framework = frameworks.recognise(top) if top else None
         if envelope.framework is not None and top:
             envelope.tree = envelope.framework.prepare(top, path)
-    return search_tree(envelope, layouts)
+    for weights in search_tree(envelope, layouts).weights.values():
+        weights.is_known_whole |= container.is_converted
+    return envelope
 
 
 def _search_native(envelope: Envelope, layouts: LayoutCache) -> Envelope:
