@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from compat.checkpoint import assumptions, limits
 from compat.checkpoint.containers import dcp_folder, safetensors_file
 from compat.checkpoint.errors import CheckpointError, MissingError, UnsupportedError
+from compat.checkpoint.sources.discovery import filenames
 from compat.checkpoint.stores import Location, Spelling, StorageOptions, locate
 from compat.checkpoint.tensors.storage import SourceFile
 
@@ -64,7 +65,7 @@ def find_files(sources: list[Location], exclude: Location | None = None) -> Foun
         return sources.found
     named, searched = _named_and_searched(sources, limits.FILES, [])
     nearby = _files_beside(named, limits.FILES)
-    if exclude is not None:
+    if exclude is not None and not _is_one_of_a_set(exclude.resolved(), [*named, *searched, *nearby]):
         target = exclude.resolved()
         searched = [path for path in searched if not path.resolved().is_within(target)]
         nearby = [path for path in nearby if not path.resolved().is_within(target)]
@@ -102,6 +103,17 @@ def _each_once(named: list[Location], searched: list[Location], nearby: list[Loc
     index_of = _indexes([*named, *searched, *nearby])
     seen: set[Location] = set()
     return Found(*(_new(paths, index_of, seen) for paths in (named, searched, nearby)))
+
+
+def _is_one_of_a_set(target: Location, paths: list[Location]) -> bool:
+    """Whether a file is numbered as a rank or a part among these. Then it is no earlier output, whoever wrote it."""
+    if not target.is_file():
+        return False
+    for series in filenames.group_by_series(paths):
+        numbered = {filenames.labelled(series, role) for role in (filenames.Role.RANK, filenames.Role.PART)}
+        if numbered & set(filenames.varying(series)) and any(name.path.resolved() == target for name in series):
+            return True
+    return False
 
 
 def _named_and_searched(
