@@ -99,7 +99,9 @@ def owning_up() -> Iterator[None]:
     """Report a crash of our own code as one. Every fault of a file should have a refusal of its own."""
     try:
         yield
-    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except (CheckpointError, ImportError, MemoryError, OSError):
+        raise  # these come from the files or the machine
+    except Exception as error:
         raise InternalError(f"compat failed on this source ({type(error).__name__}: {str(error)[:100]})") from error
 
 

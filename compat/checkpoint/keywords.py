@@ -13,7 +13,7 @@ _WITH_A_VALUE = (
     *("format", "max-shard-size", "config", "parts"),
 )
 # A word after a flag is its value only where it ends the phrase, as in "pass --key ema." and not in "pass --key to".
-_VALUE = r"(?:'[^']*'|\"'\"|[\w@%+=:./-])+?(?=[,;)]|\.?$|\. )"
+_VALUE = r"(?:'[^']*'|\"'\"|[\w@%+=:,./-])+?(?=[;)]|[.,]?$|[.,] )"
 _OPTION = re.compile(
     rf"(?<![^\s(])--(?:(?P<switch>{'|'.join(_SWITCHES)})|(?P<flag>{'|'.join(_WITH_A_VALUE)})(?: (?P<value>{_VALUE}))?)"
     r"(?![\w-])"

@@ -74,13 +74,14 @@ def convert_on(
     team.run(lambda: require_apart(destination, sources))
     with shared_stage(output, overwrite, team) as stage:
         checkpoint, plan = team.run(lambda: prepare(sources, reading, output, progress and team.is_first))
-        storages = team.run(lambda: source_storages(checkpoint, unused_too=not reading.weights_only))
-        if team.size > 1:
-            _require_same_work(checkpoint, plan, storages, team)
-        for notices in team.gather(lambda: checks.run_share_of_checks(checkpoint, team.index, team.size)):
-            for notice in (*notices, *stage.notices):
-                checkpoint.findings.notice(notice)
-        write_plan(plan, stage, team, storages, progress)
+        with owning_up():
+            storages = team.run(lambda: source_storages(checkpoint, unused_too=not reading.weights_only))
+            if team.size > 1:
+                _require_same_work(checkpoint, plan, storages, team)
+            for notices in team.gather(lambda: checks.run_share_of_checks(checkpoint, team.index, team.size)):
+                for notice in (*notices, *stage.notices):
+                    checkpoint.findings.notice(notice)
+            write_plan(plan, stage, team, storages, progress)
     return Report(
         **summarise(checkpoint),
         destination=str(destination),

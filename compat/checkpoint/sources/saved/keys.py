@@ -155,7 +155,10 @@ def _one(
 
 def spelled(path: KeyPath) -> str:
     """A path as the value of `--key` in a shell."""
-    return shlex.quote(dotted(path))
+    key = dotted(path)
+    return shlex.quote(
+        f".{key}" if key.startswith("-") else key
+    )  # or it would pass for a flag; `matching` drops the dot
 
 
 def _several(paths: list[KeyPath], envelope: Envelope, cause: str) -> AmbiguousError:
