@@ -1,4 +1,4 @@
-"""The private names of torch that compat relies on still exist, and the shims use them only through `compat/_torch`.
+"""The private names of torch that compat relies on still exist, and the rest uses them only through `compat/_torch`.
 
 The names are read from compat's source, so no list can fall behind it.
 """
@@ -7,20 +7,24 @@ import ast
 import functools
 import importlib
 import inspect
+import pickletools
 import pkgutil
 import re
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
 import compat
+from compat.checkpoint import save
 
 PACKAGE, TORCH = Path(compat.__file__).parent, Path(torch.__file__).parent
 FENCED = sorted(PACKAGE.glob("_torch/*.py"))
 SHIMS = sorted(
     path for part in ("nn/**/*", "optim/*", "internal/*", "_collectives") for path in PACKAGE.glob(f"{part}.py")
 )
+CHECKPOINT = sorted(PACKAGE.glob("checkpoint/**/*.py"))
 
 # Where in torch the attributes that a module of `compat/_torch` uses are defined. Any other module may use all of it.
 HOMES = {
@@ -37,8 +41,8 @@ HOMES = {
         "distributed/algorithms/_checkpoint/*.py",
     ],
 }
-# Not torch's: named tuples have the first, and the shims put the others on parameters and layers.
-OF_OTHERS = {"_fields", "_is_sharded", "_orig_size", "_statistics_are_paused"}
+# Not torch's: named tuples have the first three, and the shims put the others on parameters and layers.
+OF_OTHERS = {"_fields", "_replace", "_asdict", "_is_sharded", "_orig_size", "_statistics_are_paused"}
 
 
 def is_private(name):
@@ -208,3 +212,37 @@ def test_the_shims_use_no_private_name_of_torch():
 )
 def test_the_check_sees_a_private_name_in_a_shim(source):
     assert unfenced_names(source)
+
+
+def called_names(source):
+    """The private names that code uses. Other strings in `checkpoint` are what files hold, which no release changes."""
+    lookups = [
+        node for node in nodes_of(source, ast.Call) if ast.unparse(node.func) in ("getattr", "hasattr", "setattr")
+    ]
+    looked_up = {node.args[1].value for node in lookups if isinstance(node.args[1], ast.Constant)}
+    attributes = {node.attr for node in nodes_of(source, ast.Attribute) if not is_on(node, "self")}
+    paths = private_paths(source) - whole_strings(source)
+    return paths | set(filter(is_private, looked_up | attributes))
+
+
+def test_the_checkpoint_code_uses_no_private_name_of_torch():
+    layer = torch.nn.Linear(1, 1)
+    of_torch = {*dir(layer), *dir(layer.weight), *dir(layer.state_dict()), *dir(torch.optim.SGD(layer.parameters()))}
+    own = OF_OTHERS | (set().union(*(defined_names(path.read_text()) for path in CHECKPOINT)) - of_torch)
+    found = {str(path.relative_to(PACKAGE)): called_names(path.read_text()) - own for path in CHECKPOINT}
+    assert {path: names for path, names in found.items() if names} == {}
+    for source in ("state._metadata = {}", "getattr(state, '_metadata', None)", "from torch._utils import rebuild"):
+        assert called_names(source) - own
+
+
+def test_the_private_names_that_outputs_hold_still_exist(tmp_path):
+    """torch looks them up when it opens an output."""
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("codes", torch.zeros(2, dtype=torch.uint16))
+    save(tmp_path / "last.pt", model)
+    save(tmp_path / "last", model)
+    with zipfile.ZipFile(tmp_path / "last.pt") as archive:
+        pickles = [archive.read(archive.namelist()[0]), (tmp_path / "last/.metadata").read_bytes()]
+    named = [argument for data in pickles for code, argument, _ in pickletools.genops(data) if code.name == "GLOBAL"]
+    private = {name.replace(" ", ":") for name in named if re.match(r"torch.*[. ]_", name)}
+    assert len(private) >= 5 and [name for name in private if not resolves(name)] == []

@@ -6,6 +6,7 @@ from typing import Any
 
 from compat.checkpoint.containers.any_file import Container, read_file
 from compat.checkpoint.containers.objects import children
+from compat.checkpoint.containers.torch_file import NotACheckpointError
 from compat.checkpoint.errors import CheckpointError, DestinationError, UnsupportedError
 from compat.checkpoint.outputs import judge
 from compat.checkpoint.outputs.plan import OutputPlan
@@ -13,6 +14,7 @@ from compat.checkpoint.outputs.writer import Checksums
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import alike, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic
+from compat.checkpoint.tensors.storage import SourceFile
 
 
 def require_as_planned(plan: OutputPlan, folder: Location, checksums: Checksums) -> None:
@@ -24,6 +26,8 @@ def require_as_planned(plan: OutputPlan, folder: Location, checksums: Checksums)
     try:
         containers = [read_file(folder / name) for name in plan.trees]
         problem = next(_problems(plan, folder, containers, written), None)
+    except NotACheckpointError as error:
+        problem = error.cause
     except UnsupportedError as error:  # past a limit, which is no fault of the disk
         raise judge.unloadable(f"it {error.cause}") from None
     except CheckpointError as error:
@@ -39,6 +43,10 @@ def _problems(plan: OutputPlan, folder: Location, containers: list[Container], w
     for planned in plan.files:
         if (folder / planned.name).status().size != planned.size:
             yield f"{planned.name} has another size"
+        elif not planned.extents and planned.name not in plan.trees:  # such as a config, which no reader of ours opens
+            file = SourceFile(folder / planned.name)
+            if any(file.read(offset, len(data)) != data for offset, data in planned.frames([])):
+                yield f"{planned.name} has other bytes"
     for container, tree in zip(containers, plan.trees.values(), strict=True):
         yield from _differences(tree, container.tree, "", written, set())
     for name in written.unreached_files:

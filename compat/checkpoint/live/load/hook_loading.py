@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compat._torch.state_dicts import with_module_records
 from compat.checkpoint.contents import Checkpoint, WeightsForm
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, listing
 from compat.checkpoint.layouts.names import leaf
@@ -111,10 +112,8 @@ class HookLoading(WeightLoading):
         )
         state.update(self._strays() | self._module_state())
         if checkpoint.origin.container.records_module_versions:
-            state._metadata = values.loaded(checkpoint.module_versions)
-        else:
-            state._metadata = self._model.versions  # without one, a module would upgrade what it has just saved
-        return state
+            return with_module_records(state, values.loaded(checkpoint.module_versions))
+        return with_module_records(state, self._model.versions)  # or a module would upgrade what it has just saved
 
     def _strays(self) -> dict[str, Any]:
         """What a saved state dict holds besides tensors is in `extra`. A hook may have put it there."""

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compat._torch.state_dicts import module_records
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.layouts.names import EXTRA_STATE, leaf
 from compat.checkpoint.live.view import hooks, pieces
@@ -25,7 +26,7 @@ def state_of(model: LiveModel, optimized: list[LiveTensor]) -> ModelState:
     with hooks.as_plain(model) as stand_ins:
         state = model.modules[""].state_dict()
     whole = {_identity(tensor.holder, name): tensor for name, tensor in model.named.items() if name not in stand_ins}
-    saved = ModelState({}, {}, dict(getattr(state, "_metadata", model.versions)), {})
+    saved = ModelState({}, {}, dict(module_records(state) or model.versions), {})
     for key, value in state.items():
         if leaf(key) == EXTRA_STATE:
             saved.others[key] = value
