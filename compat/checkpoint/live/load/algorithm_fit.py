@@ -72,6 +72,7 @@ def _keys_that_it_reads(live: LiveOptimizer) -> list[set[str]]:
     of_parameters = (entry for key, entry in live.inner.state.items() if isinstance(key, torch.Tensor))
     entries = (entry for entry in of_parameters if isinstance(entry, dict) and entry)
     seen = [set(keys) for keys in {frozenset(entry) - {"step"} for entry in entries}]
-    inherits_step = getattr(kind.step, "__module__", "").startswith("torch.optim.")
+    home = getattr(kind.step, "__module__", "")
+    inherits_step = home.startswith("torch.optim.") and not issubclass(kind, torch.optim.SGD)  # which needs no state
     inherited = (_STATE_KEYS[base.__name__] for base in kind.__mro__ if inherits_step and base.__name__ in _STATE_KEYS)
     return seen or next(inherited, [])

@@ -80,7 +80,7 @@ class Deferred(torch.Tensor):
         mark_as_parameter(self)
         self._blank.requires_grad_(requires_grad)
 
-    def _values(self) -> torch.Tensor:
+    def _real_values(self) -> torch.Tensor:
         if self.saved is not None:
             return self.saved.read().to(self._place, self.dtype)
         assert self.current is not None
@@ -92,7 +92,7 @@ def realize(tree: Any) -> None:
     pending, seen = [tree], set()
     while pending:
         if isinstance(item := pending.pop(), Deferred):
-            become(item, item._values())
+            become(item, item._real_values())
         elif isinstance(item, dict | list | tuple) and id(item) not in seen:
             seen.add(id(item))
             pending += item.values() if isinstance(item, dict) else item
