@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+import zipfile
 
 import pytest
 import torch
 
-from compat.checkpoint import inspect
+from compat.checkpoint import convert, inspect
+from compat.checkpoint.outputs import writer
 from compat.checkpoint.tensors.storage import SourceFile
 from tests.checkpoint.support import assert_matches, language_ranks, save_all
 
@@ -68,6 +70,23 @@ def test_inspect_reads_no_tensor_but_the_step(tmp_path, monkeypatch):
     monkeypatch.setattr(SourceFile, "read_into", lambda file, at, out: (sizes.append(out.nbytes), real(file, at, out)))
     assert inspect(tmp_path).optimizer["step"] == 2
     assert 0 < max(sizes) < language_ranks()[2][0]["model"]["flat_param_0"].nbytes  # only headers and a step
+
+
+def test_a_cut_on_dim_1_does_not_read_row_by_row(tmp_path, monkeypatch):
+    torch.save({"weight": (whole := torch.rand(2000, 1024))}, tmp_path / "whole.pt")
+    real, reads = SourceFile.read_into, []
+    monkeypatch.setattr(SourceFile, "read_into", lambda file, at, out: (reads.append(at), real(file, at, out)))
+    convert(tmp_path / "whole.pt", tmp_path / "parts", keep_layout=True, parts=4, tensor_parallel={"weight": 1})
+    assert len(reads) < len(whole) // 10
+    assert torch.equal(torch.cat([torch.load(path)["weight"] for path in sorted(tmp_path.glob("parts/*"))], 1), whole)
+
+
+def test_checksums_of_more_blocks_than_are_listed_at_once(tmp_path, monkeypatch):
+    torch.save({"a": torch.rand(30, 8), "b": torch.rand(50, 8)}, tmp_path / "whole.pt")
+    monkeypatch.setattr(writer, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(writer, "_MOST_LISTED", 7)
+    convert(tmp_path / "whole.pt", tmp_path / "parts", keep_layout=True, parts=2, tensor_parallel={"*": 1})
+    assert [zipfile.ZipFile(path).testzip() for path in tmp_path.glob("parts/*")] == [None, None]
 
 
 FORKED = """

@@ -1,6 +1,8 @@
 """Move the planned bytes. Reading, checksums, writing and reading back overlap, a few blocks at a time."""
 
 import contextlib
+import heapq
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ from compat.checkpoint.threads import in_parallel
 Checksums = list[list[int]]  # of each file's extents
 
 _MOST_OPEN = 32
+_MOST_LISTED = 8192  # blocks; a list of them all would grow with the model
 
 
 class Block(NamedTuple):
@@ -30,22 +33,36 @@ class Block(NamedTuple):
 
 
 def blocks_of(files: Sequence[PlannedFile]) -> list[Block]:
-    blocks = []
-    for file, planned in enumerate(files):
-        for extent, (tensor, offset) in enumerate(planned.extents):
-            size = tensor.dtype.itemsize
-            step = BLOCK_BYTES // max(size, 2)
-            for start in range(0, tensor.numel, step):
-                blocks.append(Block(file, extent, start, offset + start * size, min(step, tensor.numel - start) * size))
-    return blocks
+    return [block for file, planned in enumerate(files) for block in _blocks_in(file, planned)]
+
+
+def _blocks_in(file: int, planned: PlannedFile) -> Iterator[Block]:
+    for extent, (tensor, offset) in enumerate(planned.extents):
+        size = tensor.dtype.itemsize
+        step = BLOCK_BYTES // max(size, 2)
+        for start in range(0, tensor.numel, step):
+            yield Block(file, extent, start, offset + start * size, min(step, tensor.numel - start) * size)
+
+
+def _in_reading_order(files: Sequence[PlannedFile]) -> Iterator[Block]:
+    """Tensor-parallel parts are written side by side, so that the rows which they share come from the disk once."""
+    streams = [_blocks_in(file, planned) for file, planned in enumerate(files)]
+    are_parts = len({planned.size for planned in files if planned.extents}) == 1
+    return (
+        heapq.merge(*streams, key=lambda block: (block.extent, block.start)) if are_parts else itertools.chain(*streams)
+    )
 
 
 def write_files(files: Sequence[PlannedFile], stage: SeekableStage, advance: Advance = unobserved) -> Checksums:
     """Write files that this process writes alone. Each is opened once."""
     checksums: Checksums = []
     for batch in batches(files):
+        blocks, own = _in_reading_order(batch), [[0] * len(planned.extents) for planned in batch]
         with opened(batch, stage, create=True) as handles:
-            checksums += write_frames(batch, handles, write_blocks(batch, handles, blocks_of(batch), advance))
+            while some := list(itertools.islice(blocks, _MOST_LISTED)):
+                _extend(own, write_blocks(batch, handles, some, advance))
+            _write_frames(batch, handles, own)
+        checksums += own
     return checksums
 
 
@@ -87,13 +104,22 @@ def write_blocks(
 def write_frames(files: Sequence[PlannedFile], handles: Sequence[StagedFile], written: dict[Block, int]) -> Checksums:
     """Write what lies between the tensors, given the checksums of all blocks. Returns those of the extents."""
     checksums = [[0] * len(planned.extents) for planned in files]
-    for block in blocks_of(files):
+    _extend(checksums, {block: written[block] for block in blocks_of(files)})
+    _write_frames(files, handles, checksums)
+    return checksums
+
+
+def _extend(checksums: Checksums, written: dict[Block, int]) -> None:
+    """Add the next blocks of some extents to the checksums of those."""
+    for block in sorted(written):
         own = checksums[block.file]
         own[block.extent] = crc32_combine(own[block.extent], written[block], block.nbytes)
+
+
+def _write_frames(files: Sequence[PlannedFile], handles: Sequence[StagedFile], checksums: Checksums) -> None:
     for planned, handle, own in zip(files, handles, checksums, strict=True):
         for offset, data in planned.frames(own):
             _write_checked(handle, offset, memoryview(data), memoryview(bytearray(len(data))))
-    return checksums
 
 
 def sync_files(handles: Sequence[StagedFile]) -> None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 _SHORT_RUN_BYTES = 512
-_MANY_RUNS = 4096
+_READ_COST_BYTES = 256 * 2**10  # one more read takes as long as this many more bytes in another
 
 
 class LazyTensor:
@@ -57,7 +57,8 @@ class LazyTensor:
         strides = boxes.row_major_strides(self.shape)
         cut = max((dim for dim, size in enumerate(out.shape) if size != self.shape[dim]), default=0)
         runs = math.prod(out.shape[:cut])
-        if runs > _MANY_RUNS and out.nbytes < runs * _SHORT_RUN_BYTES and strides[0] * out.itemsize <= BLOCK_BYTES:
+        row_bytes = strides[0] * out.itemsize if runs > 1 else 0
+        if 0 < row_bytes <= BLOCK_BYTES and len(out) * row_bytes - out.nbytes <= runs * _READ_COST_BYTES:
             return self._fill_box_from_rows(offsets, out)
         corner = sum(map(int.__mul__, offsets, strides))
         for outer in np.ndindex(*out.shape[:cut]):
@@ -68,7 +69,7 @@ class LazyTensor:
                 target[...] = self.run(start, target.size).reshape(target.shape)
 
     def _fill_box_from_rows(self, offsets: Shape, out: np.ndarray) -> None:
-        """Very many short reads cost more than the bytes between them."""
+        """Many short reads cost more than the bytes between them."""
         row = math.prod(self.shape[1:])
         step = BLOCK_BYTES // (row * out.itemsize)
         for first in range(0, len(out), step):
