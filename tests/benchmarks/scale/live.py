@@ -1,0 +1,90 @@
+"""`load` and `save` of a `fully_shard` model with Adam on two ranks, beside stock `dcp.load` and `dcp.save`."""
+
+import gc
+import os
+import shutil
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+
+from compat.checkpoint import load, save
+from compat.testing import run_ranks
+
+MODELS = {"wide": (1024, 6), "deep": (128, 48)}  # the width and the number of a transformer's layers
+
+
+def trained(width, layers):
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(width, 4, 4 * width) for _ in range(layers)))
+    for module in (*model, model):
+        fully_shard(module)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.rand(2, 1, width)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return model, optimizer
+
+
+def stock_save(folder, model, optimizer):
+    weights, state = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder)
+
+
+def stock_load(folder, model, optimizer):
+    weights, state = get_state_dict(model, optimizer)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+
+
+def timed(function, *arguments):
+    """The seconds until the last rank is done, and this rank's CPU seconds."""
+    gc.collect()
+    dist.barrier()
+    start, cpu_start = time.perf_counter(), time.process_time()
+    function(*arguments)
+    dist.barrier()
+    return time.perf_counter() - start, time.process_time() - cpu_start
+
+
+def one_round(folder, model, optimizer):
+    """Both readers get one folder, and find it in the page cache."""
+    stock, ours = folder / "stock", folder / "ours"
+    times = {"`save`": (timed(save, ours, model, optimizer), timed(stock_save, stock, model, optimizer))}
+    for label, source in (("`load` of `save`'s folder", ours), ("`load` of stock's folder", stock)):
+        for file in source.iterdir():
+            file.read_bytes()
+        times[label] = timed(load, source, model, optimizer), timed(stock_load, source, model, optimizer)
+    if dist.get_rank() == 0:
+        shutil.rmtree(stock)
+        shutil.rmtree(ours)
+        os.sync()
+    return times
+
+
+def report(folder, rounds, width, layers):
+    model, optimizer = trained(width, layers)
+    results = [one_round(folder, model, optimizer) for _ in range(rounds + 1)][1:]  # the first has the imports
+    parameters = list(model.parameters())
+    size = f"{12 * sum(own.numel() for own in parameters) / 2**20:.0f} MiB, {len(parameters)} parameters"
+    for label in results[0] if dist.get_rank() == 0 else ():
+        pairs = [own[label] for own in results]
+        seconds = [f"{statistics.median(pair[side][0] for pair in pairs):.2f}" for side in (0, 1)]
+        ratios = [f"{statistics.median(ours[kind] / stock[kind] for ours, stock in pairs):.2f}" for kind in (0, 1)]
+        print(f"| {size} | {label} | {' | '.join(seconds + ratios)} |", flush=True)
+
+
+def main(folder, rounds):
+    print("| Model with Adam | Run | Seconds | Stock | Ratio | Ratio of CPU time |\n|---|---|---|---|---|---|", flush=True)
+    for shape in MODELS.values():
+        run_ranks(lambda rank, shape=shape: report(folder, rounds, *shape), 2, timeout=1200)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
