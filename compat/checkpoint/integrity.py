@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.stores import Location
-from compat.checkpoint.tensors.storage import Storage, changed_meanwhile
+from compat.checkpoint.tensors.storage import BLOCK_BYTES, Storage, changed_meanwhile
 from compat.checkpoint.threads import in_parallel
 
 
@@ -21,8 +23,9 @@ def check_storages(storages: Iterable[Storage], progress: bool = False) -> None:
     with progress_bar("checking", sum(storage.nbytes for storage in unchecked), progress) as advance:
 
         def work(remaining: Iterator[Storage]) -> None:
+            buffer = np.empty(BLOCK_BYTES, np.uint8).data
             for storage in remaining:
-                storage.check(advance)
+                storage.check(advance, buffer)
 
         in_parallel(work, unchecked)
     files = {storage.file for storage in storages}

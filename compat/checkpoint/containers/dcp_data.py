@@ -9,6 +9,7 @@ import numpy as np
 
 from compat.checkpoint.containers import safetensors_file
 from compat.checkpoint.containers.dcp_index import Place
+from compat.checkpoint.containers.repeats import Repeats
 from compat.checkpoint.containers.torch_file import read_zip
 from compat.checkpoint.errors import DamagedError, blaming
 from compat.checkpoint.stores import Location
@@ -18,12 +19,15 @@ from compat.checkpoint.tensors.dtypes import DType
 from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.tensors.storage import SourceFile, Storage
 
+_MOST_CHUNK_SHAPES, _LARGEST_CHUNK_PICKLE = 4096, 512  # chunks of one shape have one pickle
+
 
 class DataFiles:
     """The files that a folder's metadata names."""
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder
+        self._repeats = Repeats(_MOST_CHUNK_SHAPES, _LARGEST_CHUNK_PICKLE)
         self.by_name: dict[str, DataFile] = {}
 
     def holding(self, place: Place) -> "DataFile":
@@ -36,18 +40,18 @@ class DataFiles:
     def _add(self, name: str) -> "DataFile":
         if PurePosixPath(name).name != name or PureWindowsPath(name).name != name:
             raise ValueError("it names a file in another folder")
-        self.by_name[name] = DataFile(SourceFile(self._folder / name))
+        self.by_name[name] = DataFile(SourceFile(self._folder / name), self._repeats)
         return self.by_name[name]
 
 
 class DataFile:
-    def __init__(self, source: SourceFile) -> None:
-        self.source = source
+    def __init__(self, source: SourceFile, repeats: Repeats) -> None:
+        self.source, self._repeats = source, repeats
         self._safetensors: dict[int, dict[tuple[str, Shape], LazyTensor]] = {}
 
     def read_object(self, place: Place) -> Any:
         with blaming(self.source.path):
-            return read_zip(self.source, place[1], place[2])
+            return read_zip(self.source, place[1], place[2], self._repeats)
 
     def read_bare(self, place: Place, name: str, corner: Shape) -> LazyTensor:
         """In safetensors form, the places of a file's chunks all start where its one header does."""

@@ -15,12 +15,13 @@ Copier = Callable[[dict[Storage, Storage]], Any]
 
 
 class Repeats:
-    def __init__(self) -> None:
+    def __init__(self, most: int = _MOST_PICKLES, largest: int = _LARGEST_PICKLE) -> None:
+        self._most, self._largest = most, largest
         self._seen: dict[bytes, tuple[Any, Storages]] = {}
         self._copiers: dict[bytes, Copier | None] = {}
 
     def remember(self, data: bytes, tree: Any, storages: Storages) -> None:
-        if len(self._seen) < _MOST_PICKLES and len(data) <= _LARGEST_PICKLE:
+        if len(self._seen) < self._most and len(data) <= self._largest:
             self._seen.setdefault(data, (tree, storages))
 
     def recall(self, data: bytes, find: Callable[[str, int], Storage]) -> Any:

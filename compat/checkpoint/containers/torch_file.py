@@ -2,27 +2,24 @@
 
 import enum
 import io
-import itertools
 import re
-import struct
-import zipfile
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 from compat.checkpoint import limits
+from compat.checkpoint.containers import zip_records
 from compat.checkpoint.containers.objects import Foreign, Global
 from compat.checkpoint.containers.rebuild import counts
 from compat.checkpoint.containers.repeats import Repeats
 from compat.checkpoint.containers.unpickler import unpickle
-from compat.checkpoint.errors import DamagedError, UnsupportedError
+from compat.checkpoint.errors import DamagedError, UnsupportedError, blaming
 from compat.checkpoint.limits import past_limit
 from compat.checkpoint.stores.range_stream import RangeStream
 from compat.checkpoint.tensors.dtypes import DTYPES, DType
 from compat.checkpoint.tensors.lazy import Stored
 from compat.checkpoint.tensors.storage import SourceFile, Storage
 
-ZIP_MAGIC = b"PK\x03\x04"
+ZIP_MAGIC = zip_records.MAGIC
 OWN_FOLDER = "converted"  # in the zips that we write; torch accepts any name
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 _OLD_MAGIC_SPELLINGS = (_OLD_MAGIC.to_bytes(10, "little"), str(_OLD_MAGIC).encode())
@@ -31,8 +28,6 @@ _STORAGE_DTYPES["UntypedStorage"] = DTYPES["uint8"]
 _PROTOCOL_0_KEY = re.compile(r"\('storage', <class '([\w.]+)\.(\w+)'>, '(\w+)', '[^']*', (\d+)(?:, None)?\)")
 _RESAVE = "Load it with torch.load and save it again with torch.save."
 _LONGEST_PICKLE_IN_MEMORY = 16 * 2**20  # a longer one is read from the file, where its NumPy arrays can stay
-_ALIGNMENT = 64
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, RuntimeError, ValueError)
 
 
 class NotACheckpointError(UnsupportedError):
@@ -63,44 +58,38 @@ def is_old_container(head: bytes) -> bool:
 
 def read_zip(file: SourceFile, start: int = 0, length: int | None = None, repeats: Repeats | None = None) -> Any:
     """The object in a zip that fills the file or, as in a dcp folder, a part of it."""
+    length = file.size if length is None else length
     with file.reader() as reader:
-        window = _ZipStream(reader, start, file.size if length is None else length)
-        try:
-            with zipfile.ZipFile(window) as archive:
-                records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-                if "data.pkl" not in records or "constants.pkl" in records:
-                    raise NotACheckpointError("is a zip archive, but not one that torch.save wrote")
-                pickle = records["data.pkl"]
-                is_long = pickle.file_size > _LONGEST_PICKLE_IN_MEMORY and pickle.compress_type == zipfile.ZIP_STORED
-                if not is_long and pickle.file_size > limits.PICKLE_BYTES:
-                    raise past_limit(f"{limits.PICKLE_BYTES >> 20} MiB for a pickle")
-                # torch.serialization.set_crc32_options(False) writes zeros.
-                has_checksums = any(info.CRC for info in records.values())
-                data = b"" if is_long else _record(archive, pickle, has_checksums)
-                offsets = _data_offsets(archive) if has_checksums else {}
-                order = _record(archive, records["byteorder"], has_checksums) if "byteorder" in records else b"little"
-        except _ZIP_ERRORS as error:
-            cause = "its zip directory is missing" if "not a zip" in str(error) else str(error)[:100]
-            raise DamagedError(f"is truncated or corrupt: {cause}") from None
-    _require_little_endian(order == b"little")
+        archive = zip_records.Zip(reader, start, length)
+        records = archive.records
+        if "data.pkl" not in records or "constants.pkl" in records:
+            raise NotACheckpointError("is a zip archive, but not one that torch.save wrote")
+        pickle = records["data.pkl"]
+        is_long = pickle.size > _LONGEST_PICKLE_IN_MEMORY and pickle.method == zip_records.STORED
+        # torch.serialization.set_crc32_options(False) writes zeros.
+        has_checksums = any(record.crc for record in records.values())
+        data = b"" if is_long else _content(archive, "data.pkl", has_checksums)
+        if "byteorder" in records:
+            _require_little_endian(_content(archive, "byteorder", has_checksums) == b"little")
+    offsets = archive.data_offsets() if has_checksums else {}
 
     def stored(name: str, nbytes: int) -> Storage:
-        info = records.get(name)
-        if info is None or info.file_size != nbytes or not 0 <= info.header_offset <= window.length:
+        record = records.get(name)
+        if record is None or record.size != nbytes or record.header > length:
             raise DamagedError("is corrupt: a tensor's storage is missing or has the wrong size")
-        if info.compress_type != zipfile.ZIP_STORED:
-            raise UnsupportedError("was zipped again, with compression", advice=_RESAVE)
-        if info.header_offset + nbytes > window.length:
+        if record.method != zip_records.STORED:
+            raise _zipped_again()
+        if record.header + nbytes > length:
             raise DamagedError("is truncated: a tensor's storage ends after the file")
-        if info.header_offset in offsets:
-            return Storage(file, start + offsets[info.header_offset], nbytes, info.CRC)
-        return Storage(file, start + info.header_offset, nbytes, info.CRC if has_checksums else None, _behind_header)
+        if record.header in offsets:
+            return Storage(file, start + offsets[record.header], nbytes, record.crc)
+        return Storage(file, start + record.header, nbytes, record.crc if has_checksums else None, _behind_header)
 
     def storage(key: str, nbytes: int) -> Storage:
         return stored(f"data/{key}", nbytes)
 
     if is_long:
-        return _unpickle_in_place(stored("data.pkl", pickle.file_size), _Storages(storage))
+        return _unpickle_in_place(stored("data.pkl", pickle.size), _Storages(storage))
     repeats = repeats or Repeats()
     if (tree := repeats.recall(data, storage)) is None:
         storages = _Storages(storage)
@@ -117,34 +106,22 @@ def _unpickle_in_place(record: Storage, storages: "_Storages") -> Any:
     return tree
 
 
-def _data_offsets(archive: zipfile.ZipFile) -> dict[int, int]:
-    """Where the data behind each header starts, found without a read: it ends where the next record begins.
-
-    Nothing, unless all data is then aligned as torch aligns it. The checksums confirm the result.
-    """
-    offsets = {}
-    for info, following in itertools.pairwise(archive.infolist()):
-        if following.header_offset >= 0xFFFFFFFF:  # from here on, the descriptor behind the data is longer
-            break
-        offset = following.header_offset - (16 if info.flag_bits & 8 else 0) - info.compress_size
-        if offset % _ALIGNMENT or not 30 < offset - info.header_offset < 1024:
-            return {}
-        offsets[info.header_offset] = offset
-    return offsets
+def _content(archive: zip_records.Zip, name: str, has_checksum: bool) -> bytes:
+    record = archive.records[name]
+    if record.method not in (zip_records.STORED, zip_records.DEFLATED):
+        raise _zipped_again()
+    if max(record.size, record.packed_size) > limits.PICKLE_BYTES:
+        raise past_limit(f"{limits.PICKLE_BYTES >> 20} MiB for a pickle")
+    return archive.content(name, has_checksum)
 
 
-def _record(archive: zipfile.ZipFile, info: zipfile.ZipInfo, has_checksum: bool) -> bytes:
-    if not has_checksum:
-        del info.CRC  # zipfile then checks none
-    with archive.open(info) as record:
-        return record.read(info.file_size + 1)
+def _zipped_again() -> UnsupportedError:
+    return UnsupportedError("was zipped again, with compression", advice=_RESAVE)
 
 
 def _behind_header(file: SourceFile, header: int) -> int:
-    magic, name_length, extra_length = struct.unpack("<4s22xHH", file.read(header, 30))
-    if magic != ZIP_MAGIC:
-        raise DamagedError("is corrupt: a record of its zip has no header", file=file.path)
-    return header + 30 + name_length + extra_length
+    with blaming(file.path):
+        return zip_records.behind_header(header, file.read(header, zip_records.HEADER.size))
 
 
 def read_old_container(file: SourceFile) -> Any:
@@ -194,14 +171,3 @@ class _Storages:
         if self.by_key[key].dtype != dtype and self.by_key[key].numel:
             raise ValueError("one storage has two dtypes")
         return self.by_key[key] if self.by_key[key].dtype == dtype else Stored(self.by_key[key].storage, dtype, [0])
-
-
-class _ZipStream(RangeStream):
-    """A stream that refuses the huge read which a damaged zip directory asks for."""
-
-    def read(self, size: int = -1) -> bytes:
-        left = self.length - self.tell()
-        size = left if size < 0 else min(size, left)
-        if size > limits.PICKLE_BYTES + 1:
-            raise past_limit(f"{limits.PICKLE_BYTES >> 20} MiB for a zip directory")
-        return super().read(size) or b""

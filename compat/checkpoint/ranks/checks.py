@@ -51,8 +51,7 @@ def check_share_of_storages(
 ) -> None:
     """Compare the checksums behind `tensors`, and those of `others`. The caller learns of the other ranks' results."""
     if checkpoint.origin.container.is_chunked:  # to list a chunk's storage is to read its header
-        chunks = [chunk for tensor in dict.fromkeys(tensors) for chunk in _chunks(tensor)]
-        check_storages(_storages(share(chunks, lambda chunk: chunk.nbytes, index, count)))
+        check_storages(_storages(_share_of_chunks(tensors, index, count)))
         return
     storages = list(dict.fromkeys([*_storages(tensors), *others]))
     check_storages(share(storages, lambda storage: storage.nbytes, index, count))
@@ -69,6 +68,17 @@ def check_storages_together(storages: list[Storage], team: Team, progress: bool)
     for storage in share(left, lambda storage: storage.nbytes, team.index, team.size):
         storage.checked = False
     team.run(lambda: check_storages(storages, progress))
+
+
+def _share_of_chunks(tensors: Iterable[LazyTensor], index: int, count: int) -> list[LazyTensor]:
+    """A rank mostly loads its own rows of each tensor, so it checks those. It then finds them in its cache."""
+    own, few = [], []
+    for chunks in map(_chunks, dict.fromkeys(tensors)):
+        if len(chunks) < count:
+            few += chunks
+        else:
+            own += chunks[len(chunks) * index // count : len(chunks) * (index + 1) // count]
+    return own + share(few, lambda chunk: chunk.nbytes, index, count)
 
 
 def _chunks(tensor: LazyTensor) -> list[LazyTensor]:

@@ -1,4 +1,4 @@
-"""A range of a store's file as a stream, for code such as `zipfile` that wants one."""
+"""A range of a store's file as a stream, for code that wants one."""
 
 import io
 from typing import Any

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import operator
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +12,16 @@ Box = tuple[Shape, Shape]  # offsets and sizes
 
 
 def row_major_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size or 1
+    return tuple(reversed(strides))
+
+
+def is_row_major(shape: Shape, strides: Shape) -> bool:
+    steps = zip(shape, strides, row_major_strides(shape), strict=True)
+    return 0 in shape or all(size == 1 or stride == expected for size, stride, expected in steps)
 
 
 def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
@@ -43,9 +53,9 @@ def tiles(shape: Shape, most: int) -> Iterator[tuple[int, Box]]:
 
 def overlap(first: Box, second: Box) -> Box | None:
     starts = tuple(map(max, first[0], second[0]))
-    stops = [min(a + m, b + n) for a, m, b, n in zip(*first, *second, strict=True)]
-    sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
-    return (starts, sizes) if all(size > 0 for size in sizes) else None
+    stops = map(min, map(operator.add, *first), map(operator.add, *second))
+    sizes = tuple(map(operator.sub, stops, starts))
+    return (starts, sizes) if min(sizes, default=1) > 0 else None
 
 
 def tile_exactly(boxes: Iterable[Box], shape: Shape) -> bool:
@@ -83,9 +93,9 @@ class BoxSearch:
 
 
 def relative(offsets: Shape, origin: Shape) -> Shape:
-    return tuple(offset - base for offset, base in zip(offsets, origin, strict=True))
+    return tuple(map(operator.sub, offsets, origin))
 
 
 def index(offsets: Shape, sizes: Shape) -> tuple:
     """A NumPy index that gives a view of the box, even with no dimensions."""
-    return (*(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True)), ...)
+    return (*map(slice, offsets, map(operator.add, offsets, sizes)), ...)

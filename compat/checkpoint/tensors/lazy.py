@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _SHORT_RUN_BYTES = 512
 _READ_COST_BYTES = 256 * 2**10  # one more read takes as long as this many more bytes in another
+_FEW_TILES = 4
 
 
 class LazyTensor:
@@ -45,6 +46,8 @@ class LazyTensor:
 
     def fill(self, start: int, out: np.ndarray) -> None:
         """Read the row-major run of elements that begins at `start` into a contiguous 1-D array."""
+        if out.size and out.size == self.numel:
+            return self.fill_box((0,) * len(self.shape), out.reshape(self.shape))
         done = 0
         for offsets, sizes in boxes.boxes_of_run(self.shape, start, start + out.size) if out.size else ():
             self.fill_box(offsets, out[done : done + math.prod(sizes)].reshape(sizes))
@@ -54,6 +57,8 @@ class LazyTensor:
         """Read the box that has its corner at `offsets`, and the shape of `out`."""
         if not out.size:
             return
+        if out.shape[1:] == self.shape[1:] and out.flags.c_contiguous:  # whole rows
+            return self.fill(offsets[0] * (out.size // len(out)) if offsets else 0, out.reshape(-1))
         strides = boxes.row_major_strides(self.shape)
         cut = max((dim for dim, size in enumerate(out.shape) if size != self.shape[dim]), default=0)
         runs = math.prod(out.shape[:cut])
@@ -125,9 +130,7 @@ class Stored(LazyTensor):
     ) -> None:
         super().__init__(dtype, shape)
         self.storage, self.start = storage, start
-        steps = zip(self.shape, strides, boxes.row_major_strides(self.shape), strict=True) if strides else ()
-        contiguous = not self.numel or all(size == 1 or stride == expected for size, stride, expected in steps)
-        self.strides = None if contiguous else strides
+        self.strides = None if not strides or boxes.is_row_major(self.shape, strides) else strides
 
     def over(self, storage: Storage) -> "Stored":
         """The same view of another storage of the same size."""
@@ -209,11 +212,12 @@ class Chain(LazyTensor):
         return itertools.chain.from_iterable(part.storages() for part in self._parts)
 
     def fill(self, start: int, out: np.ndarray) -> None:
-        while out.size:
-            part = bisect.bisect_right(self._starts, start) - 1
-            count = min(out.size, self._starts[part + 1] - start)
-            self._parts[part].fill(start - self._starts[part], out[:count])
-            start, out = start + count, out[count:]
+        starts, done = self._starts, 0
+        while done < len(out):
+            part = bisect.bisect_right(starts, start + done) - 1
+            stop = starts[part + 1] - start
+            self._parts[part].fill(start + done - starts[part], out[done:stop])
+            done = stop
 
     def storages_of(self, start: int, stop: int) -> Iterator[Storage]:
         first, last = bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
@@ -262,17 +266,30 @@ class Window(LazyTensor):
 class Mosaic(LazyTensor):
     """Tensors side by side, each at its offsets. The caller makes sure that they cover the shape."""
 
-    __slots__ = ("tiles",)
+    __slots__ = ("_search", "tiles")
 
     def __init__(self, dtype: DType, shape: Iterable[int], tiles: Sequence[tuple[Shape, LazyTensor]]) -> None:
         super().__init__(dtype, shape)
         self.tiles = tiles
+        self._search: boxes.BoxSearch | None = None
 
     def storages(self) -> Iterator[Storage]:
         return itertools.chain.from_iterable(tile.storages() for _, tile in self.tiles)
 
+    def _tiles_near(self, box: boxes.Box) -> Sequence[tuple[Shape, LazyTensor]]:
+        if len(self.tiles) <= _FEW_TILES or not self.shape or box[1] == self.shape:
+            return self.tiles
+        if self._search is None:
+            self._search = boxes.BoxSearch([(origin, tile.shape) for origin, tile in self.tiles])
+        return [self.tiles[position] for position in self._search.near(box)]
+
+    def fill(self, start: int, out: np.ndarray) -> None:
+        if len(self.tiles) == 1 and self.tiles[0][1].shape == self.shape:
+            return self.tiles[0][1].fill(start, out)
+        super().fill(start, out)
+
     def fill_box(self, offsets: Shape, out: np.ndarray) -> None:
-        for origin, tile in self.tiles:
+        for origin, tile in self._tiles_near((offsets, out.shape)):
             if shared := boxes.overlap((offsets, out.shape), (origin, tile.shape)):
                 corner, sizes = shared
                 tile.fill_box(boxes.relative(corner, origin), out[boxes.index(boxes.relative(corner, offsets), sizes)])

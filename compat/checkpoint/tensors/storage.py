@@ -31,8 +31,7 @@ class SourceFile:
     def __init__(self, path: Location) -> None:
         self.path = path
         self._absolute = path.absolute()
-        with self._reporting():
-            self.status = path.status()
+        self.status = self._status_of(path)
         if self.status.kind is not Kind.FILE:
             raise MissingError("is not a regular file", file=path, advice="Name a checkpoint file or a folder.")
         self.size = self.status.size
@@ -40,9 +39,12 @@ class SourceFile:
 
     @contextmanager
     def reader(self) -> Iterator[Reader]:
-        with self._reporting(), self.path.store.open(self._absolute.path) as reader:
-            yield reader
-            self._require_status(reader.status())
+        try:
+            with self.path.store.open(self._absolute.path) as reader:
+                yield reader
+                self._require_status(reader.status())
+        except OSError as error:
+            raise self._unreadable(error) from None
 
     @contextmanager
     def stream(self) -> Iterator[BinaryIO]:
@@ -51,8 +53,13 @@ class SourceFile:
             yield io.BufferedReader(RangeStream(reader, 0, self.size))
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        with self.reader() as reader:
-            count = reader.read_into(offset, out)
+        """It goes around `reader`, which takes longer than a short read does."""
+        try:
+            with self.path.store.open(self._absolute.path) as reader:
+                count = reader.read_into(offset, out)
+                self._require_status(reader.status())
+        except OSError as error:
+            raise self._unreadable(error) from None
         if count < out.nbytes:
             raise DamagedError("is truncated", file=self.path)
 
@@ -62,23 +69,24 @@ class SourceFile:
         return bytes(out)
 
     def require_unchanged(self) -> None:
-        with self._reporting():
-            self._require_status(self._absolute.status())
+        self._require_status(self._status_of(self._absolute))
 
     def _require_status(self, status: Status) -> None:
         if status != self.status:
             raise changed_meanwhile(self.path)
 
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _status_of(self, path: Location) -> Status:
         try:
-            yield
-        except FileNotFoundError:
-            cause = "is a link to a file that does not exist" if self.path.is_link() else "does not exist"
-            raise MissingError(cause, file=self.path, advice="Restore the file, or correct the path.") from None
+            return path.status()
         except OSError as error:
-            advice = "Check the file's permissions and its disk."
-            raise CheckpointError(f"cannot be read: {error.strerror}", file=self.path, advice=advice) from None
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: OSError) -> CheckpointError:
+        if isinstance(error, FileNotFoundError):
+            cause = "is a link to a file that does not exist" if self.path.is_link() else "does not exist"
+            return MissingError(cause, file=self.path, advice="Restore the file, or correct the path.")
+        advice = "Check the file's permissions and its disk."
+        return CheckpointError(f"cannot be read: {error.strerror}", file=self.path, advice=advice)
 
 
 class Storage:
@@ -128,16 +136,17 @@ class Storage:
                 if reader.read_into(offset + start, out[at : at + size]) < size:
                     self.file.read_into(offset + start, out[at : at + size])
 
-    def check(self, advance: Callable[[int], Any] = lambda count: None) -> None:
-        """Read whatever has not been read yet, and compare the checksum."""
+    def check(self, advance: Callable[[int], Any] = lambda count: None, buffer: memoryview | None = None) -> None:
+        """Read whatever has not been read yet, and compare the checksum. Many calls can share one `buffer`."""
+        buffer = memoryview(bytearray(min(self.nbytes, BLOCK_BYTES))) if buffer is None else buffer
         while not self.checked:
             with _CHECKSUM_LOCK:
                 pieces = [*(self._pieces or ()), (self.nbytes, 0, 0)]
             start, stop = (pieces[0][1], pieces[1][0]) if pieces[0][0] == 0 else (0, pieces[0][0])
             if start == self.nbytes:
                 return self._compare(pieces[0][2])
-            count = min(stop - start, BLOCK_BYTES)
-            self.read_into(start, memoryview(bytearray(count)))
+            count = min(stop - start, len(buffer))
+            self.read_into(start, buffer[:count])
             advance(count)
 
     def _record(self, start: int, stop: int, crc: int) -> None:

@@ -81,7 +81,9 @@ def report(folder, rounds, width, layers):
 
 
 def main(folder, rounds):
-    print("| Model with Adam | Run | Seconds | Stock | Ratio | Ratio of CPU time |\n|---|---|---|---|---|---|", flush=True)
+    print(
+        "| Model with Adam | Run | Seconds | Stock | Ratio | Ratio of CPU time |\n|---|---|---|---|---|---|", flush=True
+    )
     for shape in MODELS.values():
         run_ranks(lambda rank, shape=shape: report(folder, rounds, *shape), 2, timeout=1200)
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -12,6 +13,7 @@ from compat._torch.dtensor import dtensor_layout, sharded_dim
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.tensors import boxes
 from compat.checkpoint.tensors.boxes import Box, Shape
+from compat.checkpoint.tensors.dtypes import DType
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 _STEP_BYTES = 16 * 2**20  # the most that is on its way from a file to a device
@@ -127,6 +129,21 @@ def fill(tensor: torch.Tensor, pieces: Iterable[Piece], source: LazyTensor) -> N
 
 
 def fill_box(target: torch.Tensor, corner: Sequence[int], source: LazyTensor) -> None:
+    if (memory := _memory_of(target, source.dtype)) is not None:
+        for start, (offsets, sizes) in boxes.tiles(tuple(target.shape), _STEP_BYTES // source.dtype.itemsize):
+            out = memory[start : start + math.prod(sizes)].reshape(sizes)
+            source.fill_box(tuple(map(int.__add__, corner, offsets)), out)
+        torch.autograd.graph.increment_version(target)
+        return
     for _, (offsets, sizes) in boxes.tiles(tuple(target.shape), _STEP_BYTES // source.dtype.itemsize):
         values = source.read(tuple(map(int.__add__, corner, offsets)), sizes)
         target[boxes.index(offsets, sizes)].copy_(values)
+
+
+def _memory_of(tensor: torch.Tensor, dtype: DType) -> np.ndarray | None:
+    """A tensor's elements, if a file can be read straight into them. After `numpy()`, FSDP could not free them."""
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+    if not is_plain or tensor.dtype != dtype.torch or not tensor.is_contiguous() or not tensor.numel():
+        return None
+    memory = np.from_dlpack(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
+    return memory.view(dtype.bits) if memory.flags.writeable else None  # older releases of NumPy allow no writing
