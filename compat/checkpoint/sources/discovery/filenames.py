@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from compat.checkpoint import assumptions
@@ -119,9 +120,13 @@ class FileSet:
     def paths(self) -> list[Location]:
         return [name.path for name in self.names]
 
+    @cached_property
+    def _positions(self) -> dict[Name, int]:
+        return {name: position for position, name in enumerate(self.names)}
+
     def rank(self, name: Name) -> int:
         if self.in_given_order:
-            return self.names.index(name)
+            return self._positions[name]
         return 0 if self.rank_at is None else name.numbers[self.rank_at]
 
     def part(self, name: Name) -> int:

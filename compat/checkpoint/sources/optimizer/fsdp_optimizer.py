@@ -40,7 +40,10 @@ def join_optimizer(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], units:
 def in_plain_order(checkpoint: Checkpoint, members: Sequence[str]) -> list[str]:
     """One group's names, as the plain optimizer would list them."""
     listed = (checkpoint.model.groups if checkpoint.model else None) or []
-    order = next((group for group in listed if set(group) == set(members)), checkpoint.weights)
+    if len(members) < 2:  # some scripts have a group for each parameter
+        return list(members)
+    wanted = set(members)
+    order = next((group for group in listed if wanted.issuperset(group) and set(group) == wanted), checkpoint.weights)
     position = {name: index for index, name in enumerate(order)}
     return sorted(members, key=lambda name: position.get(name, len(position)))
 

@@ -33,8 +33,8 @@ def name_gathered(
 
     members = [member for share in shares for member in share]
     state = {member.name: _reshaped(entry, member) for member, entry in zip(members, entries, strict=True)}
-    listed = checkpoint.model.groups if checkpoint.model else None
-    if listed and len(listed) == 1 and all(name in listed[0] for name, entry in state.items() if entry):
+    listed = [set(group) for group in checkpoint.model.groups or ()] if checkpoint.model else []
+    if len(listed) == 1 and all(name in listed[0] for name, entry in state.items() if entry):
         state = {name: entry for name, entry in state.items() if name in listed[0]}  # the script left frozen ones out
     if expert_ids := saved.surplus.get("uncollected_local_ids"):
         experts = [member.name for member, label in zip(members, labels, strict=True) if label in expert_ids]
@@ -169,7 +169,7 @@ def _refiled_by_model(checkpoint: Checkpoint, shares: list[list[Member]], count:
     trained = [share for share in shares if not stepped.isdisjoint(member.name for member in share)]
     if trained[:count] == shares[:count] and (len(trained) == count or model.groups is not None):
         return shares
-    refiled = trained + [share for share in shares if share not in trained]
+    refiled = trained + [share for share in shares if stepped.isdisjoint(member.name for member in share)]
     if len(trained) != count or list(map(_shapes, refiled)) != list(map(_shapes, shares)):
         return None
     checkpoint.findings.notice("fairscale filed optimizer state under a frozen wrapper; it is moved back.")

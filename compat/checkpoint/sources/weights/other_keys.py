@@ -9,7 +9,7 @@ from compat.checkpoint.layouts.fsdp import Layout, Member, Unit
 from compat.checkpoint.sources.saved.shard_signs import is_known_buffer
 from compat.checkpoint.sources.weights.experts import Experts
 from compat.checkpoint.sources.weights.scheme import RankWeights
-from compat.checkpoint.tensors.compare import alike, same_value, view_of
+from compat.checkpoint.tensors.compare import recorded_checksum, same_value, view_of
 
 NO_METADATA = (
     "Pass --model FILE.py:NAME, where NAME() returns the plain model, or name the files with local_metadata_dict() too."
@@ -31,12 +31,12 @@ def add_other_keys(
     shards = saved.ranks
     tensors = shards.map(lambda weights: weights.tensors)
     units, buffer_names = {p.unit.key for p in placed}, set(layout.buffer_names)
-    buffers, unwrapped = [], []
+    buffers, unwrapped, search = [], [], _UnitSearch(tensors, placed)
     for key, tensor in tensors.first.items():
         if key in units or key in checkpoint.weights:
             continue
         is_buffer = key in buffer_names or is_known_buffer(key) or not tensor.dtype.is_floating_point
-        if not is_buffer and (same := _same_unit(key, tensors, placed)) is not None:
+        if not is_buffer and (same := search.same_unit(key)) is not None:
             _add_alias(checkpoint, key, same, layout)
         elif names.is_flat_key(key):
             cause = f"has {key}, which the metadata does not describe"
@@ -73,10 +73,10 @@ def _as_parameter(
 def _add_buffers(
     checkpoint: Checkpoint, tensors: copies.Copies, keys: list[str], placed: list[Placed], experts: Experts
 ) -> None:
-    paths = sorted({p.path for p in placed if p.held is Held.EXPERT}, key=len, reverse=True)
+    paths = {p.path for p in placed if p.held is Held.EXPERT}
     shared = []
     for key in keys:
-        path = next((path for path in paths if names.is_within(key, path)), None)
+        path = names.innermost(key, paths)
         if path is None and not experts.is_numbered(key):
             checkpoint.weights[key] = tensors.first[key]
             shared.append(key)
@@ -96,14 +96,28 @@ def _lone_unit(key: str, shape: tuple[int, ...]) -> Unit:
     return Unit(key, (Member(key, shape),))
 
 
-def _same_unit(key: str, tensors: copies.Copies, placed: list[Placed]) -> Placed | None:
+class _UnitSearch:
     """A tie without flattening, or a wrapper under two names, has its shard under both keys."""
-    first = tensors.first
-    similar = [p for p in placed if p.held is not Held.EXPERT and alike(first[p.unit.key], first[key])]
-    similar = [p for p in similar if names.is_flat_key(p.unit.key) == names.is_flat_key(key)]
-    shared = [p for p in similar if view_of(first[p.unit.key]) == view_of(first[key])]
-    equal = shared or [p for p in similar if all(same_value(rank[p.unit.key], rank[key]) for rank in tensors.values)]
-    return equal[0] if len({tuple(m.shape for m in p.unit.members) for p in equal}) == 1 else None
+
+    def __init__(self, tensors: copies.Copies, placed: list[Placed]) -> None:
+        self._tensors, self._placed = tensors, placed
+        self._positions: dict[tuple, dict[int | None, list[int]]] = {}  # by a shard's kind, and then by its checksum
+        for position, p in enumerate(placed):
+            if p.held is not Held.EXPERT:
+                of_kind = self._positions.setdefault(self._kind(p.unit.key), {})
+                of_kind.setdefault(recorded_checksum(tensors.first[p.unit.key]), []).append(position)
+
+    def _kind(self, key: str) -> tuple:
+        return self._tensors.first[key].dtype, self._tensors.first[key].shape, names.is_flat_key(key)
+
+    def same_unit(self, key: str) -> Placed | None:
+        first, ranks = self._tensors.first, self._tensors.values
+        of_kind, checksum = self._positions.get(self._kind(key), {}), recorded_checksum(first[key])
+        checksums = of_kind if checksum is None else (checksum, None)
+        similar = [self._placed[at] for at in sorted(at for own in checksums for at in of_kind.get(own, ()))]
+        shared = [p for p in similar if view_of(first[p.unit.key]) == view_of(first[key])]
+        equal = shared or [p for p in similar if all(same_value(rank[p.unit.key], rank[key]) for rank in ranks)]
+        return equal[0] if len({tuple(m.shape for m in p.unit.members) for p in equal}) == 1 else None
 
 
 def _add_alias(checkpoint: Checkpoint, key: str, same: Placed, layout: Layout) -> None:
