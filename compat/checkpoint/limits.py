@@ -5,7 +5,7 @@ from compat.checkpoint.errors import UnsupportedError
 PICKLE_BYTES = 256 * 2**20
 PICKLE_INSTRUCTIONS = 16_000_000
 PICKLE_CONTAINERS = 3_000_000
-ZIP_RECORDS = 1_000_000
+ZIP_RECORDS = 500_000  # a tensor takes at least six containers, so no more would fit a pickle
 NESTING = 100
 DIMENSIONS = 32
 EXPANDED_TENSOR_BYTES = 16 * 2**30  # of a tensor that repeats its storage, as `expand` makes one

@@ -1,12 +1,15 @@
 """The zip that `torch.save` writes, laid out in advance. torch's writer and `zipfile` can only append."""
 
+import copy
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
+from compat.checkpoint import limits
 from compat.checkpoint.containers.torch_file import OWN_FOLDER, Writer
+from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.outputs.pickler import pickled
 from compat.checkpoint.outputs.plan import Extent, Frames
 from compat.checkpoint.tensors.lazy import LazyTensor
@@ -31,6 +34,9 @@ class Archive:
 
     def __init__(self, tree: Any, start: int = 0, writer: Writer = Writer.NATIVE) -> None:
         data, tensors = pickled(tree)
+        if len(tensors) > limits.ZIP_RECORDS:
+            cause = f"would not load again: it has {len(tensors):,} tensors, and a pt file holds fewer"
+            raise UnsupportedError(cause, advice="Write dcp, or only the weights.")
         contents: dict[str, bytes | LazyTensor] = {"data.pkl": data, "byteorder": b"little"}
         contents |= {f"data/{key}": tensor for key, tensor in enumerate(tensors)}
         contents["version"] = b"3\n"
@@ -47,6 +53,12 @@ class Archive:
             offset += size + len(_descriptor(self._records[-1], 0))
         self._directory_at = offset
         self.size = offset + len(self._directory([0] * len(self._records)))
+
+    def of_alike(self, tensor: LazyTensor, start: int) -> "Archive":
+        """If this is the archive of one tensor: that of another with its dtype and shape."""
+        other = copy.copy(self)
+        other.start, other.extents = start, [Extent(tensor, start + self.extents[0].offset - self.start)]
+        return other
 
     def frames(self, checksums: Iterable[int]) -> Frames:
         """A record's checksum follows its bytes, as in torch's zips, so that a file can be written in one pass."""

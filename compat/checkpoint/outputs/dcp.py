@@ -20,6 +20,7 @@ from compat.checkpoint.outputs.format import Expected, Format, Writing
 from compat.checkpoint.outputs.plan import Frames, OutputPlan, PlannedFile
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.boxes import Shape, tiles
+from compat.checkpoint.tensors.dtypes import DType
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic, Span
 
 CHUNK_BYTES = 32 * 2**20  # dcp.load reads a whole chunk to get any part of it
@@ -40,6 +41,7 @@ class DataFile:
         self.places: Places = {}
         self._name = f"__{rank}_{generation}{DATA_SUFFIX}"
         self._archives: list[Archive] = []
+        self._by_kind: dict[tuple[DType, Shape], Archive] = {}
         self._size = 0
         self._stored: dict[LazyTensor, Place] = {}  # tied names share their bytes
 
@@ -57,7 +59,13 @@ class DataFile:
         return PlannedFile(self._name, self._size, extents, self._frames)
 
     def _store(self, value: Any) -> Place:
-        archive = Archive(value, self._size + -self._size % _ALIGNMENT)
+        start = self._size + -self._size % _ALIGNMENT
+        if not isinstance(value, LazyTensor):
+            archive = Archive(value, start)
+        elif (value.dtype, value.shape) in self._by_kind:
+            archive = self._by_kind[value.dtype, value.shape].of_alike(value, start)
+        else:
+            archive = self._by_kind[value.dtype, value.shape] = Archive(value, start)
         self._archives.append(archive)
         self._size = archive.start + archive.size
         return Place(self._name, archive.start, archive.size)

@@ -1,6 +1,7 @@
 """torch's dtypes, without torch: importing it costs more time and memory than most conversions."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ class DType:
     def is_floating_point(self) -> bool:
         return "float" in self.name
 
-    @property
+    @cached_property
     def bits(self) -> np.dtype:
         """A NumPy type of the same width, to move values without interpreting them."""
         return np.dtype("c16" if self.itemsize == 16 else f"u{self.itemsize}")

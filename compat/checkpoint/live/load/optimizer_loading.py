@@ -186,9 +186,11 @@ class OptimizerLoading:
     def _read(self, holder: torch.Tensor, members: list[LiveTensor]) -> Entry:
         first = members[0]
         entry: Entry = {}
+        is_covered = len(members) == 1 and pieces.cover(first.pieces, holder)
+        new_like = torch.empty_like if is_covered else torch.zeros_like
         for key, value in self._entries[first].items():
             if self._is_elementwise(first, key):
-                entry[key] = torch.zeros_like(holder, dtype=self._dtype(first, value), requires_grad=False)
+                entry[key] = new_like(holder, dtype=self._dtype(first, value), requires_grad=False)
                 for tensor in members:
                     pieces.fill(entry[key], tensor.pieces, self._entries[tensor][key])
             elif isinstance(value, LazyTensor) and value.shape:  # such as Adafactor's rows and columns

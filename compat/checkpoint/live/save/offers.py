@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from zlib_ng.zlib_ng import crc32
 
+from compat._torch.dtensor import dtensor_layout, sharded_dim
 from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts.names import EXTRA_STATE, join, parent
 from compat.checkpoint.layouts.optimizer import Entry
@@ -82,7 +83,7 @@ class Holdings:
 
     def _add(self, key: Key, tensor: torch.Tensor, shape: Shape, own: list[Piece]) -> None:
         dtype, local, boxes = values.require_dtype(tensor, key[0]), pieces.local_values(tensor), {}
-        is_compared = self._ranks > 1 and key[0] not in self.offer.buffers
+        is_compared = self._ranks > 1 and key[0] not in self.offer.buffers and not _has_no_copies(tensor, self._ranks)
         for piece in own:
             view = self.views[key, piece.box] = piece.of(local)
             boxes[piece.box] = (
@@ -135,6 +136,12 @@ def _with_all_experts(versions: dict[str, Any], model: LiveModel) -> dict[str, A
     """The modules' versions, also under the numbers of the other ranks' experts."""
     names_on_all_ranks = model.experts.names_on_all_ranks
     return {parent(name): own for path, own in versions.items() for name in names_on_all_ranks(join(path, EXTRA_STATE))}
+
+
+def _has_no_copies(tensor: torch.Tensor, ranks: int) -> bool:
+    """Whether each of the ranks holds another part of it."""
+    layout = dtensor_layout(tensor)
+    return layout is not None and layout.mesh.size() == ranks and all(map(sharded_dim, layout.placements))
 
 
 def _checksum(view: torch.Tensor) -> int:

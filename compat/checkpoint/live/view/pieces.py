@@ -121,6 +121,11 @@ def _count(indices: Sequence[range]) -> int:
     return sum(map(len, indices))
 
 
+def cover(pieces: Sequence[Piece], tensor: torch.Tensor) -> bool:
+    """Whether one piece is all that this rank holds of the tensor."""
+    return len(pieces) == 1 and math.prod(pieces[0].box[1]) == local_values(tensor).numel()
+
+
 def fill(tensor: torch.Tensor, pieces: Iterable[Piece], source: LazyTensor) -> None:
     """Read this rank's pieces of `source` into a live tensor."""
     local = local_values(tensor)
