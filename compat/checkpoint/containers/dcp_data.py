@@ -47,9 +47,17 @@ class DataFiles:
 class DataFile:
     def __init__(self, source: SourceFile, repeats: Repeats) -> None:
         self.source, self._repeats = source, repeats
+        self._object_bytes = 0
         self._safetensors: dict[int, dict[tuple[str, Shape], LazyTensor]] = {}
 
     def read_object(self, place: Place) -> Any:
+        """Objects that share bytes would let a small folder take any time and memory."""
+        self._object_bytes += place[2]
+        if self._object_bytes > self.source.size:
+            raise ValueError("its objects overlap")
+        return self.read_zip(place)
+
+    def read_zip(self, place: Place) -> Any:
         with blaming(self.source.path):
             return read_zip(self.source, place[1], place[2], self._repeats)
 
@@ -93,7 +101,7 @@ class Chunk(LazyTensor):
             if self.is_bare:
                 tensor = self.file.read_bare(self._place, self._name, self._corner)
             else:
-                tensor = self.file.read_object(self._place)
+                tensor = self.file.read_zip(self._place)
             if not isinstance(tensor, LazyTensor) or not alike(tensor, self):
                 raise DamagedError(f"a chunk of the dcp folder is not the {self!r} that its metadata describes")
             self._tensor = self._tensor or tensor  # another thread may have been quicker
