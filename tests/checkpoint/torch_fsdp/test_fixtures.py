@@ -1,4 +1,4 @@
-"""Files that torch 2.13's first FSDP wrote. These tests do not need it, and outlive its removal."""
+"""Files that torch's first FSDP wrote, most in 2.13. These tests do not need it, and outlive its removal."""
 
 import io
 import pickletools
@@ -55,6 +55,15 @@ def test_loads_into_a_plain_model(name):
     assert_same_bits(model.state_dict(), expected["model"])
     for key, parameter in model.named_parameters():
         assert_same_bits(optimizer.state[parameter], expected["optimizer"]["state"][key])
+
+
+@pytest.mark.parametrize("name", ["torch-2.0-local-orig", "torch-2.4-dtensor-hybrid"])
+def test_files_of_older_releases(name, tmp_path):
+    """Written on CPU ranks, with stand-ins for CUDA's streams. A plain model took the same step, at a rate of 0."""
+    output, _ = converted(CASES / name / "input", tmp_path, model=nets.net)
+    expected = torch.load(CASES / name / "expected.pt")
+    assert_same_bits(output["model"], expected["model"])
+    torch.testing.assert_close(output["optimizer"]["state"], expected["state"])
 
 
 def test_what_is_assumed_and_what_else_is_kept(tmp_path):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from compat.checkpoint import assumptions
 from compat.checkpoint.contents import Findings
-from compat.checkpoint.errors import AmbiguousError, CheckpointError, owning_up
+from compat.checkpoint.errors import CheckpointError, owning_up
 from compat.checkpoint.options import Reading
 from compat.checkpoint.sources.discovery import filenames
 from compat.checkpoint.sources.discovery.catalog import Catalog, Series, may_matter
@@ -142,14 +142,19 @@ def _weight_sets(series: Series, reading: Reading) -> list[FileSet]:
     catalog = _catalog(series.names, reading)
     try:
         sets = catalog.weight_sets(series, catalog.are_parts(series.sample, reading.tensor_parallel is not None))
-    except AmbiguousError:
+    except CheckpointError:
         return [FileSet(series.names)]  # they are refused together when they are read
     if series.sample is not None and catalog.is_shard(series.sample):
         return sets
-    # A catalog keeps what it opens, so each set has its own.
-    return [
-        own for found in sets for own in Siblings(_catalog(found.names, reading), reading, Findings()).separated(found)
-    ]
+    return [own for found in sets for own in _separated(found, reading)]
+
+
+def _separated(found: FileSet, reading: Reading) -> list[FileSet]:
+    """A catalog keeps what it opens, so each set has its own."""
+    try:
+        return Siblings(_catalog(found.names, reading), reading, Findings()).separated(found)
+    except CheckpointError:
+        return [found]
 
 
 def _catalog(names: list[Name], reading: Reading) -> Catalog:
