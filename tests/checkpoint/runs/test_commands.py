@@ -84,7 +84,7 @@ def with_another_steps_rank(folder):
     shutil.copy(folder.with_name("step_2") / "shard1.pt", folder)
 
 
-@pytest.mark.parametrize("step", [1, 20])
+@pytest.mark.parametrize("step", [pytest.param(1, marks=pytest.mark.slow), 20])
 @pytest.mark.parametrize("damage", [cut_short, emptied, with_a_flipped_bit, without_a_rank, with_another_steps_rank])
 def test_one_damaged_checkpoint_stops_no_other(damage, step, run, three, command, states):
     damage(run / f"step_{step}")
@@ -135,6 +135,7 @@ def test_any_other_output_needs_overwrite(three, listed, states):
     assert snapshot(Path("out")) == sound
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second"),
     [

@@ -190,6 +190,33 @@ def test_the_step_in_a_name(name, step):
     assert step_in(name) == step
 
 
+@pytest.mark.parametrize(
+    ("layout", "file", "is_gone", "name"),
+    [
+        (layouts.files_for_each_role, "optimizer_20_0.pt", True, "model_20"),
+        (layouts.whole_models, "lora_r1/model.pt", True, "lora_r1"),
+        (layouts.whole_models, "lora_r1/model.pt", False, "lora_r1"),
+        (layouts.transformers, "final/model.safetensors.index.json", False, "final"),
+    ],
+)
+def test_a_lost_file_changes_no_other_checkpoint(layout, file, is_gone, name, run, listed):
+    layout(run)
+    before = listed("inspect run")
+    if is_gone:
+        os.remove(run / file)
+    else:
+        os.truncate(run / file, 80)
+    after = listed("inspect run")
+    assert after.pop(name) != before.pop(name)
+    assert after == before
+
+
+def test_optimizer_state_is_not_taken_from_another_settings_folder(run, tmp_path):
+    whole(run, 1, None, "run_ws8/optimizer.pt")
+    whole(run, 2, "run_ws16/model.pt")
+    assert_matches(converted(find(run)[0], tmp_path)[0], saved_at(2)[0])
+
+
 def test_optimizer_state_without_its_weights(run, command, states):
     for step in (1, 2, 20):
         whole(run, step, f"step_{step}/model.pt", f"step_{step}/optimizer.pt")
@@ -216,7 +243,7 @@ def test_a_folder_that_cannot_be_listed(run, states, monkeypatch):
     assert states("inspect run") == {"step_1": "refused", "step_2": "readable"}
 
 
-@pytest.mark.parametrize("folder", ["", "step_STEP/"])
+@pytest.mark.parametrize("folder", ["", pytest.param("step_STEP/", marks=pytest.mark.slow)])
 def test_the_work_grows_with_the_number_of_checkpoints(folder, run, states, monkeypatch):
     """Every comparison of two paths, and every look at the disk, goes through the store."""
     calls = Counter()

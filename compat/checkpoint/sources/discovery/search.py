@@ -88,6 +88,10 @@ def find_run_files(sources: list[Location], is_output: Callable[[Location], bool
     return _each_once(*kept), [folder for folder in unlisted if folder.name != assumptions.SYSTEM_FOLDER]
 
 
+def is_unreadable_index(path: Location) -> bool:
+    return path.name.endswith(safetensors_file.INDEX_SUFFIX) and _stored_files(path) == [path]
+
+
 def _stored_files(path: Location) -> list[Location]:
     """A file, and those that are read through it."""
     with contextlib.suppress(CheckpointError, OSError):

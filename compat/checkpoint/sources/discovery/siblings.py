@@ -34,15 +34,20 @@ class Siblings:
     reading: Reading
     findings: Findings
 
-    def separated(self, found: FileSet) -> list[FileSet]:
-        """The set, or each of its files if they are whole models from different saves, such as sft_r1 and sft_r2."""
+    def separated(self, found: FileSet, stand_in: Envelope | None = None) -> list[FileSet]:
+        """The set, or each of its files if they are whole models from different saves, such as sft_r1 and sft_r2.
+
+        Where a file is unreadable, `stand_in` shows what it held, and the names decide.
+        """
         if len(found.names) == 1 or found.part_at is not None or self._is_asked_to_join() or self._named(found):
             return [found]
         first, second = (self._opened(name.path) for name in found.names[:2])
-        if first is None or second is None or not self.catalog.holds_whole_model(first) or _has_some_experts(first):
+        if first is None or second is None:
+            first, second = stand_in, None
+        if first is None or not self.catalog.holds_whole_model(first) or _has_some_experts(first):
             return [found]
         may_be_ranks = found.total(found.rank_at) or (found.rank(found.names[0]) == 0 and not first.is_native)
-        if may_be_ranks or found.is_named_as_ranks or _adds_no_weights(second, first):
+        if may_be_ranks or found.is_named_as_ranks or (second is not None and _adds_no_weights(second, first)):
             return [found]
         return [FileSet([name]) for name in found.names]
 

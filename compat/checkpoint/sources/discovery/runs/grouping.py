@@ -9,7 +9,7 @@ from compat.checkpoint.sources.discovery.filenames import FileSet
 from compat.checkpoint.sources.discovery.runs.matching import Matcher
 from compat.checkpoint.sources.discovery.runs.save import Save
 from compat.checkpoint.sources.discovery.runs.survey import Holds, Surveyed, listed_shards, survey
-from compat.checkpoint.sources.discovery.search import Found
+from compat.checkpoint.sources.discovery.search import Found, is_unreadable_index
 from compat.checkpoint.stores import Location
 
 _COMPANIONS = (Holds.OPTIMIZER, Holds.LAYOUT, Holds.SIDE_STATE)
@@ -22,7 +22,7 @@ def saves_in(found: Found, reading: Reading, findings: Findings) -> list[Save]:
     saves = [Save(own) for series in _with_weights(surveyed) for own in series.sets]
     unreadable = [series for series in surveyed if series.holds is Holds.UNREADABLE]
     saves += [Save(own) for series in unreadable if not _is_optimizer_by_name(series) for own in series.sets]
-    saves = _with_indexes(_with_experts_joined(saves), surveyed)
+    saves = _with_indexes(_with_damaged_indexes_joined(_with_experts_joined(saves)), surveyed)
     matcher = Matcher(saves)
     for series in surveyed:
         if series.holds in _COMPANIONS or (series.holds is Holds.UNREADABLE and _is_optimizer_by_name(series)):
@@ -59,6 +59,19 @@ def _with_experts_joined(saves: list[Save]) -> list[Save]:
                 save.others.append(shared.main)
                 joined.add(shared)
     return [save for save in saves if save not in joined]
+
+
+def _with_damaged_indexes_joined(saves: list[Save]) -> list[Save]:
+    """An unreadable index could not take in its files, such as model-00001-of-00002.safetensors."""
+    by_folder = {save.main.paths[0].parent: save for save in saves if is_unreadable_index(save.main.paths[0])}
+    kept = []
+    for save in saves:
+        index = by_folder.get(save.main.paths[0].parent)
+        if index is not None and index is not save and save.main.total(save.main.rank_at):
+            index.others.append(save.main)
+        else:
+            kept.append(save)
+    return kept
 
 
 def _with_indexes(saves: list[Save], surveyed: list[Surveyed]) -> list[Save]:

@@ -7,7 +7,7 @@ from compat.checkpoint import assumptions
 from compat.checkpoint.errors import AmbiguousError
 from compat.checkpoint.sources.discovery import filenames
 from compat.checkpoint.sources.discovery.catalog import Series
-from compat.checkpoint.sources.discovery.filenames import FileSet, Identity
+from compat.checkpoint.sources.discovery.filenames import FileSet, Identity, Role
 from compat.checkpoint.sources.discovery.runs.save import Save, folder_of, upwards
 from compat.checkpoint.sources.discovery.runs.survey import Holds, Surveyed
 from compat.checkpoint.stores import Location
@@ -38,7 +38,8 @@ class Matcher:
         if left and left[0].rank_at is None:
             names = [name for found in left for name in found.names]
             with contextlib.suppress(AmbiguousError):
-                if (rank_at := filenames.unlabelled_rank(names)) is not None and names[0].numbers[rank_at] == 0:
+                rank_at = filenames.unlabelled_rank(names)
+                if rank_at is not None and any(name.numbers[rank_at] == 0 for name in names):
                     left = self._attach_by_name(filenames.split_series(names, rank_at))
         left = [found for found in left if not self._attach_by_place(found, series.holds)]
         is_expected = sum(len(found.names) for found in left) < len(series.names)  # the other saves have weights
@@ -47,11 +48,11 @@ class Matcher:
         return []
 
     def _by_folder(self, found: FileSet) -> list[FileSet]:
-        """Folders such as lora_r8 and lora_r16 are no ranks if each has a save of its own."""
+        """Folders such as lora_r8 and lora_r16 are no ranks if one has a save of its own."""
         by_folder = defaultdict(list)
         for name in found.names:
             by_folder[name.path.parent].append(name)
-        if len(by_folder) == 1 or not all(folder.absolute() in self._below for folder in by_folder):
+        if len(by_folder) == 1 or not any(folder.absolute() in self._below for folder in by_folder):
             return [found]
         return [own for names in by_folder.values() for own in Series(names).sets()]
 
@@ -85,9 +86,15 @@ class Matcher:
         return bool(fitting)
 
 
+def _settings(found: FileSet) -> list[int]:
+    """The numbers in a set's folders that an identity leaves out, as in run_ws16."""
+    name = filenames.parse_name(folder_of(found))
+    return [n for n, role in zip(name.numbers, name.roles, strict=True) if role not in (Role.STEP, Role.UNLABELLED)]
+
+
 def _named_like(found: FileSet, saves: list[Save]) -> list[Save]:
     role, store = assumptions.SIDE_FILE.match(found.paths[0].name), found.paths[0].store
-    near = (save for save in saves if save.main.paths[0].store == store)
+    near = (s for s in saves if s.main.paths[0].store == store and _settings(s.main) == _settings(found))
     return [save for save in near if found.is_named_like(save.main, role[0] if role else "")]
 
 
@@ -100,4 +107,4 @@ def _contradict(found: FileSet, weights: FileSet, is_beside: bool) -> bool:
     ours, theirs = found.identity(weights), weights.identity(found)
     if is_beside:
         return bool(ours.numbers and theirs.numbers) and ours.numbers != theirs.numbers
-    return ours.contradicts(theirs) or ours.numbers != theirs.numbers
+    return ours.contradicts(theirs) or ours.numbers != theirs.numbers or _settings(found) != _settings(weights)

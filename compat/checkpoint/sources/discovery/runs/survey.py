@@ -146,13 +146,13 @@ def _weight_sets(series: Series, reading: Reading) -> list[FileSet]:
         return [FileSet(series.names)]  # they are refused together when they are read
     if series.sample is not None and catalog.is_shard(series.sample):
         return sets
-    return [own for found in sets for own in _separated(found, reading)]
+    return [own for found in sets for own in _separated(found, series.sample, reading)]
 
 
-def _separated(found: FileSet, reading: Reading) -> list[FileSet]:
+def _separated(found: FileSet, sample: Envelope | None, reading: Reading) -> list[FileSet]:
     """A catalog keeps what it opens, so each set has its own."""
     try:
-        return Siblings(_catalog(found.names, reading), reading, Findings()).separated(found)
+        return Siblings(_catalog(found.names, reading), reading, Findings()).separated(found, stand_in=sample)
     except CheckpointError:
         return [found]
 
