@@ -7,6 +7,7 @@ import numpy as np
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.stores import Location
+from compat.checkpoint.stores.store import by_store
 from compat.checkpoint.tensors.storage import BLOCK_BYTES, Storage, changed_meanwhile
 from compat.checkpoint.threads import in_parallel
 
@@ -36,6 +37,6 @@ def check_storages(storages: Iterable[Storage], progress: bool = False) -> None:
 
 def require_unchanged(files: Iterable[Location]) -> None:
     """Refuse what was read from the stores of these files, if it has changed. Not every store can tell at each read."""
-    for store in {id(file.store): file.store for file in files}.values():
-        for path in store.changed_files():
+    for store, paths in by_store(files):
+        for path in store.changed_files(paths):
             raise changed_meanwhile(Location(store, path))

@@ -19,6 +19,7 @@ from compat.checkpoint.options import Reading
 from compat.checkpoint.ranks import torchrun
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.stores import locate
+from compat.checkpoint.stores.urls import without_credentials
 from compat.migrate import imports, run_text, text
 from compat.migrate.arguments import output_of, parse, reading_of
 from compat.migrate.streams import run_guarded
@@ -54,7 +55,9 @@ def _report(arguments: argparse.Namespace, team: Team) -> int:
         return 1
     except MemoryError:
         _refuse(
-            CheckpointError("ran out of memory", file=arguments.source[0], advice="Free some, and run again."),
+            CheckpointError(
+                "ran out of memory", file=without_credentials(arguments.source[0]), advice="Free some, and run again."
+            ),
             arguments,
         )
         return 1

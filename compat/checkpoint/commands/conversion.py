@@ -1,5 +1,7 @@
 """`convert`: read, plan, write, check, and only then commit."""
 
+import functools
+import itertools
 import os
 from dataclasses import replace
 from typing import Any
@@ -74,14 +76,16 @@ def convert_on(
     team.run(lambda: require_apart(destination, sources))
     with shared_stage(output, overwrite, team) as stage:
         checkpoint, plan = team.run(lambda: prepare(sources, reading, output, progress and team.is_first))
+        storages = functools.cache(lambda: source_storages(checkpoint, unused_too=not reading.weights_only))
         with owning_up():
-            storages = team.run(lambda: source_storages(checkpoint, unused_too=not reading.weights_only))
+            if team.size > 1 or not checkpoint.origin.container.is_chunked:  # a chunk's header is read with its data
+                team.run(storages)
             if team.size > 1:
-                _require_same_work(checkpoint, plan, storages, team)
-            for notices in team.gather(lambda: checks.run_share_of_checks(checkpoint, team.index, team.size)):
-                for notice in (*notices, *stage.notices):
-                    checkpoint.findings.notice(notice)
+                _require_same_work(checkpoint, plan, storages(), team)
+            found = team.gather(lambda: checks.run_share_of_checks(checkpoint, team.index, team.size))
             write_plan(plan, stage, team, storages, progress)
+        for notice in itertools.chain(*found, stage.notices):
+            checkpoint.findings.notice(notice)
     return Report(
         **summarise(checkpoint),
         destination=str(destination),

@@ -8,12 +8,11 @@ from compat.checkpoint.containers import dcp_folder, kinds, metadata_file, safet
 from compat.checkpoint.containers.kinds import ContainerKind
 from compat.checkpoint.containers.repeats import Repeats
 from compat.checkpoint.errors import DamagedError, blaming
-from compat.checkpoint.stores import Location
+from compat.checkpoint.stores import Location, tar
 from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 _LFS_POINTER = b"version https://git-lfs"
 _PICKLES = tuple(pickle.PROTO + bytes([protocol]) for protocol in range(2, 6))
-_ARCHIVES = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
 class Container(NamedTuple):
@@ -70,9 +69,10 @@ def _read_single(file: SourceFile, repeats: Repeats | None = None) -> Container:
             )
         if not head:
             raise torch_file.NotACheckpointError("is empty: it was truncated, or never written")
-        for magic, tool in _ARCHIVES.items():
-            if head.startswith(magic):
-                raise torch_file.NotACheckpointError(f"is compressed with {tool}", advice="Unpack it first.")
+        if refusal := tar.compression_of(file.path, head):
+            raise torch_file.NotACheckpointError(refusal[0], advice=refusal[1])
+        if tar.is_tar(file.read(0, min(file.size, tar.HEAD_BYTES))):
+            raise torch_file.NotACheckpointError("is a tar archive", advice="Name it as the source, or unpack it.")
         if head.startswith(_PICKLES):
             advice = "If pickle.dump wrote it, load it with pickle.load and save it with torch.save. Or copy it again."
             raise torch_file.NotACheckpointError("is a plain pickle, or is corrupt", advice=advice)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from compat.checkpoint.containers.torch_file import ZIP_MAGIC, Writer, is_old_container, writer_of
 from compat.checkpoint.errors import DestinationError, writing_to
 from compat.checkpoint.outputs.formats import FORMATS, Output
-from compat.checkpoint.stores import Location
+from compat.checkpoint.stores import Location, tar
 from compat.checkpoint.stores.store import Kind, Stage
 
 
@@ -35,14 +35,15 @@ def _other_names(folder: Location) -> list[str]:
 
 
 def may_be_a_source(destination: Location) -> bool:
-    """Whether torch saved this file, as opposed to an earlier run. Inside a source folder it has to be looked at."""
+    """Whether torch or tar made this file, as opposed to an earlier run. In a source folder it has to be read."""
     if not destination.is_file():
         return False
-    start = bytearray(64)
+    start = bytearray(tar.HEAD_BYTES)
     with writing_to(destination), destination.store.open(destination.path) as reader:
         reader.read_into(0, memoryview(start))
     head = bytes(start)
-    return writer_of(head) is Writer.TORCH and (head.startswith(ZIP_MAGIC) or is_old_container(head))
+    is_torchs = writer_of(head) is Writer.TORCH and (head.startswith(ZIP_MAGIC) or is_old_container(head))
+    return is_torchs or tar.is_tar(head)
 
 
 def require_apart(destination: Location, sources: Iterable[Location]) -> None:

@@ -1,7 +1,7 @@
 """Write a planned file from its start to its end, for stores that cannot seek."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,14 @@ from zlib_ng.zlib_ng import crc32
 
 from compat.checkpoint.outputs.plan import PlannedFile
 from compat.checkpoint.progress import Advance
-from compat.checkpoint.stores.store import SequentialStage
+from compat.checkpoint.stores.store import Pieces
 from compat.checkpoint.tensors.storage import BLOCK_BYTES
 
 
-def upload_file(planned: PlannedFile, stage: SequentialStage, advance: Advance) -> list[int]:
-    """Return the checksums of the file's extents."""
+def send_file(planned: PlannedFile, send: Callable[[str, int, Pieces], None], advance: Advance) -> list[int]:
+    """`send` gets the file's name, size and pieces. Returns the checksums of the file's extents."""
     stream = _Stream(planned, advance)
-    stage.upload(planned.name, stream.pieces())
+    send(planned.name, planned.size, stream.pieces())
     return stream.checksums
 
 

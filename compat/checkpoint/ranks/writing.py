@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from zlib_ng.zlib_ng import crc32
 
@@ -12,9 +12,10 @@ from compat.checkpoint.outputs import readback, writer
 from compat.checkpoint.outputs.destination import stage_for
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
-from compat.checkpoint.outputs.sequential import upload_file
+from compat.checkpoint.outputs.sent import staged_folder
+from compat.checkpoint.outputs.sequential import send_file
 from compat.checkpoint.outputs.writer import Block, Checksums
-from compat.checkpoint.progress import progress_bar
+from compat.checkpoint.progress import progress_bar, unobserved
 from compat.checkpoint.ranks.checks import check_storages_together
 from compat.checkpoint.ranks.team import Team, share
 from compat.checkpoint.stores.store import Manifest, SeekableStage, SequentialStage, Stage
@@ -28,15 +29,23 @@ def shared_stage(output: Output, overwrite: bool, team: Team) -> Iterator[Stage]
 
     def join(token: str) -> None:
         stage.join(token)
-        if not stage.folder.is_folder():
+        if not stage.is_shared():
             raise DestinationError(
                 "is not the place where the first rank writes",
                 file=output.destination,
                 advice="Give every rank the same destination, on a file system that they share.",
             )
 
+    def claim() -> str:
+        stack.enter_context(stage)
+        if team.size > 1:
+            stage.share()
+        return stage.token
+
     with contextlib.ExitStack() as stack:
-        token = team.on_first(lambda: stack.enter_context(stage).token)
+        token = team.on_first(claim)
+        if isinstance(stage, SequentialStage):
+            stack.callback(stage.abandon)
         team.run(lambda: None if team.is_first else join(token))
         yield stage
         team.on_first(stack.close)  # then any rank may look, or save again
@@ -45,30 +54,34 @@ def shared_stage(output: Output, overwrite: bool, team: Team) -> Iterator[Stage]
 
 
 def write_plan(
-    plan: OutputPlan, stage: Stage, team: Team, sources: list[Storage], progress: bool = False
+    plan: OutputPlan, stage: Stage, team: Team, sources: Callable[[], list[Storage]], progress: bool = False
 ) -> OutputPlan:
     """Return the plan as it was written. `sources` are checked before the commit, at no cost if all is read anyway."""
-    if stage.generation and plan.in_generation is not None:
-        plan = team.run(functools.partial(plan.in_generation, stage.generation))
+    carried, numbered = plan.carried, plan.in_generation if stage.generation else None
+    if numbered is not None:
+        plan = team.run(functools.partial(numbered, stage.generation))
     reporting, is_shown = writing_to(stage.destination), progress and team.is_first
-    manifest = Manifest([file.name for file in plan.files], list(plan.trees), plan.size, plan.is_folder)
+    names = [file.name for file in (plan.files if numbered else _in_safe_order(plan.files))]
+    manifest = Manifest(names, list(plan.trees), plan.size, plan.is_folder, numbered is not None, carried)
 
     @reporting
     def finish() -> None:
-        readback.require_as_planned(plan, stage.folder, checksums)
-        stage.carry(plan.carried())
+        readback.require_as_planned(plan, staged_folder(stage, plan.files, checksums), checksums)
         stage.commit(manifest)
 
     team.on_first(reporting(lambda: stage.prepare(manifest)))
     if team.size > 1 and isinstance(stage, SeekableStage):
         checksums = _write_by_blocks(plan.files, stage, team, is_shown)
-    else:
-        own = share(plan.files, lambda file: file.size, team.index, team.size)
-        shares = team.gather(reporting(lambda: write_alone(own, stage, is_shown)))
-        checksums = [of_file for theirs in shares for of_file in theirs]
-    check_storages_together(sources, team, is_shown)
+    else:  # only the rank that has sent a file can commit it
+        checksums = team.run(reporting(lambda: write_alone(plan.files, stage, is_shown)) if team.is_first else list)
+    check_storages_together(team.run(sources), team, is_shown)
     team.on_first(finish)
     return plan
+
+
+def _in_safe_order(files: Sequence[PlannedFile]) -> list[PlannedFile]:
+    """An index comes first and the first part last, so that a reader of some files can tell that others are missing."""
+    return [file for file in files if not file.extents] + [file for file in reversed(files) if file.extents]
 
 
 def write_alone(files: Sequence[PlannedFile], stage: Stage, progress: bool = False) -> Checksums:
@@ -76,9 +89,16 @@ def write_alone(files: Sequence[PlannedFile], stage: Stage, progress: bool = Fal
     total = sum(extent.tensor.nbytes for file in files for extent in file.extents)
     with progress_bar("converting", total, progress) as advance:
         if isinstance(stage, SequentialStage):
-            return [upload_file(file, stage, advance) for file in files]
+            return [send_file(file, stage.upload, advance) for file in files]
         assert isinstance(stage, SeekableStage)
         return writer.write_files(files, stage, advance)
+
+
+def hand_over(file: PlannedFile, stage: Stage) -> list[int]:
+    """Leave a file in the stage's scratch folder for another rank. Returns the checksums of its extents."""
+    if isinstance(stage, SequentialStage):
+        return send_file(file, stage.hand_over, unobserved)
+    return write_alone([file], stage)[0]
 
 
 def _write_by_blocks(files: Sequence[PlannedFile], stage: SeekableStage, team: Team, progress: bool) -> Checksums:

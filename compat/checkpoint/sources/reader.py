@@ -20,6 +20,7 @@ from compat.checkpoint.sources.parts import read_parts
 from compat.checkpoint.sources.saved.opened_files import OpenedFiles
 from compat.checkpoint.sources.saved.saved_optimizer import as_torch_wants
 from compat.checkpoint.stores import Location
+from compat.checkpoint.stores.store import by_store
 
 
 class OpenSource:
@@ -48,7 +49,10 @@ class OpenSource:
             if checkpoint.optimizer is not None and not stays_as_saved:
                 as_torch_wants(checkpoint.optimizer, findings)
             _record_origin(checkpoint, parts, catalog.found)
-            return transforms.as_asked(checkpoint, reading)
+            checkpoint = transforms.as_asked(checkpoint, reading)
+        for store, paths in by_store([*checkpoint.origin.files, *checkpoint.origin.members]):
+            store.expect_tensors(paths)
+        return checkpoint
 
 
 def read(

@@ -1,41 +1,50 @@
-"""Where bytes are kept. To add a store, implement `Store`, and let `locate` hand out its locations."""
+"""Where bytes are kept. To add a store, implement `Store`, and let `locate_all` hand out its locations."""
 
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from compat.checkpoint.errors import UnsupportedError
+from compat.checkpoint.stores import urls
 from compat.checkpoint.stores.local import LOCAL
 from compat.checkpoint.stores.store import Location
 
-__all__ = ["Location", "Spelling", "StorageOptions", "locate"]
+__all__ = ["Location", "Spelling", "StorageOptions", "locate", "locate_all"]
 
 Spelling = str | os.PathLike[str] | Location
 StorageOptions = Mapping[str, Any] | None  # for fsspec's driver
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+:)(//|/|:[a-z])")
+_LOCAL_SCHEMES = ("file://", "local://")
 
 
 def locate(spelling: Spelling, storage_options: StorageOptions = None) -> Location:
     """The location that a user means by a path or a URL."""
-    if isinstance(spelling, Location):
-        return spelling
-    text = os.fspath(spelling)
-    if _is_url(text):
-        advice = "Use a local path, or mount the store and use a path on that mount."
-        raise UnsupportedError("is a URL, and no store serves it", file=_without_credentials(text), advice=advice)
-    return Location(LOCAL, Path(os.path.expanduser(text)))
+    return locate_all([spelling], storage_options)[0]
 
 
-def _is_url(text: str) -> bool:
-    """`pathlib` turns s3://bucket into s3:/bucket, which is a local path only if there is such a folder."""
-    match = _SCHEME.match(text)
-    if match is None or "/" not in text:
-        return False
-    return "://" in text if match[2] != "/" else not os.path.lexists(match[1])
+def locate_all(spellings: Iterable[Spelling], storage_options: StorageOptions = None) -> list[Location]:
+    """URLs of one store share what is known of it. A later call asks the store afresh."""
+    stores: dict[object, Any] = {}
+    return [own if isinstance(own, Location) else _locate(os.fspath(own), storage_options, stores) for own in spellings]
 
 
-def _without_credentials(url: str) -> str:
-    return re.sub(r"(?<=/)[^/]*@|\?.*", "", url)
+def _locate(text: str, options: StorageOptions, stores: dict[object, Any]) -> Location:
+    url = urls.as_url(text)
+    if url is None:
+        return Location(LOCAL, Path(os.path.expanduser(text)))
+    if url.startswith(_LOCAL_SCHEMES):
+        return Location(LOCAL, Path(_local_path(url if url == text else text)))
+    # A local path needs neither fsspec nor the time that its import takes.
+    from compat.checkpoint.stores.driver import Driver
+    from compat.checkpoint.stores.remote import RemoteStore
+
+    driver = Driver(url, options or {})
+    store = stores.setdefault((driver.fs._fs_token, driver.spelling), RemoteStore(driver))
+    store.named.add(driver.path)
+    return Location(store, driver.path)
+
+
+def _local_path(url: str) -> str:
+    from fsspec.implementations.local import LocalFileSystem
+
+    return LocalFileSystem._strip_protocol(url)

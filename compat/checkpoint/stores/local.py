@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -52,7 +52,13 @@ class LocalStore:
     def open(self, path: PurePath) -> LocalFile:
         return LocalFile(path)
 
-    def changed_files(self) -> list[PurePath]:
+    def forget(self) -> None:
+        """It remembers nothing."""
+
+    def expect_tensors(self, files: Sequence[PurePath]) -> None:
+        """The system reads ahead by itself."""
+
+    def changed_files(self, files: Sequence[PurePath]) -> list[PurePath]:
         return []
 
     def stage(self, destination: Location, require_free: Callable[[], None]) -> LocalStage:

@@ -43,7 +43,13 @@ class LocalStage:
         self._home = target.with_name(f".{name}.partial") if target.name else target
         self._own = self._home / token
         self._new = self._own / "new"
-        self.folder = Location(self.destination.store, self._new)
+        self.folder = self.scratch = Location(self.destination.store, self._new)
+
+    def share(self) -> None:
+        """Entering has made the folder that other ranks look for."""
+
+    def is_shared(self) -> bool:
+        return self._new.is_dir()
 
     def join(self, token: str) -> None:
         for spelling in (self.destination.absolute, self.destination.resolved):  # only a link needs the second
@@ -143,7 +149,7 @@ class LocalStage:
     def open(self, name: str, *, create: bool = False) -> LocalFile:
         return LocalFile(self._new / name, "x+b" if create else "r+b")
 
-    def carry(self, names: Sequence[str]) -> None:
+    def _carry(self, names: Sequence[str]) -> None:
         for name in names:
             source = self._target / name
             if source.is_dir() and not source.is_symlink():
@@ -154,6 +160,7 @@ class LocalStage:
     def commit(self, manifest: Manifest) -> None:
         staged = self._new if manifest.is_folder else self._new / manifest.names[0]
         with writing_to(self.destination):
+            self._carry(manifest.carried())
             _sync_folder(self._new)
             self._require_free()
             if os.path.lexists(self._target):

@@ -1,11 +1,27 @@
 """What the converter needs of a place that keeps files: list, stat, read a range, write and commit."""
 
+import copy
 import enum
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import NamedTuple, Protocol, runtime_checkable
+
+from compat.checkpoint.errors import CheckpointError
+
+Pieces = Iterable[bytes | memoryview]  # of a file, in order; one is valid until the next is asked for
+
+
+class UnreachableError(CheckpointError):
+    """A store did not answer, or failed. That says nothing about the file."""
+
+    default_advice = "Check the network and the store's address, and run this again."
+
+    def again(self) -> "UnreachableError":
+        """The same refusal for another caller, who may reword it."""
+        return copy.copy(self)
 
 
 class Kind(enum.Enum):
@@ -49,29 +65,35 @@ class StagedFile(Reader, Protocol):
 class Manifest(NamedTuple):
     """What a stage has to know of an output."""
 
-    names: Sequence[str]  # of its files
+    names: Sequence[str]  # of its files, in an order in which they can appear without a part of them opening
     entries: Sequence[str]  # those that a reader opens first; the others are reached from these
     size: int
     is_folder: bool
+    is_numbered: bool = False  # all names but the entries have the stage's generation in them
+    carried: Callable[[], list[str]] = list  # the files and folders in the destination that stay
 
 
 class Stage(AbstractContextManager["Stage"], Protocol):
     """The place where one run builds its output. Entering claims it, and leaving removes whatever is left in it."""
 
     destination: "Location"
-    folder: "Location"  # where readers find the staged files
+    folder: "Location"  # where readers find the staged files, once they are published
+    scratch: "Location"  # for what the ranks hand to each other
     token: str  # tells this run's place from any other's
     generation: int  # the number for the names of files that must lie beside an older output's, or 0 for none
     notices: list[str]
 
+    def share(self) -> None:
+        """Let other ranks join."""
+
     def join(self, token: str) -> None:
         """Write into the place that another rank has entered. That rank commits and clears it."""
 
+    def is_shared(self) -> bool:
+        """Whether this rank sees the place that it has joined."""
+
     def prepare(self, manifest: Manifest) -> None:
         """Refuse an output that is known not to fit, or that could not be committed."""
-
-    def carry(self, names: Sequence[str]) -> None:
-        """Make these files and folders, which are in the destination now, part of the output too."""
 
     def commit(self, manifest: Manifest) -> None:
         """Put the output in the destination's place. Its files must be synced and closed."""
@@ -92,8 +114,17 @@ class SeekableStage(Stage, Protocol):
 class SequentialStage(Stage, Protocol):
     """A stage that takes each file from its start to its end."""
 
-    def upload(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
-        """Store the pieces as one file, and check that it arrived. A piece is valid until the next is asked for."""
+    def upload(self, name: str, size: int, pieces: Pieces) -> None:
+        """Send a file of the output. No reader sees it before it is published or committed."""
+
+    def publish(self, name: str) -> None:
+        """Show a file that this rank has sent, and check that it arrived. It must be of no use without the entry."""
+
+    def hand_over(self, name: str, size: int, pieces: Pieces) -> None:
+        """Put a file into `scratch`."""
+
+    def abandon(self) -> None:
+        """Drop what this rank has sent and not published."""
 
 
 class Store(Protocol):
@@ -126,14 +157,21 @@ class Store(Protocol):
     def open(self, path: PurePath) -> AbstractContextManager[Reader]:
         """Open a file for reading."""
 
-    def changed_files(self) -> list[PurePath]:
-        """The files that have changed since they were read, where their readers could not tell."""
+    def forget(self) -> None:
+        """Ask afresh from now on, if the store remembers what it has seen."""
+
+    def expect_tensors(self, files: Sequence[PurePath]) -> None:
+        """Say that the structure of these files has been read, so that reading ahead pays from now on."""
+
+    def changed_files(self, files: Sequence[PurePath]) -> list[PurePath]:
+        """Those that have changed since they were read, where their readers could not tell."""
 
     def stage(self, destination: "Location", require_free: Callable[[], None]) -> Stage:
         """A stage for one output. `require_free` refuses a destination that may not be replaced."""
 
 
-@dataclass(frozen=True, order=True)
+@functools.total_ordering
+@dataclass(frozen=True)
 class Location:
     """A path in a store. It is no `os.PathLike`, so that nothing takes a remote file for a local one."""
 
@@ -142,6 +180,9 @@ class Location:
 
     def __str__(self) -> str:
         return self.store.spell(self.path)
+
+    def __lt__(self, other: "Location") -> bool:
+        return self.path < other.path if self.store == other.store else str(self) < str(other)
 
     def __truediv__(self, name: str) -> "Location":
         return Location(self.store, self.path / name)
@@ -202,3 +243,11 @@ class Location:
 
     def glob(self) -> Iterator["Location"]:
         return (Location(self.store, path) for path in self.store.glob(self.path))
+
+
+def by_store(files: Iterable[Location]) -> Iterable[tuple[Store, list[PurePath]]]:
+    """Stores that are equal may each have seen other things, so they count as different here."""
+    groups: dict[int, tuple[Store, list[PurePath]]] = {}
+    for file in files:
+        groups.setdefault(id(file.store), (file.store, []))[1].append(file.path)
+    return groups.values()

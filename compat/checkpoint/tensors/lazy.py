@@ -132,6 +132,16 @@ class Stored(LazyTensor):
         self.storage, self.start = storage, start
         self.strides = None if not strides or boxes.is_row_major(self.shape, strides) else strides
 
+    def item(self) -> Any:
+        """No two values of up to four bytes have the same CRC-32, so a file's equal step counts are read once."""
+        storage = self.storage
+        if storage.crc is None or not self.nbytes == storage.nbytes <= 4:
+            return super().item()
+        key = storage.crc, self.nbytes, self.dtype.name
+        if key not in storage.file.numbers:
+            storage.file.numbers[key] = super().item()
+        return storage.file.numbers[key]
+
     def over(self, storage: Storage) -> "Stored":
         """The same view of another storage of the same size."""
         return Stored(storage, self.dtype, self.shape, self.start, self.strides)

@@ -36,6 +36,7 @@ class SourceFile:
             raise MissingError("is not a regular file", file=path, advice="Name a checkpoint file or a folder.")
         self.size = self.status.size
         self.storages: list[Storage] = []  # all that have been found in it
+        self.numbers: dict[tuple[int, int, str], Any] = {}  # the tiny ones that were read, by checksum, size and dtype
 
     @contextmanager
     def reader(self) -> Iterator[Reader]:

@@ -113,4 +113,4 @@ class _Job:
         if self._optimizer is not None:
             with torch.inference_mode(False):  # or no step could change the new state
                 self._optimizer.apply()
-        require_unchanged(self.checkpoint.origin.files)
+        require_unchanged([*self.checkpoint.origin.files, *self.checkpoint.origin.members])

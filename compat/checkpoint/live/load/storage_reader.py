@@ -28,6 +28,7 @@ from compat.checkpoint.ranks import checks
 from compat.checkpoint.sources.discovery.search import Source, source_paths
 from compat.checkpoint.sources.reader import read
 from compat.checkpoint.stores import StorageOptions, locate
+from compat.checkpoint.stores.tar import through_archive
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 
@@ -62,7 +63,7 @@ class FairscaleReader(StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike) -> bool:
-        return locate(checkpoint_id).exists()
+        return through_archive(locate(checkpoint_id)).exists()
 
     def read_metadata(self) -> Metadata:
         if self._is_used:  # an earlier load took its share of the checks, and trusted other ranks with the rest
@@ -105,7 +106,7 @@ class FairscaleReader(StorageReader):
                 target = planner.resolve_tensor(item).detach()
                 pieces.fill_box(target, item.storage_offsets, value)
                 planner.commit_tensor(item, target)
-        require_unchanged(self._checkpoint.origin.files)
+        require_unchanged([*self._checkpoint.origin.files, *self._checkpoint.origin.members])
         done: torch.futures.Future[None] = torch.futures.Future()
         done.set_result(None)
         return done

@@ -7,7 +7,7 @@ from compat.checkpoint.errors import writing_to
 from compat.checkpoint.live.save.merging import Chunk
 from compat.checkpoint.outputs.plan import Extent, OutputPlan, PlannedFile
 from compat.checkpoint.ranks.team import Team
-from compat.checkpoint.ranks.writing import write_alone, write_plan
+from compat.checkpoint.ranks.writing import hand_over, write_plan
 from compat.checkpoint.stores.store import Stage
 from compat.checkpoint.tensors.lazy import Stored
 from compat.checkpoint.tensors.storage import SourceFile, Storage
@@ -24,25 +24,31 @@ class OneFile:
         team = self._team
 
         @writing_to(stage.destination)
-        def hand_over() -> list[int]:
-            return [] if team.is_first else write_alone([self._file_of(team.index)], stage)[0]
+        def leave_chunks() -> list[int]:
+            return [] if team.is_first else hand_over(self._file_of(team.index), stage)
 
         def join() -> None:
+            stage.scratch.store.expect_tensors([stage.scratch.path / _name_of(index) for index in range(1, team.size)])
             others = (self._find_chunks(index, stage, checksums[index]) for index in range(1, team.size))
-            write_plan(self._plan, stage, Team(), [storage for own in others for storage in own])
+            storages = [storage for own in others for storage in own]
+            write_plan(self._plan, stage, Team(), lambda: storages)
 
-        checksums = team.gather(hand_over)
+        checksums = team.gather(leave_chunks)
         team.on_first(join)
 
     def _file_of(self, index: int) -> PlannedFile:
         """One rank's chunks, end to end."""
         chunks = self._by_writer[index]
         *offsets, size = itertools.accumulate((chunk.nbytes for chunk in chunks), initial=0)
-        return PlannedFile(f"chunks-{index}", size, list(map(Extent, chunks, offsets)), lambda checksums: [])
+        return PlannedFile(_name_of(index), size, list(map(Extent, chunks, offsets)), lambda checksums: [])
 
     def _find_chunks(self, index: int, stage: Stage, checksums: Sequence[int]) -> list[Storage]:
         planned = self._file_of(index)
-        file = SourceFile(stage.folder / planned.name)
+        file = SourceFile(stage.scratch / planned.name)
         for chunk, extent, checksum in zip(self._by_writer[index], planned.extents, checksums, strict=True):
             chunk.values = Stored(Storage(file, extent.offset, chunk.nbytes, checksum), chunk.dtype, chunk.shape)
         return file.storages
+
+
+def _name_of(index: int) -> str:
+    return f"chunks-{index}"

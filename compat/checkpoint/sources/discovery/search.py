@@ -11,7 +11,9 @@ from compat.checkpoint import assumptions, limits
 from compat.checkpoint.containers import dcp_folder, safetensors_file
 from compat.checkpoint.errors import CheckpointError, MissingError, UnsupportedError
 from compat.checkpoint.sources.discovery import filenames
-from compat.checkpoint.stores import Location, Spelling, StorageOptions, locate
+from compat.checkpoint.stores import Location, Spelling, StorageOptions, locate_all
+from compat.checkpoint.stores.store import by_store
+from compat.checkpoint.stores.tar import through_archive
 from compat.checkpoint.tensors.storage import SourceFile
 
 Source = Spelling | Iterable[Spelling]
@@ -51,9 +53,12 @@ class FoundSource(str):
 
 def source_paths(source: Source, storage_options: StorageOptions = None) -> list[Location]:
     if isinstance(source, FoundSource | Picked):
-        return source.picked if isinstance(source, FoundSource) else source
+        picked = source.picked if isinstance(source, FoundSource) else source
+        for store, _ in by_store(picked):
+            store.forget()  # the search may be long ago
+        return picked
     spellings = [source] if isinstance(source, str | os.PathLike | Location) else source
-    paths = [locate(spelling, storage_options) for spelling in spellings]
+    paths = locate_all(spellings, storage_options)
     if not paths:
         raise MissingError("no source was given", advice=_NAME_A_SOURCE)
     return paths
@@ -83,6 +88,7 @@ def find_run_files(sources: list[Location], is_output: Callable[[Location], bool
     """The files of all checkpoints under a source, and the folders in it that cannot be listed."""
     unlisted: list[Location] = []
     named, searched = _named_and_searched(sources, limits.RUN_FILES, unlisted)
+    searched = [file for path in searched for file in _unpacked(path, unlisted)]
     nearby = _files_beside(named, limits.RUN_FILES)
     kept = ([path for path in paths if not is_output(path)] for paths in (named, searched, nearby))
     return _each_once(*kept), [folder for folder in unlisted if folder.name != assumptions.SYSTEM_FOLDER]
@@ -90,6 +96,16 @@ def find_run_files(sources: list[Location], is_output: Callable[[Location], bool
 
 def is_unreadable_index(path: Location) -> bool:
     return path.name.endswith(safetensors_file.INDEX_SUFFIX) and _stored_files(path) == [path]
+
+
+def _unpacked(path: Location, unlisted: list[Location]) -> list[Location]:
+    """The file itself, or the files in it if it is a tar archive. A damaged one counts as a folder without a list."""
+    try:
+        inside = through_archive(path) if path.suffix.lower() == ".tar" else path
+    except CheckpointError:
+        unlisted.append(path)
+        return []
+    return [path] if inside.store is path.store else _limited(_walk(inside, unlisted), path, limits.RUN_FILES)
 
 
 def _stored_files(path: Location) -> list[Location]:
@@ -145,6 +161,7 @@ def _files_beside(named: list[Location], most: int) -> list[Location]:
 
 
 def _expand(source: Location, most: int) -> list[Location]:
+    source = through_archive(source)
     if source.exists():
         return [source]
     if not GLOB_SIGN.search(str(source.path)):
@@ -152,7 +169,7 @@ def _expand(source: Location, most: int) -> list[Location]:
     matches = _limited(source.glob(), source, most)
     if not matches:
         raise MissingError("matches no file", file=source, advice=_NAME_A_SOURCE)
-    return sorted(matches)
+    return [through_archive(match) for match in sorted(matches)]
 
 
 def _entries(folder: Location, unlisted: list[Location]) -> list[Location]:

@@ -15,6 +15,7 @@ from compat.checkpoint.sources.discovery.runs.grouping import saves_in
 from compat.checkpoint.sources.discovery.runs.save import Save, folder_of, upwards
 from compat.checkpoint.sources.discovery.search import GLOB_SIGN, Found, FoundSource, Picked, find_run_files
 from compat.checkpoint.stores import Location
+from compat.checkpoint.stores.tar import through_archive
 
 
 @dataclass
@@ -53,6 +54,7 @@ def root_of(sources: list[Location]) -> Location | None:
 
 
 def _fixed_folder(source: Location) -> Location:
+    source = through_archive(source)
     if source.exists():
         return source if source.is_folder() else source.parent
     return next(folder for folder in upwards(source) if not GLOB_SIGN.search(str(folder.path)))

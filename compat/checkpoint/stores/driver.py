@@ -1,0 +1,222 @@
+"""An fsspec file system: how it spells paths, the requests that reading needs, and what their failures mean."""
+
+import contextlib
+import errno
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
+from pathlib import PurePath, PurePosixPath
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import fsspec
+
+from compat.checkpoint.errors import CheckpointError, UnsupportedError
+from compat.checkpoint.stores import urls
+from compat.checkpoint.stores.store import Kind, Status, UnreachableError
+
+T = TypeVar("T")
+
+_VERSION_KEYS = (
+    *("ETag", "etag", "generation", "blob_id", "CRC"),
+    *("mtime", "LastModified", "Last-Modified", "last_modified", "updated", "modify", "modificationTime", "created"),
+)
+_PAUSES = (0.2, 1.0)  # in seconds, before a request is repeated
+_BROKEN = ("Connect", "Timeout", "Payload", "Incomplete", "Streaming", "EOFError", "HTTPClientError", "ClientOSError")
+_DENIED = ("Credential", "Authentication", "Unauthorized", "Forbidden", "PermissionError")
+_MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+CREDENTIALS_ADVICE = "Check the credentials that the store's driver finds or is given, and what they allow."
+
+
+class DeniedError(PermissionError):
+    """The store refused a request. As on a disk, a search passes over what it may not see."""
+
+
+class Driver:
+    """Paths are absolute and POSIX, below a root such as `s3://` or `https://host`."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._url, self._options, self._query = url, options, urls.query_of(url)
+        self.fs, own_path = self._connect()
+        self.is_web = "://" in own_path
+        if self.is_web:
+            parts = urlsplit(own_path)
+            self._own_root, text = f"{parts.scheme}://{parts.netloc}/", parts.path
+        else:
+            self._own_root, text = "/" * own_path.startswith("/"), own_path.replace(self._query, "")
+        self.path = PurePosixPath("/", text.strip("/"))
+        self._before, self._after = _around(urls.without_credentials(url), text.strip("/"))
+        self.root = f"{self._before}{self._after}"
+        self.spelling = self._own_root, self._query, self.root
+        self.is_concurrent = bool(getattr(self.fs, "async_impl", False))  # the others may have a single connection
+        self._turn = contextlib.nullcontext() if self.is_concurrent else threading.RLock()
+        self.has_buckets = self.has_protocol("s3", "gs", "abfs", "oss")  # making a folder there would make a bucket
+        self._has_answered = False
+        self.failure: UnreachableError | None = None
+
+    def _connect(self) -> tuple[Any, str]:
+        shown = urls.without_credentials(self._url)
+        for part in self._url.split("::"):
+            _require_driver(part, shown)
+        try:
+            fs, own_path = fsspec.core.url_to_fs(self._url, **self._options)
+        except Exception as error:
+            advice = "Check the URL, the options of its driver, and the credentials."
+            raise CheckpointError(f"cannot be opened: {self._told(error)}", file=shown, advice=advice) from None
+        self._options = {**fs.storage_options, **self._options}  # fsspec adds those of its own configuration
+        if "://" not in own_path and (user := urls.user_of(self._url)) and user in own_path:
+            advice = "Put them in the environment or in the driver's configuration."
+            raise UnsupportedError("has credentials in it, which its driver does not take", file=shown, advice=advice)
+        return fs, own_path
+
+    def spell(self, path: PurePath) -> str:
+        return f"{self._before}{str(path).lstrip('/')}{self._after}"
+
+    def own(self, path: PurePath) -> str:
+        """The path as the file system takes it."""
+        return f"{self._own_root}{str(path).lstrip('/')}{self._query}"
+
+    def has_protocol(self, *names: str) -> bool:
+        own = self.fs.protocol
+        return not set(names).isdisjoint([own] if isinstance(own, str) else own)
+
+    def status(self, path: PurePath) -> Status:
+        info = self._repeating(path, lambda: self._uncached(self.fs.info, path))
+        if self.is_web and info.get("mimetype") == "text/html":
+            return Status(Kind.FOLDER, 0, None)
+        if (status := _status_in(info)) is None:
+            advice = "Download it, and name the copy."
+            raise UnsupportedError("is on a store that does not tell its size", file=self.spell(path), advice=advice)
+        return status
+
+    def entries(self, folder: PurePath) -> dict[str, Status | None]:
+        """What a folder holds, with the status where the listing has it."""
+        listed = self._repeating(folder, lambda: self._uncached(functools.partial(self.fs.ls, detail=True), folder))
+        entries = {}
+        for info in listed:
+            text = urlsplit(info["name"]).path if self.is_web else info["name"]
+            path = PurePosixPath("/", text.strip("/"))
+            if path.parent == folder and path.name not in ("", ".."):
+                entries[path.name] = None if self.is_web else _status_in(info)
+        return entries
+
+    def fetch(self, path: PurePath, size: int, start: int, stop: int) -> bytes:
+        """Exactly this range of a file of `size` bytes, or less if the file has shrunk."""
+        own = self.own(path)
+
+        def request() -> bytes:
+            if not self.is_web:
+                options = {} if self.is_concurrent else {"cache_type": "none"}
+                return self.fs.cat_file(own, start=start, end=stop, **options)
+            with self.fs.open(own, size=size, cache_type="none") as file:  # `cat_file` would take a whole file instead
+                file.seek(start)
+                try:
+                    return file.read(stop - start)
+                except ValueError:
+                    raise self._without_ranges(path) from None
+
+        data = self._repeating(path, request)
+        if len(data) > stop - start:
+            raise self._without_ranges(path)
+        return data
+
+    def _without_ranges(self, path: PurePath) -> CheckpointError:
+        advice = "Download it and name the copy, or use a server that takes range requests."
+        return UnsupportedError("is on a server that sends only whole files", file=self.spell(path), advice=advice)
+
+    def _uncached(self, request: Callable[[str], T], path: PurePath) -> T:
+        """fsspec keeps listings for as long as the process lives, whoever changes the store."""
+        self.fs.invalidate_cache(self.own(path))
+        self.fs.invalidate_cache(self.own(path.parent))
+        try:
+            return request(self.own(path))
+        finally:
+            self.fs.invalidate_cache(self.own(path))
+
+    def _repeating(self, path: PurePath, request: Callable[[], T]) -> T:
+        """A failure is final for all later requests: code that passes over one unreadable file must not go on."""
+        pauses = list(_PAUSES) if self._has_answered else []
+        while self.failure is None:
+            try:
+                with self.asking(path):
+                    return request()
+            except UnreachableError as error:
+                if pauses:
+                    time.sleep(pauses.pop(0))
+                else:
+                    self.failure = error
+        raise self.failure.again()
+
+    @contextlib.contextmanager
+    def asking(self, path: PurePath) -> Iterator[None]:
+        """Each driver has exceptions of its own. They become `OSError`s where a disk has the like, or else refusals."""
+        try:
+            with self._turn:
+                yield
+        except (CheckpointError, MemoryError):
+            raise
+        except Exception as error:
+            failure = self._meaning(error, path)
+            self._has_answered |= not isinstance(failure, UnreachableError)
+            raise failure from None
+        self._has_answered = True
+
+    def _meaning(self, error: BaseException, path: PurePath) -> Exception:
+        if self.is_web and isinstance(error, FileNotFoundError):  # its driver says that of every failure
+            error = error.__cause__ or error
+        code, told = getattr(error, "status", None) or getattr(error, "code", None), self._told(error)
+        kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
+        if isinstance(error, _MISSING) or code == 404:
+            return FileNotFoundError(errno.ENOENT, told)
+        if code in (401, 403) or any(word in kinds for word in _DENIED):
+            return DeniedError(errno.EACCES, f"the store denied the request ({told})")
+        if isinstance(error, NotImplementedError):
+            return OSError(errno.ENOTSUP, "the store's driver does not offer that")
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return OSError(error.errno, told)
+        is_broken = any(word in kinds for word in _BROKEN)
+        cause = "the connection to the store failed" if is_broken else "a request to the store failed"
+        return UnreachableError(f"{cause} ({told})", file=self.spell(path))
+
+    def _told(self, error: BaseException) -> str:
+        message = urls.without_secrets(str(error), self._url, self._options)
+        return f"{type(error).__name__}: {message[:200]}".removesuffix(": ")
+
+
+def _require_driver(part: str, shown: str) -> None:
+    """`part` is one link of a chain such as zip://a.pt::s3://bucket/all.zip."""
+    protocol, separator, _ = part.partition("://")
+    if not separator and not part.isalpha():
+        return  # a local path
+    try:
+        fsspec.get_filesystem_class(protocol)
+    except ImportError as error:
+        cause = f"needs fsspec's driver for {protocol}://, which is not installed"
+        raise UnsupportedError(cause, file=shown, advice=f"{str(error).rstrip('.')}.") from None
+    except ValueError:
+        advice = "Correct the URL, or install the package that brings this driver."
+        raise UnsupportedError(
+            f"is a URL, and fsspec has no driver for {protocol}://", file=shown, advice=advice
+        ) from None
+
+
+def _around(url: str, path: str) -> tuple[str, str]:
+    """What a URL has before and after its path. The path is in the first link of a chain that has any."""
+    chain, separator, rest = url.partition("://")
+    own, link, after = rest.partition("::")
+    own = own.rstrip("/")
+    host = own.removesuffix(path) if own.endswith(path) else ""
+    return f"{chain}{separator}{host}{'/' if host and not host.endswith('/') else ''}", link + after
+
+
+def _status_in(info: Mapping[str, Any]) -> Status | None:
+    if info["type"] == "directory":
+        return Status(Kind.FOLDER, 0, None)
+    if info["type"] == "link" or info.get("size") is None:
+        return None
+    found = next((info[key] for key in _VERSION_KEYS if info.get(key)), None)
+    version = str(found.timestamp() if isinstance(found, datetime) else found)
+    return Status(Kind.FILE if info["type"] == "file" else Kind.OTHER, int(info["size"]), version)
