@@ -53,7 +53,7 @@ def rows_of(checkpoint: Checkpoint, name: str, dim: int = 0) -> int | None:
 def require_tensors(checkpoint: Checkpoint, names: Sequence[str], model: str) -> None:
     """Refuse a checkpoint that lacks the tensors from which sizes are read."""
     if lacking := [name for name in names if rows_of(checkpoint, name) is None]:
-        raise _misfit(model, [f"it lacks {listing(lacking, None)}"])
+        raise misfit(model, [f"it lacks {listing(lacking, None)}"])
 
 
 def require_shapes(
@@ -71,10 +71,10 @@ def require_shapes(
         if expected.get(new, shape) != shape:
             problems.append(f"{name} is {list(shape)}, and its settings give {list(expected[new])}")
     if problems:
-        raise _misfit(model, problems)
+        raise misfit(model, problems)
 
 
-def _misfit(model: str, problems: list[str]) -> MismatchError:
+def misfit(model: str, problems: list[str]) -> MismatchError:
     return MismatchError(
         f"is not {model} as its settings describe it:",
         details=problems,
@@ -91,4 +91,6 @@ def tie_head(checkpoint: Checkpoint, config: Config, embedding: str, head: str =
     if config["tie_word_embeddings"] and not is_equal:
         cause = f"has other values in {head} than in {embedding}, and its config ties them"
         raise MismatchError(cause, advice="Pass --config tie_word_embeddings=false.")
-    return ties.only_once(checkpoint, [head]) if config["tie_word_embeddings"] else checkpoint
+    if config["tie_word_embeddings"]:
+        return ties.only_once(checkpoint, [head])
+    return ties.with_alias(checkpoint, head, embedding)

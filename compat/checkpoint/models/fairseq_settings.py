@@ -6,7 +6,7 @@ from typing import Any
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.models.config import Config, unsupported
-from compat.checkpoint.models.export import Shapes, layer_norm, linear
+from compat.checkpoint.models.export import Shapes, layer_norm, linear, misfit
 from compat.checkpoint.transforms import naming
 
 Settings = dict[Any, Any]
@@ -57,6 +57,18 @@ def refuse_settings(settings: Settings, others: Iterable[str] = ()) -> None:
     for key in (*_WITHOUT_COUNTERPART, *others):
         if settings.get(key):
             raise unsupported(key, settings[key], "transformers")
+
+
+def require_stated_modules(checkpoint: Checkpoint, settings: Settings) -> None:
+    """The tensors decide which model this is, so one that lost a module must not pass for another."""
+    held = {name.partition(".")[0] for name in checkpoint.weights}
+    for side in sorted(held & {"encoder", "decoder"}):
+        modules = {f"{side}_learned_pos": "embed_positions", "layernorm_embedding": "layernorm_embedding"}
+        for key, module in modules.items():
+            name = f"{side}.{module}.weight"
+            if key in settings and bool(settings[key]) != (name in checkpoint.weights):
+                verb = "lacks" if settings[key] else "has"
+                raise misfit("a model", [f"it {verb} {name}, and its settings have {key}={settings[key]}"])
 
 
 def without_bookkeeping(checkpoint: Checkpoint) -> Checkpoint:

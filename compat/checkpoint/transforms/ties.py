@@ -22,6 +22,14 @@ def only_once(checkpoint: Checkpoint, aliases: Iterable[str]) -> Checkpoint:
     return carried(checkpoint, Change(names=lambda name: [] if name in dropped else [name]))
 
 
+def with_alias(checkpoint: Checkpoint, alias: str, name: str) -> Checkpoint:
+    """The checkpoint with a second name for a tensor, unless that name is taken."""
+    if alias in checkpoint.weights:
+        return checkpoint
+    weights = {**checkpoint.weights, alias: checkpoint.weights[name]}
+    return replace(checkpoint, weights=weights, ties={**checkpoint.ties, alias: checkpoint.ties.get(name, name)})
+
+
 def with_ties_of_the_model(checkpoint: Checkpoint) -> Checkpoint:
     """Tie the equal copies that the model ties. A whole FSDP state dict has a tied weight twice."""
     weights, ties = dict(checkpoint.weights), dict(checkpoint.ties)

@@ -87,3 +87,26 @@ def test_mbart_from_a_file_with_args(tmp_path):
     assert read_json(tmp_path / "model/config.json")["model_type"] == "mbart"
     assert verify(tmp_path / "model.pt", tmp_path / "model")
     support.assert_same_logits(logits_of(opened(tmp_path / "model"), TOKENS, TOKENS), logits_of(model, TOKENS, TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "exclude", "words"),
+    [
+        ("opt-flat-2-parts", {}, ["*.embed_positions.*"], "lacks decoder.embed_positions.weight"),
+        ("opt-350m-form", {"decoder_learned_pos": False}, None, "has decoder.embed_positions.weight"),
+        ("fairseq-m2m", {"encoder_learned_pos": True}, None, "lacks encoder.embed_positions.weight"),
+        ("fairseq-m2m", {"layernorm_embedding": True}, None, "lacks decoder.layernorm_embedding.weight"),
+        ("fairseq-nllb-moe", {"encoder_moe_freq": 3}, None, "lacks encoder.layers.1.fc1.weight"),
+    ],
+)
+def test_a_model_that_lost_a_module_does_not_pass_for_another(name, settings, exclude, words, tmp_path):
+    source = with_settings(name, tmp_path, **settings)
+    assert words in refusal(source, tmp_path, "model", format="transformers", exclude=exclude)
+
+
+@pytest.mark.parametrize("name", ["fairseq-xglm", "opt-350m-form"])
+def test_a_head_that_the_user_unties_is_written(name, tmp_path):
+    options = {"exclude": ["*.output_projection.*"], "config": {"tie_word_embeddings": False}}
+    convert(CASES / name / "input", tmp_path / "model", format="transformers", **options)
+    model = opened(tmp_path / "model")
+    assert torch.equal(model.lm_head.weight, model.get_input_embeddings().weight)

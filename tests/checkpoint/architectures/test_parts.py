@@ -180,3 +180,12 @@ def test_a_published_model_runs_on_metas_code(tmp_path):
     )
     convert(tmp_path / "meta", tmp_path / "back", format="transformers")
     assert_same_bits(support.weights_in(tmp_path / "back"), support.weights_in(source))
+
+
+def test_every_part_of_opt_has_the_projections_around_the_embedding(tmp_path):
+    source, name = support.CASES / "opt-350m-form/input", "decoder.project_in_dim.weight"
+    convert(source, tmp_path / "new", keep_layout=True, parts=2)
+    assert all(
+        torch.equal(part["model"][name], parts_in(source)[0]["model"][name]) for part in parts_in(tmp_path / "new")
+    )
+    assert verify(source, tmp_path / "new").differences == []

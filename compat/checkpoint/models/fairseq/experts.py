@@ -24,9 +24,11 @@ def derive(config: Config, checkpoint: Checkpoint, settings: Settings) -> None:
     gates = gate_rows(checkpoint.shapes)
     sparse = [(match[1], int(match[2])) for match in map(_LAYER.match, gates) if match]
     for side in ("encoder", "decoder"):
-        config.derive(**{f"{side}_sparse_step": min((number + 1 for own, number in sparse if own == side), default=0)})
+        shown = min((number + 1 for own, number in sparse if own == side), default=0)
+        stated = [step for key in ("moe_freq", f"{side}_moe_freq") if type(step := settings.get(key)) is int]
+        config.derive(**{f"{side}_sparse_step": max(stated, default=0) or shown})
     config.derive(
-        num_experts=max(gates.values()),
+        num_experts=settings.get("moe_expert_count") or max(gates.values()),
         router_bias=False,
         router_dtype="float32",
         router_ignore_padding_tokens=not settings.get("use_moe_pad_mask"),

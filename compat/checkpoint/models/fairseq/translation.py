@@ -33,6 +33,7 @@ _CLASSES = {
 }
 _XGLM_NAMES = {r"decoder\.output_projection\.": "lm_head.", r"decoder\.": "model."}
 _SEQ2SEQ_NAMES = {r"decoder\.embed_tokens\.": "model.shared.", r"(encoder|decoder)\.": r"model.\1."}
+_NOT_IN_XGLM = ("moe_freq", "decoder_moe_freq", "layernorm_embedding", "no_decoder_final_norm")
 _MOST_LAYERS = 10_000
 
 
@@ -53,6 +54,9 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export | None:
         d_model=settings.get("decoder_embed_dim", rows_of(checkpoint, _EMBEDDING, 1)), decoder_start_token_id=2
     )
     has_encoder = any(name.startswith("encoder.") for name in checkpoint.weights)
+    if not has_encoder:
+        fairseq.refuse_settings(settings, _NOT_IN_XGLM)
+    fairseq.require_stated_modules(checkpoint, settings)
     checkpoint = (_translation_model if has_encoder else _language_model)(checkpoint, config, settings)
     checkpoint.findings.notice(
         "The output has no tokenizer. Use that of the same model from transformers, or fairseq's own."
@@ -61,7 +65,6 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export | None:
 
 
 def _language_model(checkpoint: Checkpoint, config: Config, settings: Settings) -> Checkpoint:
-    fairseq.refuse_settings(settings, ["moe_freq", "decoder_moe_freq", "layernorm_embedding", "no_decoder_final_norm"])
     _require_norm_first(checkpoint, settings, "decoder")
     _set_type(config, "xglm")
     config.require("attention_heads", settings.get("decoder_attention_heads"), "decoder_attention_heads")

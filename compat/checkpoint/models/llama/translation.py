@@ -1,5 +1,6 @@
 """Llama from Meta's form to that of transformers, and back."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -64,10 +65,9 @@ def as_transformers_has_it(checkpoint: Checkpoint, config: Config) -> Checkpoint
     """Check a Llama that has the names of transformers. The result has its output projection, also if that is tied."""
     computed = {name for name in checkpoint.weights if name.endswith("rotary_emb.inv_freq")}
     checkpoint = naming.without(checkpoint, computed, _COMPUTED)
-    weights, tied = dict(checkpoint.weights), dict(checkpoint.ties)
-    if config["tie_word_embeddings"] and names.EMBEDDING in weights and HEAD not in weights:
-        weights[HEAD], tied[HEAD] = weights[names.EMBEDDING], names.EMBEDDING
-    checkpoint = replace(checkpoint, weights=weights, ties=tied)
+    for name, alias in itertools.permutations((names.EMBEDDING, HEAD)):
+        if config["tie_word_embeddings"] and name in checkpoint.weights:
+            checkpoint = ties.with_alias(checkpoint, alias, name)
     require_shapes(checkpoint, names.shapes_of(config, _MOST_LAYERS), _MODEL)
     return checkpoint
 

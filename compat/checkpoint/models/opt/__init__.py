@@ -33,6 +33,8 @@ _RULES: dict[str, Any] = {
     "*.output_projection.weight": _output_projection,
     "*layer_norm*": REPLICATED,
     "*.embed_positions.*": REPLICATED,
+    "*.project_in_dim.weight": REPLICATED,
+    "*.project_out_dim.weight": REPLICATED,
     "*.version": REPLICATED,
 }
 

@@ -39,9 +39,7 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export | None:
     _derive(config, checkpoint, settings)
     checkpoint = cutting.unfuse(fairseq.without_bookkeeping(checkpoint), "qkv_proj", ("k_proj", "v_proj", "q_proj"))
     has_head = "decoder.output_projection.weight" in checkpoint.weights
-    needs_head = (
-        has_head or not settings.get("share_decoder_input_output_embed", True) or config["tie_word_embeddings"] is False
-    )
+    needs_head = has_head or not settings.get("share_decoder_input_output_embed", True)
     require_shapes(checkpoint, _shapes(config, needs_head), _MODEL, _new_name)
     checkpoint = tie_head(naming.renamed(checkpoint, _new_name), config, _EMBEDDING)
     return exported(checkpoint, config, _tokenizer(checkpoint, config))
@@ -53,6 +51,7 @@ def _new_name(name: str) -> str:
 
 def _refuse_settings(checkpoint: Checkpoint, settings: fairseq.Settings) -> None:
     fairseq.refuse_settings(settings, ["layernorm_embedding", "moe_freq"])
+    fairseq.require_stated_modules(checkpoint, settings)
     if not settings:
         checkpoint.findings.assume("The files have no cfg, so the embedding is not scaled, as in every published OPT.")
     elif not settings.get("no_scale_embedding"):
