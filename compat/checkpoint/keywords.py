@@ -36,7 +36,7 @@ def with_keywords(text: str, model: str = "model") -> str:
 def _in_python(name: str, value: str) -> str:
     if name == "rename" or (name == "config" and "=" in value):
         key, _, text = value.rpartition("=")
-        spelled = {"VALUE": "...", "null": "None", "false": "False"}.get(text, repr(text))
+        spelled = {"VALUE": "...", "null": "None", "false": "False", "true": "True"}.get(text, repr(text))
         return f"{{{key!r}: {spelled}}}"
     if name == "parts" and value.isdecimal():
         return value

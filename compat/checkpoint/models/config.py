@@ -17,6 +17,7 @@ Entries = dict[str, Any]  # a key with dots leads into a nested dict
 Given = Mapping[str, Any] | str | os.PathLike[str]
 
 _ENTRY = re.compile(r"([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
+_BESIDE_THE_SCALING = ("rope_theta", "partial_rotary_factor")
 
 
 def entries_of(given: Given | Iterable[Given] | None) -> Entries:
@@ -49,7 +50,8 @@ class Config:
     """A config in the making. `entries` always has the user's entries in place of the derived ones."""
 
     def __init__(self, given: Entries, findings: Findings) -> None:
-        self.given, self._findings = with_plain_rope(given), findings
+        self.given = with_plain_rope({_plain_rope_key(key): value for key, value in given.items()})
+        self._findings = findings
         self._derived: Entries = {}
 
     @property
@@ -96,12 +98,19 @@ class Config:
         return value
 
 
+def _plain_rope_key(key: str) -> str:
+    holder, _, inner = key.partition(".")
+    if holder != "rope_parameters" or not inner:
+        return key
+    return inner if inner in _BESIDE_THE_SCALING else f"rope_scaling.{inner}"
+
+
 def with_plain_rope(config: Entries) -> Entries:
     """transformers 5 writes `rope_parameters`, which 4.57 ignores in silence. Both read the two older keys."""
     rope = config.get("rope_parameters")
     if not isinstance(rope, dict) or "rope_theta" not in rope:
         return config
-    outer = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    outer = {key: rope[key] for key in _BESIDE_THE_SCALING if key in rope}
     scaling = {key: value for key, value in rope.items() if key not in outer}
     is_scaled = scaling.get("rope_type", scaling.get("type", "default")) != "default"
     others = {key: value for key, value in config.items() if key != "rope_parameters"}

@@ -8,11 +8,14 @@ from compat.checkpoint.errors import DamagedError, UnsupportedError
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.storage import SourceFile
 
+_FOLDERS_OF_A_RANK = (assumptions.PART_FOLDER, assumptions.PLAIN_FOLDER)
+
 
 def beside(origin_file: Location, name: str) -> Location | None:
     """The file of this name that goes with a file of weights, if there is one."""
     folder = origin_file.parent
-    if assumptions.PART_FOLDER.fullmatch(folder.absolute().name) and not (folder / name).exists():
+    is_of_one_rank = any(own.fullmatch(folder.absolute().name) for own in _FOLDERS_OF_A_RANK)
+    if is_of_one_rank and not (folder / name).exists():
         folder = folder.absolute().parent
     return folder / name if (folder / name).exists() else None
 

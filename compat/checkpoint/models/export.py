@@ -23,12 +23,14 @@ class Export:
 
 
 def exported(checkpoint: Checkpoint, config: Config, tokenizer: dict[str, bytes]) -> Export:
-    """The finished export for transformers, whose config names the dtype that most weights have."""
+    """The finished export for transformers, whose config names the user's dtype, or that of most weights."""
     elements: Counter[str] = Counter()
     for tensor in checkpoint.weights.values():
         if tensor.dtype.is_floating_point:
             elements[tensor.dtype.name] += tensor.numel
-    dtypes = dict.fromkeys(("dtype", "torch_dtype"), max(elements, key=elements.__getitem__)) if elements else {}
+    asked = None if "model_type" in config.given else config.given.get("dtype") or config.given.get("torch_dtype")
+    dtype = asked or max(elements, key=elements.__getitem__, default=None)
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), dtype) if dtype else {}
     return Export(replace(checkpoint, extra={}), config.entries | dtypes, tokenizer)
 
 

@@ -197,3 +197,41 @@ def test_the_published_tokenizer_of_llama_3(tmp_path):
         & set(theirs.special_tokens),
     )
     assert ours.decode(ids[1:]) == text
+
+
+def test_a_merged_file_takes_params_json_as_its_config(tmp_path):
+    source = save_llama(tmp_path / "parts", llama_weights(), PARAMS | {"use_scaled_rope": True})
+    want = to_transformers(source, config={"rope_scaling.factor": 4.0})[0]
+    convert(source, tmp_path / "merged.pt")
+    assert "pass that file to config=" in refusal(tmp_path / "merged.pt", tmp_path, "other", format="transformers")
+    config = [source / "params.json", "rope_scaling.factor=4.0"]
+    assert to_transformers(tmp_path / "merged.pt", config=config)[0] == want
+
+
+def test_params_json_above_the_folders_of_the_parts(tmp_path):
+    source = save_llama(tmp_path / "parts", llama_weights())
+    want = to_transformers(source)[0]
+    for number in range(2):
+        (source / f"mp_rank_0{number}").mkdir()
+        (source / f"consolidated.0{number}.pth").rename(source / f"mp_rank_0{number}/model.pt")
+    assert to_transformers(source)[0] == want
+
+
+@pytest.mark.parametrize(
+    ("given", "entries"),
+    [
+        ({"dtype": "float16"}, {"dtype": "float16", "torch_dtype": "float16"}),
+        ({"rope_parameters.rope_theta": 4.0}, {"rope_theta": 4.0, "rope_parameters": None}),
+        ({"norm_eps": 0.5}, {"rms_norm_eps": 0.5, "norm_eps": None}),
+    ],
+)
+def test_no_entry_of_the_user_is_ignored(given, entries, tmp_path):
+    config, _ = to_transformers(save_llama(tmp_path / "parts", llama_weights()), config=given)
+    assert {key: config.get(key) for key in entries} == entries
+
+
+def test_a_factor_needs_a_scaling(tmp_path):
+    source, given = save_llama(tmp_path / "parts", llama_weights()), {"rope_scaling.factor": 4.0}
+    assert "{'use_scaled_rope': True}" in refusal(source, tmp_path, "model", format="transformers", config=given)
+    to_transformers(source, config=given | {"use_scaled_rope": True})
+    assert read_json(tmp_path / "model/config.json")["rope_scaling"]["factor"] == 4 and opened(tmp_path / "model")

@@ -189,3 +189,16 @@ def test_every_part_of_opt_has_the_projections_around_the_embedding(tmp_path):
         torch.equal(part["model"][name], parts_in(source)[0]["model"][name]) for part in parts_in(tmp_path / "new")
     )
     assert verify(source, tmp_path / "new").differences == []
+
+
+@pytest.mark.parametrize("entries", [{"multiple_of": 256}, {"vocab_size": 7}, {"rms_norm_eps": 0.5}, {"n_heads": 2}])
+def test_an_entry_for_params_json_that_would_not_work(entries, tmp_path):
+    source = save_transformers_llama(tmp_path / "tuned")
+    assert next(iter(entries)) in refusal(source, tmp_path, "meta", format="meta", config=entries)
+
+
+def test_the_advice_for_another_scaling_works(tmp_path):
+    source = save_transformers_llama(tmp_path / "tuned", rope_scaling={"rope_type": "linear", "factor": 2.0})
+    assert "use_scaled_rope" in refusal(source, tmp_path, "meta", format="meta")
+    convert(source, tmp_path / "meta", format="meta", config={"use_scaled_rope": True})
+    assert read_json(tmp_path / "meta/params.json")["use_scaled_rope"] is True

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import CheckpointError, MismatchError, UnsupportedError
+from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, UnsupportedError
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.config import Config, Entries, unsupported
 from compat.checkpoint.models.export import require_tensors, rows_of
@@ -18,6 +18,17 @@ _KNOWN = {
     *("multiple_of", "ffn_dim_multiplier", "hidden_dim", "rope_theta", "use_scaled_rope", "rope_scaling_factor"),
     *("max_seq_len", "max_batch_size", "model_parallel_size"),
 }
+_ALSO_IN_TRANSFORMERS = {"head_dim", "vocab_size", "rope_theta"}
+_META_KEYS = {  # for those entries of transformers that have another name in params.json
+    **{"hidden_size": "dim", "num_hidden_layers": "n_layers", "num_attention_heads": "n_heads"},
+    **{"num_key_value_heads": "n_kv_heads", "rms_norm_eps": "norm_eps", "rope_scaling": "use_scaled_rope"},
+}
+_ONLY_IN_TRANSFORMERS = {
+    *_META_KEYS,
+    *("max_position_embeddings", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "dtype"),
+}
+BRING_PARAMS = f"Put {PARAMS} beside the weights, or pass that file to --config."
+_LLAMA_1_65B_WIDTH = 8192  # with the norm_eps of Llama 2, whose model of this width shares its keys and values
 _LLAMA_2_THETA, _LLAMA_3_THETA, _CODE_LLAMA_THETA = 1e4, 5e5, 1e6
 _LLAMA_3_2_WIDTHS = (2048, 3072)  # 1B and 3B, which scale their positions by 32 and not by 8
 _SCALING = {
@@ -59,12 +70,29 @@ def read_params(checkpoint: Checkpoint) -> Entries | None:
     return None if path is None else config_files.read_object(path)
 
 
+def params_and_config(saved: Entries | None, given: Entries) -> tuple[Entries | None, Entries]:
+    """The user's entries for a config of transformers may be a params.json, or some entries of one."""
+    if "dim" in given and "n_heads" in given:
+        entries = {key: value for key, value in given.items() if key.partition(".")[0] in _ONLY_IN_TRANSFORMERS}
+        return {key: value for key, value in given.items() if key not in entries}, entries
+    own = {key: value for key, value in given.items() if key in _KNOWN - _ALSO_IN_TRANSFORMERS}
+    others = {key: value for key, value in given.items() if key not in own}
+    if own and saved is None:
+        raise MismatchError(f"has no {PARAMS} in which to set {min(own)}", advice=BRING_PARAMS)
+    return saved and saved | own, others
+
+
 def derive_architecture(config: Config, checkpoint: Checkpoint, params: Entries | None) -> None:
     """Fill in what decides the shapes and the logits. `checkpoint` has Meta's names."""
     require_tensors(
         checkpoint, ["tok_embeddings.weight", "output.weight", "layers.0.feed_forward.w1.weight"], "a Llama"
     )
     known, names = params or {}, checkpoint.weights
+    if params is None and not config.given:
+        raise MissingError(
+            f"has no {PARAMS}, which says how many heads there are",
+            advice=f"{BRING_PARAMS} Without one, pass num_attention_heads and rope_theta there.",
+        )
     config.require("num_attention_heads", known.get("n_heads"), f"n_heads, in a {PARAMS} beside it")
     config.require(
         "rope_theta", known.get("rope_theta", params and _LLAMA_2_THETA), f"rope_theta, in a {PARAMS} beside it"
@@ -115,6 +143,10 @@ def derive_positions(config: Config, params: Entries | None) -> None:
             config.assume("rope_scaling.factor", factor, f"as in Llama {'3.2' if is_3_2 else '3.1 and 3.3'}")
     else:
         config.derive(rope_scaling=None)
+    scaling = config.entries["rope_scaling"]
+    if scaling and not (isinstance(scaling, dict) and scaling.keys() & {"rope_type", "type"}):
+        cause = "has no rope scaling of its own, and the one in the config lacks a rope_type"
+        raise MismatchError(cause, advice="For that of Llama 3.1, also pass --config use_scaled_rope=true.")
     if known.get("max_seq_len"):
         config.derive(max_position_embeddings=known["max_seq_len"])
     else:
@@ -129,7 +161,8 @@ def _published_positions(config: Config) -> tuple[int, str]:
         return 8192, "Llama 3"
     if config["rope_theta"] == _CODE_LLAMA_THETA:
         return 16384, "Code Llama"
-    return (2048, "Llama 1") if config["rms_norm_eps"] == 1e-6 else (4096, "Llama 2")
+    is_65b = config["hidden_size"] == _LLAMA_1_65B_WIDTH == config["num_key_value_heads"] * config["head_dim"]
+    return (2048, "Llama 1") if config["rms_norm_eps"] == 1e-6 or is_65b else (4096, "Llama 2")
 
 
 def is_before_llama_3(theta: Any, is_scaled: Any) -> bool:
@@ -159,6 +192,23 @@ def params_for(config: Config, given: Entries, checkpoint: Checkpoint) -> Entrie
     return params
 
 
+def require_fitting(given: Entries, params: Entries, config: Config) -> None:
+    """Refuse the user's entries for params.json that Meta's code would ignore, or that give other shapes."""
+    for key in sorted(given.keys() & _META_KEYS.keys()):
+        cause = f"gets a {PARAMS}, which has no {key}"
+        raise MismatchError(cause, advice=f"Pass --config {_META_KEYS[key]}=VALUE.")
+    sizes = {own: config[key] for key, own in _META_KEYS.items() if own.startswith(("dim", "n_"))}
+    sizes["vocab_size"] = -1 if given.get("vocab_size") == -1 else config["vocab_size"]
+    wrong = [key for key, size in sizes.items() if given.get(key) not in (None, size)]
+    for key in sorted(given.keys() & {"multiple_of", "ffn_dim_multiplier"}):
+        try:
+            wrong += [key] if feed_forward_size(params) != config["intermediate_size"] else []
+        except (ArithmeticError, LookupError, TypeError, ValueError):
+            wrong.append(key)
+    if wrong:
+        raise MismatchError(f"does not have the {wrong[0]} of --config", advice="Leave that entry out.")
+
+
 def _is_scaled(config: Config, checkpoint: Checkpoint) -> bool:
     scaling = config["rope_scaling"]
     if not scaling or (isinstance(scaling, dict) and scaling.get("rope_type") == "default"):
@@ -169,7 +219,10 @@ def _is_scaled(config: Config, checkpoint: Checkpoint) -> bool:
             f"{PARAMS} has no place for the rope factor of 32, so {_META} uses 8, as it does for Llama 3.2."
         )
     elif stated != {**_SCALING, "factor": 8}:
-        raise unsupported("rope_scaling", scaling, _META)
+        raise UnsupportedError(
+            f"has rope_scaling={str(scaling)[:160]}, which {_META} cannot express",
+            advice="To accept other logits, pass --config use_scaled_rope=true, for the scaling of Llama 3.1, or false.",
+        )
     return True
 
 

@@ -20,7 +20,8 @@ _MOST_LAYERS = 10_000
 
 
 def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
-    config, saved = Config(given, checkpoint.findings), params.read_params(checkpoint)
+    saved, given = params.params_and_config(params.read_params(checkpoint), given)
+    config = Config(given, checkpoint.findings)
     params.derive_architecture(config, checkpoint, saved)
     params.derive_positions(config, saved)
     checkpoint = naming.without(checkpoint, set(filter(_is_frequencies, checkpoint.weights)), _COMPUTED)
@@ -94,6 +95,8 @@ def to_meta(checkpoint: Checkpoint, given: Entries, parts: int) -> Export:
         checkpoint = heads.repeat_heads(checkpoint, names.is_key_or_value, config["head_dim"], times)
     if shared * times != (entries.get("n_kv_heads") or count):
         entries["n_kv_heads"] = shared * times
+    if "model_parallel_size" in entries:
+        entries["model_parallel_size"] = parts
     if parts > 1:
         splits = _embedding_rule(checkpoint, entries, embedding) | checkpoint.origin.splits
         checkpoint = replace(checkpoint, origin=replace(checkpoint.origin, splits=splits))
@@ -103,8 +106,7 @@ def to_meta(checkpoint: Checkpoint, given: Entries, parts: int) -> Export:
 def _from_meta(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Config, Entries]:
     saved = params.read_params(checkpoint)
     if saved is None and "n_heads" not in given:
-        advice = f"Put {params.PARAMS} beside the weights, or pass that file to --config."
-        raise MismatchError(f"has no {params.PARAMS}, which says how many heads there are", advice=advice)
+        raise MismatchError(f"has no {params.PARAMS}, which says how many heads there are", advice=params.BRING_PARAMS)
     entries = {"rope_theta": 1e4, **(saved or {}), **given}  # Meta's newer code has another default
     config = Config({}, checkpoint.findings)
     params.derive_architecture(config, checkpoint, entries)
@@ -112,6 +114,7 @@ def _from_meta(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Conf
     require_shapes(
         replace(checkpoint, weights=weights), names.shapes_of(config, _MOST_LAYERS), _MODEL, names.to_transformers
     )
+    params.require_fitting(given, entries, config)
     return _without_repeated_heads(checkpoint, config), config, entries
 
 
@@ -133,9 +136,7 @@ def _from_transformers(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoi
     if config["tie_word_embeddings"] and not ties.are_equal(checkpoint, (names.EMBEDDING, HEAD)):
         checkpoint.findings.notice(f"config.json ties {HEAD} to the embedding, and its values differ. Both are kept.")
     checkpoint = heads.halves_to_pairs(naming.renamed(checkpoint, names.to_meta), names.is_rotated, config["head_dim"])
-    for key in ("dim", "n_layers", "n_heads", "n_kv_heads"):
-        if key in given and given[key] != params.params_for(config, given, checkpoint)[key]:
-            raise MismatchError(f"does not have the {key} of --config", advice="Leave that entry out.")
+    params.require_fitting(given, entries, config)
     return checkpoint, config, entries
 
 
