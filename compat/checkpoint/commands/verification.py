@@ -14,9 +14,9 @@ from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError, blaming, owning_up, printable
 from compat.checkpoint.integrity import check_storages, source_storages
 from compat.checkpoint.models import new_parts
-from compat.checkpoint.models.config import Given, entries_of
+from compat.checkpoint.models.config import Entries, Given, entries_of
 from compat.checkpoint.options import Reading
-from compat.checkpoint.outputs.formats import format_of
+from compat.checkpoint.outputs.formats import FORMATS, format_of
 from compat.checkpoint.outputs.judge import model_of
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.sources.discovery.search import Source, source_paths
@@ -47,7 +47,22 @@ def compare(
     config: Given | Sequence[Given] | None = None,
 ) -> Verdict:
     sources, entries = source_paths(source), entries_of(config)
-    output = _read_output(sources, destination, reading)
+    opened = [format.opened_in(destination) for format in FORMATS.values()] if destination.is_folder() else []
+    verdicts = []
+    for files in list(filter(None, opened)) or [[destination]]:  # --overwrite keeps an output of another format
+        verdicts.append(_compare_files(sources, destination, files, reading, progress, entries))
+    return min(verdicts, key=lambda verdict: len(verdict.differences))
+
+
+def _compare_files(
+    sources: list[Location],
+    destination: Location,
+    files: list[Location],
+    reading: Reading,
+    progress: bool,
+    entries: Entries,
+) -> Verdict:
+    output = _read_output(sources, destination, files, reading)
     format = format_of(destination, output.origin)
     is_bare = format.is_bare(output.origin)
     wanted = replace(reading, weights_only=reading.weights_only or format.holds_only_weights or is_bare)
@@ -66,9 +81,9 @@ def compare(
     return Verdict(**summarise(checkpoint), destination=str(destination), differences=list(map(printable, found)))
 
 
-def _read_output(sources: list[Location], destination: Location, reading: Reading) -> Checkpoint:
+def _read_output(sources: list[Location], destination: Location, files: list[Location], reading: Reading) -> Checkpoint:
     """An output of --keep-layout has the source's envelope, and may need its keys. Its parts may need its plan."""
-    output = OpenSource(destination, alone=True)
+    output = OpenSource(files, alone=True)
     model = None if reading.changes_names else reading.model
     with_keys = replace(reading.with_all_names(), model=model, dtype=None)
     try:

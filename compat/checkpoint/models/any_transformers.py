@@ -13,9 +13,13 @@ from compat.checkpoint.transforms import ties
 
 CONFIG = "config.json"
 TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
-    *("generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("source.spm", "target.spm", "spm.model", "bpe.codes", "normalizer.json", "vocab-src.json", "vocab-tgt.json"),
+)
+_OTHER_FILES = (
+    *("generation_config.json", "chat_template.jinja", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json"),
 )
 _WIDTH_KEYS = ("hidden_size", "n_embd", "d_model")
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "num_layers")
@@ -40,7 +44,7 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
         checkpoint.findings.assume(
             f"The names are those of transformers' {config['model_type']}. Only the sizes in the config were compared."
         )
-    paths = {name: config_files.beside(file, name) for name in TOKENIZER_FILES}
+    paths = {name: config_files.beside(file, name) for name in (*TOKENIZER_FILES, *_OTHER_FILES)}
     files = {name: config_files.read_bytes(own) for name, own in paths.items() if own is not None}
     return exported(_with_embeddings_once(checkpoint, config), config, files)
 

@@ -41,6 +41,8 @@ class Format:
     files_in: Callable[[Location], set[str]] = lambda folder: set()  # those that make up one output in a folder
     # Other formats refuse a folder with more than `files_in`. With this, all but these go into the new folder.
     replaces: Callable[[Location], set[str]] | None = None
+    # The files of weights that the format's own tool takes from a folder, which may hold other checkpoints too.
+    opened_in: Callable[[Location], list[Location]] = lambda folder: []
     keeps_names: bool = True
     is_bare: Callable[[Origin], bool] = lambda origin: False  # whether an output that was read comes from --bare
     # What `verify` compares with. It gets the source, the output and the entries of `--config`.

@@ -37,6 +37,10 @@ def _replaces(folder: Location) -> set[str]:
     return {PARAMS, _CHECKSUMS, *filter(_PART.fullmatch, folder.names())}
 
 
+def _opened_in(folder: Location) -> list[Location]:
+    return [folder / name for name in folder.names() if _PART.fullmatch(name)] if (folder / PARAMS).is_file() else []
+
+
 def _recognise(destination: Location, origin: Origin) -> bool:
     has_parts = origin.container == kinds.TORCH_ZIP and bool(_PART.fullmatch(origin.files[0].name))
     return has_parts and destination.is_folder() and (destination / PARAMS).is_file()
@@ -61,5 +65,6 @@ FORMAT = Format(
     keeps_names=False,
     recognise=_recognise,
     replaces=_replaces,
+    opened_in=_opened_in,
     expected=_expected,
 )

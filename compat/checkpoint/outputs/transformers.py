@@ -15,13 +15,11 @@ from compat.checkpoint.models.export import OUR_TOKENIZER
 from compat.checkpoint.outputs import safetensors, side_files
 from compat.checkpoint.outputs.format import Expected, Format, Writing
 from compat.checkpoint.outputs.plan import OutputPlan
+from compat.checkpoint.sources.discovery import hub_folder
 from compat.checkpoint.stores import Location
 
 _SHARD_BYTES = 5 * 10**9
 _WEIGHTS = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?")
-_TOKENIZER = {
-    name for name in TOKENIZER_FILES if not name.endswith(("processor_config.json", "generation_config.json"))
-}
 
 
 def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
@@ -29,7 +27,7 @@ def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
     size = sum(tensor.nbytes for tensor in export.checkpoint.weights.values())
     plan = safetensors.plan_weights(export.checkpoint, most if size > most else None)
     files = plan.files + side_files.planned(export, CONFIG)
-    outdates = _TOKENIZER if "tokenizer_config.json" in export.tokenizer else ()
+    outdates = () if export.tokenizer.keys().isdisjoint(TOKENIZER_FILES) else TOKENIZER_FILES
     return replace(plan, files=files, is_folder=True, outdates=outdates)
 
 
@@ -38,7 +36,7 @@ def _replaces(folder: Location) -> set[str]:
     names = {CONFIG, *filter(_WEIGHTS.fullmatch, folder.names())}
     with contextlib.suppress(CheckpointError):
         if OUR_TOKENIZER.items() <= config_files.read_object(folder / "tokenizer_config.json").items():
-            names |= _TOKENIZER
+            names.update(TOKENIZER_FILES)
     return names
 
 
@@ -66,5 +64,6 @@ FORMAT = Format(
     keeps_names=False,
     recognise=_recognise,
     replaces=_replaces,
+    opened_in=hub_folder.opened_in,
     expected=_expected,
 )

@@ -108,7 +108,7 @@ def test_without_params_json_the_user_states_what_changes_the_logits(tmp_path):
     source = save_llama(tmp_path / "parts", llama_weights())
     want = to_transformers(source)[0]
     (source / "params.json").unlink()
-    assert "num_attention_heads" in refusal(source, tmp_path, "other", format="transformers")
+    assert "has no params.json" in refusal(source, tmp_path, "other", format="transformers")
     assert "rope_theta" in refusal(source, tmp_path, "other", format="transformers", config={"num_attention_heads": 4})
     assert to_transformers(source, config={"num_attention_heads": 4, "rope_theta": 5e5})[0] == want
 
@@ -235,3 +235,15 @@ def test_a_factor_needs_a_scaling(tmp_path):
     assert "{'use_scaled_rope': True}" in refusal(source, tmp_path, "model", format="transformers", config=given)
     to_transformers(source, config=given | {"use_scaled_rope": True})
     assert read_json(tmp_path / "model/config.json")["rope_scaling"]["factor"] == 4 and opened(tmp_path / "model")
+
+
+def test_overwriting_keeps_a_chat_template_and_other_checkpoints(tmp_path):
+    source, model = support.case("llama2", tmp_path), tmp_path / "model"
+    to_transformers(source)
+    (model / "chat_template.jinja").write_text("{{ messages }}")
+    torch.save({"head.weight": torch.ones(2, 2)}, model / "pytorch_model.bin")
+    to_transformers(source)
+    assert (model / "chat_template.jinja").read_text() == "{{ messages }}" and verify(source, model)
+    convert(other := support.case("llama3.1", tmp_path), model, format="meta", overwrite=True)
+    assert (model / "model.safetensors").exists() and verify(other, model)
+    assert not verify(save_llama(tmp_path / "third", llama_weights()), model)

@@ -202,3 +202,14 @@ def test_the_advice_for_another_scaling_works(tmp_path):
     assert "use_scaled_rope" in refusal(source, tmp_path, "meta", format="meta")
     convert(source, tmp_path / "meta", format="meta", config={"use_scaled_rope": True})
     assert read_json(tmp_path / "meta/params.json")["use_scaled_rope"] is True
+
+
+def test_a_published_folder_has_its_weights_in_several_forms(tmp_path):
+    source = save_transformers_llama(tmp_path / "hub")
+    save_llama(source / "original", llama_weights(), count=1)
+    torch.save({name: -tensor for name, tensor in support.weights_in(source).items()}, source / "pytorch_model.bin")
+    assert "model.safetensors" in convert(source, tmp_path / "meta", format="meta").assumed[0]
+    assert torch.equal(parts_in(tmp_path / "meta")[0]["output.weight"], support.weights_in(source)["lm_head.weight"])
+    assert verify(source, tmp_path / "meta")
+    (source / "original").rename(source / "run")
+    assert "3 checkpoints" in refusal(source, tmp_path, "other", format="meta")

@@ -221,7 +221,7 @@ def _is_scaled(config: Config, checkpoint: Checkpoint) -> bool:
     elif stated != {**_SCALING, "factor": 8}:
         raise UnsupportedError(
             f"has rope_scaling={str(scaling)[:160]}, which {_META} cannot express",
-            advice="To accept other logits, pass --config use_scaled_rope=true, for the scaling of Llama 3.1, or false.",
+            advice="To accept other logits, pass --config use_scaled_rope=true, as in Llama 3.1, or false.",
         )
     return True
 

@@ -7,7 +7,7 @@ from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import AmbiguousError, MissingError
 from compat.checkpoint.options import Reading
 from compat.checkpoint.ranked import Ranked
-from compat.checkpoint.sources.discovery import filenames
+from compat.checkpoint.sources.discovery import filenames, hub_folder
 from compat.checkpoint.sources.discovery.catalog import Catalog, Series, same_files
 from compat.checkpoint.sources.discovery.companions import Companions
 from compat.checkpoint.sources.discovery.filenames import FileSet, Role
@@ -81,6 +81,11 @@ class _Selection:
             return rivals + [found for found in sets if found is not rivals[0]]
         if (listed := self._as_listed(sets, all_series)) is not None:
             return [listed]
+        if not self.catalog.named and (published := hub_folder.chosen(rivals, self.source)) is not None:
+            self.findings.assume(
+                f"The weights are those that transformers opens: {published}. Name others to take them."
+            )
+            return [published]
         raise AmbiguousError(
             f"holds {len(rivals)} checkpoints:",
             file=self.source,
