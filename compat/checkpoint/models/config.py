@@ -10,14 +10,13 @@ from typing import Any
 
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, UnsupportedError
-from compat.checkpoint.models import config_files
+from compat.checkpoint.models import config_files, releases
 from compat.checkpoint.stores import locate
 
 Entries = dict[str, Any]  # a key with dots leads into a nested dict
 Given = Mapping[str, Any] | str | os.PathLike[str]
 
 _ENTRY = re.compile(r"([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
-_BESIDE_THE_SCALING = ("rope_theta", "partial_rotary_factor")
 
 
 def entries_of(given: Given | Iterable[Given] | None) -> Entries:
@@ -50,8 +49,7 @@ class Config:
     """A config in the making. `entries` always has the user's entries in place of the derived ones."""
 
     def __init__(self, given: Entries, findings: Findings) -> None:
-        self.given = with_plain_rope({_plain_rope_key(key): value for key, value in given.items()})
-        self._findings = findings
+        self.given, self._findings = releases.for_both(given), findings
         self._derived: Entries = {}
 
     @property
@@ -64,6 +62,8 @@ class Config:
                 holder[name] = dict(holder[name]) if isinstance(holder.get(name), dict) else {}
                 holder = holder[name]
             holder[inner] = value
+        if any(releases.is_older_rope_key(key) for key in self.given) and "rope_parameters" not in self.given:
+            entries.pop("rope_parameters", None)  # transformers 5 would prefer it to the user's entry
         if entries.get("model_type") != self._derived.get("model_type", entries.get("model_type")):
             entries = {key: own for key, own in entries.items() if key != "architectures" or key in self.given}
         return entries
@@ -96,25 +96,6 @@ class Config:
             cause = f"cannot have {json.dumps(value)[:40]} as its {key}"
             raise MismatchError(cause, advice=f"Correct the settings, or pass --config {key}=VALUE.")
         return value
-
-
-def _plain_rope_key(key: str) -> str:
-    holder, _, inner = key.partition(".")
-    if holder != "rope_parameters" or not inner:
-        return key
-    return inner if inner in _BESIDE_THE_SCALING else f"rope_scaling.{inner}"
-
-
-def with_plain_rope(config: Entries) -> Entries:
-    """transformers 5 writes `rope_parameters`, which 4.57 ignores in silence. Both read the two older keys."""
-    rope = config.get("rope_parameters")
-    if not isinstance(rope, dict) or "rope_theta" not in rope:
-        return config
-    outer = {key: rope[key] for key in _BESIDE_THE_SCALING if key in rope}
-    scaling = {key: value for key, value in rope.items() if key not in outer}
-    is_scaled = scaling.get("rope_type", scaling.get("type", "default")) != "default"
-    others = {key: value for key, value in config.items() if key != "rope_parameters"}
-    return {**others, **outer, "rope_scaling": scaling if is_scaled else None}
 
 
 def unsupported(setting: str, value: Any, target: str) -> CheckpointError:

@@ -18,7 +18,7 @@ MODELS = {
     "BertForMaskedLM": SIZES | {"intermediate_size": 6},
     "BertForSequenceClassification": SIZES | {"intermediate_size": 6},
     "GPT2LMHeadModel": SIZES,
-    "GPTNeoXForCausalLM": SIZES | {"intermediate_size": 6, "rotary_pct": 0.5},
+    "GPTNeoXForCausalLM": SIZES | {"intermediate_size": 6, "rotary_pct": 1.0, "rotary_emb_base": 7},
     "OPTForCausalLM": SIZES | {"ffn_dim": 6},
     "LlamaForCausalLM": SIZES | {"intermediate_size": 6, "rope_theta": 77.0},
     "Qwen2ForCausalLM": SIZES | {"intermediate_size": 6, "num_key_value_heads": 1, "tie_word_embeddings": True},
@@ -26,12 +26,25 @@ MODELS = {
     "BartForConditionalGeneration": BART,
     "M2M100ForConditionalGeneration": BART,
 }
+LLAMA = MODELS["LlamaForCausalLM"] | {"num_key_value_heads": 1, "head_dim": 4}
+MORE_MODELS = {  # with those above, one of each outline
+    **dict.fromkeys(("GPTBigCodeForCausalLM", "BloomForCausalLM", "XGLMForCausalLM"), SIZES),
+    **dict.fromkeys(("RobertaForMaskedLM", "XLMRobertaForSequenceClassification"), SIZES | {"intermediate_size": 6}),
+    **dict.fromkeys(("LlamaForSequenceClassification", "MistralForCausalLM", "Qwen3ForCausalLM"), LLAMA),
+    "GemmaForCausalLM": LLAMA,
+    "GPTJForCausalLM": SIZES | {"rotary_dim": 2},
+    "GPTNeoForCausalLM": SIZES | {"attention_types": [[["global", "local"], 1]]},
+    "MT5ForConditionalGeneration": T5,
+    "MBartForConditionalGeneration": BART,
+    "BartForCausalLM": BART,
+    "MarianMTModel": BART | {"share_encoder_decoder_embeddings": False, "pad_token_id": 0},
+}
 
 
 def trained(name, **settings):
     torch.manual_seed(0)
     kind = getattr(transformers, name)
-    model = kind(kind.config_class(**MODELS[name] | settings, architectures=[name]))
+    model = kind(kind.config_class(**(MODELS | MORE_MODELS)[name] | settings, architectures=[name]))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.normal_(std=0.4)
@@ -51,7 +64,7 @@ def assert_same_model(folder, model):
     support.assert_same_logits(got, logits_of(model, TOKENS, decoder_tokens))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE_MODELS)])
 def test_with_its_config_beside_it(name, tmp_path):
     model = trained(name)
     source = save_whole(model, tmp_path / "run")
@@ -59,7 +72,8 @@ def test_with_its_config_beside_it(name, tmp_path):
     convert(source, tmp_path / "model", format="transformers")
     assert_same_model(tmp_path / "model", model)
     embedding = model.get_input_embeddings().weight
-    assert sum(torch.equal(tensor, embedding) for tensor in support.weights_in(tmp_path / "model").values()) == 1
+    copies = sum(torch.equal(tensor, embedding) for tensor in support.weights_in(tmp_path / "model").values())
+    assert copies == (2 if name.startswith("MT5") and not support.IS_TRANSFORMERS_4 else 1)  # 4.57 cannot tie an mT5
     assert (tmp_path / "model/vocab.txt").read_text() == "a\nb\n" and verify(source, tmp_path / "model")
 
 
@@ -94,4 +108,94 @@ def test_a_head_that_training_untied(tmp_path):
 @pytest.mark.parametrize("entries", [{"n_layer": 3}, {"n_embd": 12}, {"vocab_size": 20}])
 def test_the_config_of_another_model(entries, tmp_path):
     source = save_whole(trained("GPT2LMHeadModel"), tmp_path / "run")
-    assert "config" in refusal(source, tmp_path, "model", format="transformers", config=entries)
+    assert "this model's" in refusal(source, tmp_path, "model", format="transformers", config=entries)
+
+
+def with_prefix(prefix):
+    return lambda saved: saved.update({prefix + name: saved.pop(name) for name in list(saved)})
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda saved: saved.pop("transformer.ln_f.weight"), "lacks transformer.ln_f.weight"),
+        (lambda saved: saved.pop("transformer.h.1.mlp.c_fc.bias"), "lacks transformer.h.1.mlp.c_fc.bias"),
+        (lambda saved: saved.update({"v_head.weight": torch.ones(1, 8)}), "not explain v_head.weight"),
+        (lambda saved: saved.update({"transformer.h.0.attn.c_attn.lora_A.weight": torch.ones(1, 8)}), "LoRA"),
+        (with_prefix("net."), "not explain net.transformer.wte.weight"),
+    ],
+)
+def test_a_tensor_too_many_or_too_few(change, words, tmp_path):
+    source = save_whole(trained("GPT2LMHeadModel"), tmp_path / "run")
+    support.edit(source / "pytorch_model.bin", change)
+    assert words in refusal(source, tmp_path, "model", format="transformers")
+
+
+def test_a_head_that_is_neither_there_nor_tied(tmp_path):
+    source = save_whole(trained("GPTNeoXForCausalLM"), tmp_path / "run")
+    exclude = [name for name in torch.load(source / "pytorch_model.bin") if not name.startswith("gpt_neox.")]
+    assert "lacks embed_out.weight" in refusal(source, tmp_path, "model", format="transformers", exclude=exclude)
+
+
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "LlamaForCausalLM", "BartForConditionalGeneration"])
+def test_a_tie_that_is_stored_under_the_name_of_the_head(name, tmp_path):
+    model = trained(name, tie_word_embeddings=True)
+    embedding = model.get_input_embeddings().weight
+    exclude = [own for own, p in model.named_parameters(remove_duplicate=False) if p is embedding and "head" not in own]
+    convert(save_whole(model, tmp_path / "run"), tmp_path / "model", format="transformers", exclude=exclude)
+    assert_same_model(tmp_path / "model", model)
+    assert "lm_head.weight" not in support.weights_in(tmp_path / "model")
+
+
+def test_the_buffers_of_older_releases_are_left_out_and_named(tmp_path):
+    source = save_whole(model := trained("GPT2LMHeadModel"), tmp_path / "run")
+    old = {"attn.bias": torch.ones(1, 1, 4, 4, dtype=torch.uint8), "attn.masked_bias": torch.tensor(-1e4)}
+    old = {f"transformer.h.{number}.{name}": own.clone() for number in range(2) for name, own in old.items()}
+    support.edit(source / "pytorch_model.bin", lambda saved: saved.update(old))
+    assert "h.1.attn.masked_bias" in convert(source, tmp_path / "model", format="transformers").not_kept[0]
+    assert_same_model(tmp_path / "model", model)
+
+
+def test_the_names_of_the_first_berts(tmp_path):
+    source = save_whole(model := trained("BertForMaskedLM"), tmp_path / "run")
+    rename = {r"(.+LayerNorm)\.weight": r"\1.gamma", r"(.+LayerNorm)\.bias": r"\1.beta"}
+    convert(source, tmp_path / "model", format="transformers", rename=rename)
+    assert_same_model(tmp_path / "model", model)
+
+
+def rope(theta):
+    return {"rope_type": "default", "rope_theta": theta}
+
+
+@pytest.mark.parametrize(
+    ("saved", "older"),
+    [
+        (
+            {"model_type": "gemma3_text", "rope_parameters": {"full_attention": rope(7), "sliding_attention": rope(3)}},
+            {"rope_theta": 7, "rope_local_base_freq": 3},
+        ),
+        (
+            {"model_type": "modernbert", "rope_parameters": {"full_attention": rope(7), "sliding_attention": rope(3)}},
+            {"global_rope_theta": 7, "local_rope_theta": 3},
+        ),
+        (
+            {"model_type": "llava", "text_config": {"model_type": "llama", "rope_parameters": rope(7)}},
+            {"rope_theta": 7},
+        ),
+        (
+            {"model_type": "umt5", "scale_decoder_outputs": False, "tie_word_embeddings": True},
+            {"tie_word_embeddings": False},
+        ),
+    ],
+)
+def test_a_config_of_transformers_5_also_has_what_4_reads(saved, older, tmp_path):
+    torch.save({"norm.weight": torch.ones(2), "up.weight": torch.ones(2, 2)}, tmp_path / "weights.pt")
+    convert(tmp_path / "weights.pt", tmp_path / "model", format="transformers", config=saved)
+    config = read_json(tmp_path / "model/config.json")
+    assert older.items() <= config.get("text_config", config).items()
+
+
+def test_the_users_theta_wins_in_both_releases(tmp_path):
+    source = save_whole(trained("Qwen2ForCausalLM"), tmp_path / "run")
+    convert(source, tmp_path / "model", format="transformers", config={"rope_theta": 3.0})
+    assert_same_model(tmp_path / "model", trained("Qwen2ForCausalLM", rope_theta=3.0))

@@ -7,8 +7,8 @@ from dataclasses import replace
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError, UnsupportedError
 from compat.checkpoint.layouts.splits import Rule, Split
-from compat.checkpoint.models import config_files
-from compat.checkpoint.models.config import Config, Entries, unsupported, with_plain_rope
+from compat.checkpoint.models import config_files, releases
+from compat.checkpoint.models.config import Config, Entries, unsupported
 from compat.checkpoint.models.export import HEAD, Export, exported, require_shapes, tie_head
 from compat.checkpoint.models.llama import names, params, tokenizer
 from compat.checkpoint.transforms import heads, naming, ties
@@ -55,7 +55,7 @@ def _without_repeated_heads(checkpoint: Checkpoint, config: Config) -> Checkpoin
 def config_of_transformers(checkpoint: Checkpoint, entries: Entries) -> Config:
     """A LlamaConfig, with the defaults that transformers has for what its file leaves out."""
     config = Config({}, checkpoint.findings)
-    stated = {key: value for key, value in with_plain_rope(entries).items() if value is not None}
+    stated = {key: value for key, value in releases.for_both(entries).items() if value is not None}
     config.derive(**({"rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False} | stated))
     count = config.size("num_attention_heads")
     config.derive(**({"num_key_value_heads": count, "head_dim": config.size("hidden_size") // count} | stated))

@@ -1,0 +1,69 @@
+"""transformers 5 writes some settings in a form that 4.57 ignores in silence. Both read the older form."""
+
+from typing import Any
+
+Entries = dict[str, Any]
+
+_DEEPEST = 3
+_BESIDE_THE_SCALING = ("rope_theta", "partial_rotary_factor")
+_NEOX_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+# By model_type: the keys for the theta of full attention and of sliding attention.
+_TWO_THETAS = {
+    **dict.fromkeys(("gemma3_text", "gemma3n_text"), ("rope_theta", "rope_local_base_freq")),
+    **dict.fromkeys(("modernbert", "modernbert-decoder"), ("global_rope_theta", "local_rope_theta")),
+}
+
+
+def is_from_5(config: Entries) -> bool:
+    major = str(config.get("transformers_version")).partition(".")[0]
+    return major.isdecimal() and major not in ("2", "3", "4")
+
+
+def for_both(config: Entries, depth: int = 0) -> Entries:
+    """The config as both releases read it, and so those of its submodels."""
+    config = {
+        _older_key(key): for_both(own, depth + 1) if depth < _DEEPEST and _is_config(own) else own
+        for key, own in config.items()
+    }
+    kind = str(config.get("model_type"))
+    if config.get("scale_decoder_outputs") is False or (kind == "mt5" and is_from_5(config)):
+        config["tie_word_embeddings"] = False  # 4.57 scales the outputs of a tied T5, and 5 calls every T5 tied
+    rope = _older_rope(config.get("rope_parameters"), kind)
+    if rope is not None and not depth and config.get("model_type") in ("llama", None):
+        del config["rope_parameters"]  # others keep it: some of those that only 5 has read nothing else
+    return config | (rope or {})
+
+
+def is_older_rope_key(key: str) -> bool:
+    thetas = (own for pair in _TWO_THETAS.values() for own in pair)
+    return key.partition(".")[0] in ("rope_scaling", *_BESIDE_THE_SCALING, *_NEOX_KEYS.values(), *thetas)
+
+
+def _is_config(value: Any) -> bool:
+    return isinstance(value, dict) and "model_type" in value
+
+
+def _older_key(key: str) -> str:
+    holder, _, inner = key.partition(".")
+    if holder != "rope_parameters" or not inner:
+        return key
+    return inner if inner in _BESIDE_THE_SCALING else f"rope_scaling.{inner}"
+
+
+def _older_rope(rope: Any, kind: str) -> Entries | None:
+    """The entries that say what `rope_parameters` says. None if none are known."""
+    if not isinstance(rope, dict):
+        return None
+    if kind in _TWO_THETAS:
+        full, sliding = (_older_rope(rope.get(f"{own}_attention"), "") for own in ("full", "sliding"))
+        if full is None or sliding is None or sliding["rope_scaling"]:
+            return None
+        thetas = dict(zip(_TWO_THETAS[kind], (full["rope_theta"], sliding["rope_theta"]), strict=True))
+        return thetas | ({"rope_scaling": full["rope_scaling"]} if full["rope_scaling"] else {})
+    if "rope_theta" not in rope:
+        return None
+    keys = _NEOX_KEYS if kind.startswith("gpt_neox") else {}
+    outer = {keys.get(key, key): rope[key] for key in _BESIDE_THE_SCALING if key in rope}
+    scaling = {key: value for key, value in rope.items() if key not in _BESIDE_THE_SCALING}
+    is_plain = all(key in ("rope_type", "type") and value == "default" for key, value in scaling.items())
+    return {**outer, "rope_scaling": None if is_plain else scaling}
