@@ -3,13 +3,21 @@
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
 
 from compat.checkpoint.commands.conversion import prepare
 from compat.checkpoint.commands.reports import Verdict
 from compat.checkpoint.commands.verification import compare
-from compat.checkpoint.errors import CheckpointError, DamagedError, DestinationError, writing_to
+from compat.checkpoint.errors import (
+    AmbiguousError,
+    CheckpointError,
+    DamagedError,
+    DestinationError,
+    MismatchError,
+    MissingError,
+    UnsupportedError,
+    writing_to,
+)
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.destination import may_be_a_source, require_apart
 from compat.checkpoint.outputs.formats import Output
@@ -18,6 +26,7 @@ from compat.checkpoint.sources.discovery.runs.save import upwards
 from compat.checkpoint.stores import Location
 
 PLACEHOLDER = "{name}"
+_OF_THE_CONTENT = (AmbiguousError, DamagedError, MismatchError, MissingError, UnsupportedError)  # and not of the store
 
 
 class Outputs:
@@ -57,7 +66,7 @@ class Outputs:
 class SourceGuard:
     """Refuses a destination that is a file of any checkpoint of the run, or a folder above one."""
 
-    def __init__(self, files: Iterable[Location]) -> None:
+    def __init__(self, files: list[Location]) -> None:
         self._files = files
 
     @functools.cached_property
@@ -85,7 +94,7 @@ def standing_output(sources: list[Location], reading: Reading, output: Output, o
     except CheckpointError as error:
         if overwrite or _is_beyond_use(destination, error):
             return None
-        if not _is_about(destination, error):
+        if not isinstance(error, _OF_THE_CONTENT) or not _is_about(destination, error):
             raise
         reasons = [f"{error.file} {error.cause}"]
     else:

@@ -31,10 +31,9 @@ def describe_all(source: Source, reading: Reading) -> RunReport:
     built = with_model_built(reading, findings)
     run = whole_run(sources, built, findings)
     require_any(run, sources[0])
-    entries = []
-    with progress_bar("reading", len(run.sources), True, unit=" checkpoints") as advance:
-        for found in run.sources:
-            entries.append(entry := _entry(found, State.READABLE))
+    entries = [_entry(found, State.READABLE) for found in run.sources]
+    with progress_bar("reading", len(entries), True, unit=" checkpoints") as advance:
+        for found, entry in zip(run.sources, entries, strict=True):
             with _recording_refusal(entry):
                 _describe(entry, found, built)
             advance(1)
@@ -68,15 +67,14 @@ def convert_all(
         advice = "Put the source on a file system that all ranks share. If it is being saved to, run again."
         raise MismatchError("is not the same on every rank", file=sources[0], advice=advice)
     require_any(run, sources[0])
-    guard = SourceGuard(file for found in run.sources for file in found.stored_files())
-    entries = []
-    for found in run.sources:
+    guard = team.run(lambda: SourceGuard([file for found in run.sources for file in found.stored_files()]))
+    entries = team.run(lambda: [_entry(found, State.CONVERTED) for found in run.sources])
+    for number, (found, entry) in enumerate(zip(run.sources, entries, strict=True), 1):
         output = outputs.of(found.name)
-        entries.append(entry := _entry(found, State.CONVERTED))
         entry.destination = str(output.destination)
         with _recording_refusal(entry):
             entry.state, entry.summary = _convert(team, found, built, output, overwrite, guard)
-        announce(len(entries), len(run.sources), entry)
+        announce(number, len(entries), entry)
     return _report(run, entries, findings)
 
 
@@ -85,8 +83,9 @@ def _convert(
 ) -> tuple[State, Summary]:
     def check_what_is_there() -> Summary | None:
         guard.require_apart(output.destination)
-        return standing_output(found.picked, reading, output, overwrite)
+        return standing_output(source_paths(found), reading, output, overwrite)
 
+    output.destination.store.forget()  # with it, a failure during the checkpoint before
     is_there = team.on_first(output.destination.exists)
     if is_there and (verdict := team.patient().on_first(check_what_is_there)) is not None:
         return State.KEPT, verdict

@@ -87,8 +87,19 @@ def find_files_alone(sources: list[Location]) -> Found:
 def find_run_files(sources: list[Location], is_output: Callable[[Location], bool]) -> tuple[Found, list[Location]]:
     """The files of all checkpoints under a source, and the folders in it that cannot be listed."""
     unlisted: list[Location] = []
-    named, searched = _named_and_searched(sources, limits.RUN_FILES, unlisted)
-    searched = [file for path in searched for file in _unpacked(path, unlisted)]
+    named: list[Location] = []
+    searched: list[Location] = []
+    matches = [match for source in sources for match in _matches(source, limits.RUN_FILES)]
+    for match in [match for match in matches if not _is_leftover(match.name)] or matches:
+        try:
+            own_named, own_searched = _named_and_searched([match], limits.RUN_FILES, unlisted)
+        except CheckpointError:
+            if len(matches) == 1:
+                raise
+            unlisted.append(match)
+        else:
+            named += own_named
+            searched += [file for path in own_searched for file in _unpacked(path, unlisted)]
     nearby = _files_beside(named, limits.RUN_FILES)
     kept = ([path for path in paths if not is_output(path)] for paths in (named, searched, nearby))
     return _each_once(*kept), [folder for folder in unlisted if folder.name != assumptions.SYSTEM_FOLDER]
@@ -161,6 +172,12 @@ def _files_beside(named: list[Location], most: int) -> list[Location]:
 
 
 def _expand(source: Location, most: int) -> list[Location]:
+    return [through_archive(match) for match in _matches(source, most)]
+
+
+def _matches(source: Location, most: int) -> list[Location]:
+    if source.is_file():
+        return [source]
     source = through_archive(source)
     if source.exists():
         return [source]
@@ -169,7 +186,7 @@ def _expand(source: Location, most: int) -> list[Location]:
     matches = _limited(source.glob(), source, most)
     if not matches:
         raise MissingError("matches no file", file=source, advice=_NAME_A_SOURCE)
-    return [through_archive(match) for match in sorted(matches)]
+    return sorted(matches)
 
 
 def _entries(folder: Location, unlisted: list[Location]) -> list[Location]:

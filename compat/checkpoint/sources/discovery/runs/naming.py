@@ -12,7 +12,8 @@ from compat.checkpoint.stores import Location
 
 _LONGEST = 120  # bytes; file systems allow 255, and a suffix and a stage's name are added
 _DEVICES = re.compile(r"(con|prn|aux|nul|com[0-9]|lpt[0-9])(\..*)?", re.IGNORECASE)  # on Windows
-_SUFFIXES = re.compile(rf"({assumptions.CHECKPOINT_SUFFIX.pattern}|\.bin$)", re.IGNORECASE)
+_SUFFIXES = re.compile(rf"({assumptions.CHECKPOINT_SUFFIX.pattern}|\.(bin|tar)$)", re.IGNORECASE)
+_ARCHIVE = ".tar"
 _EDGES = "-_. "
 
 
@@ -44,14 +45,22 @@ def _safe(name: str) -> str:
 def _plain_name(found: FileSet, root: Location | None) -> str:
     """The folders and the stem, without a stem that only says what any checkpoint's file holds."""
     *folders, stem = _without_ranks(found, below(root, found.paths[0])).split("/")
-    folders = [folder.strip(_EDGES) for folder in folders if folder.strip(_EDGES)]
+    folders = [folder.strip(_EDGES) for folder in _without_archives(folders) if folder.strip(_EDGES)]
     stem = "" if dcp_folder.is_index(found.paths[0].name) else stem
     while match := _SUFFIXES.search(stem):
         stem = stem[: match.start()]
     stem = stem.strip(_EDGES)
     if folders and all(_is_general(word) for word in re.split("[-_. ]+", stem.casefold())):
         stem = ""
-    return "-".join(filter(None, [*folders, stem])) or (root.name if root is not None else "")
+    return "-".join(filter(None, [*folders, stem])) or (root.name.removesuffix(_ARCHIVE) if root else "")
+
+
+def _without_archives(folders: list[str]) -> list[str]:
+    """step_1.tar/step_1 is named as step_1 was before it was packed."""
+    inner = [*folders[1:], None]
+    return [
+        own.removesuffix(_ARCHIVE) for own, after in zip(folders, inner, strict=False) if own != f"{after}{_ARCHIVE}"
+    ]
 
 
 def _is_general(word: str) -> bool:

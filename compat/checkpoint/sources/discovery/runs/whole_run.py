@@ -1,12 +1,13 @@
 """Every checkpoint under a source."""
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from compat.checkpoint.contents import Findings
-from compat.checkpoint.errors import MissingError
+from compat.checkpoint.errors import CheckpointError, MissingError
 from compat.checkpoint.options import Reading
 from compat.checkpoint.sources.discovery import filenames
 from compat.checkpoint.sources.discovery.filenames import FileSet
@@ -15,6 +16,7 @@ from compat.checkpoint.sources.discovery.runs.grouping import saves_in
 from compat.checkpoint.sources.discovery.runs.save import Save, folder_of, upwards
 from compat.checkpoint.sources.discovery.search import GLOB_SIGN, Found, FoundSource, Picked, find_run_files
 from compat.checkpoint.stores import Location
+from compat.checkpoint.stores.store import by_store
 from compat.checkpoint.stores.tar import through_archive
 
 
@@ -31,6 +33,8 @@ def whole_run(
     root = root_of(sources)
     found, unlisted = find_run_files(sources, is_output or (lambda path: False))
     saves = saves_in(found, reading, findings)
+    for store, _ in by_store(sources):
+        store.changed_files([])  # it raises a failed request, which the search took for an unreadable file
     folders = [FileSet([filenames.parse_name(folder)]) for folder in unlisted]
     picks = [*_picks(saves, found), *(Picked([folder], None) for folder in unlisted)]
     names = naming.names_of([*(save.main for save in saves), *folders], root)
@@ -54,7 +58,8 @@ def root_of(sources: list[Location]) -> Location | None:
 
 
 def _fixed_folder(source: Location) -> Location:
-    source = through_archive(source)
+    with contextlib.suppress(CheckpointError):  # it is refused when it is searched
+        source = through_archive(source)
     if source.exists():
         return source if source.is_folder() else source.parent
     return next(folder for folder in upwards(source) if not GLOB_SIGN.search(str(folder.path)))
