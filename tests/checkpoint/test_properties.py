@@ -124,7 +124,7 @@ def test_any_box_of_any_view(seed, tmp_path, monkeypatch):
     """With tiny blocks, so that every way of cutting the work is taken."""
     rng = random.Random(seed)
     monkeypatch.setattr(lazy, "BLOCK_BYTES", rng.choice([64, 1024]))
-    monkeypatch.setattr(lazy, "_MANY_RUNS", 2)
+    monkeypatch.setattr(lazy, "_READ_COST_BYTES", 16)
     dims = rng.randint(1, 4)
     base = torch.randn([rng.randint(2, 7) for _ in range(dims)])
     view = base.permute(rng.sample(range(dims), dims))[
