@@ -58,6 +58,7 @@ class Findings:
     assumed: list[str] = field(default_factory=list)
     not_kept: list[str] = field(default_factory=list)
     never_kept: list[str] = field(default_factory=list)  # those of `not_kept` that --keep-layout loses too
+    unequal_copies: set[str] = field(default_factory=set)  # tensors of which only the first rank's or part's is kept
     checks: list[Callable[[], None]] = field(default_factory=list)
     _lines: set[tuple[str, str]] = field(default_factory=set, repr=False, compare=False)  # all so far, by kind
 

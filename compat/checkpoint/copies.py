@@ -31,6 +31,7 @@ def compare_buffers(copies: Copies, names: Iterable[str], findings: Findings) ->
 
     def check() -> None:
         if unequal := [name for name in names if is_unequal(copies, name)]:
+            findings.unequal_copies.update(unequal)
             first = f"{copies.word} {copies.numbers[0]}"
             findings.notice(
                 f"Buffers differ between {copies.word}s; the output has {first}'s: {listing(unequal, None)}."
@@ -58,6 +59,7 @@ def compare_weights(copies: Copies, names: Iterable[str], findings: Findings, dr
                     raise refusal(name, file, copies.files[0])
                 drifted[name] = max(largest, drifted.get(name, 0))
         if drifted:
+            findings.unequal_copies.update(drifted)
             findings.notice(
                 f"Copies differ slightly between {copies.word}s, by up to {max(drifted.values()):.3g}; the output has "
                 f"{copies.word} {copies.numbers[0]}'s: {listing(drifted, None)}."

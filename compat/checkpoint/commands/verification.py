@@ -76,6 +76,9 @@ def _compare_files(
         expected, actual = _trees(content, output, wanted)
     with progress_bar("comparing", sum(tensor.nbytes for tensor in tensors_in(expected)), progress) as advance:
         found = [*found, *(text for key in expected for text in differences(expected[key], actual[key], key, advance))]
+    if output.origin.parts > 1:  # their merge has only the first part's copy of what all of them hold
+        output.findings.run_checks()
+        found += [f"{name} differs between the parts" for name in sorted(output.findings.unequal_copies)]
     storages = source_storages(checkpoint, unused_too=not reading.weights_only)
     check_storages(storages + source_storages(output, unused_too=True), progress)
     return Verdict(**summarise(checkpoint), destination=str(destination), differences=list(map(printable, found)))

@@ -213,3 +213,10 @@ def test_a_published_folder_has_its_weights_in_several_forms(tmp_path):
     assert verify(source, tmp_path / "meta")
     (source / "original").rename(source / "run")
     assert "3 checkpoints" in refusal(source, tmp_path, "other", format="meta")
+
+
+def test_verify_sees_a_changed_copy_in_a_later_part(tmp_path):
+    source = save_llama(tmp_path / "parts", llama_weights(), count=1)
+    convert(source, tmp_path / "new", format="meta", parts=2)
+    support.edit(tmp_path / "new/consolidated.01.pth", lambda saved: saved["norm.weight"].mul_(1.0001))
+    assert verify(source, tmp_path / "new").differences == ["norm.weight differs between the parts"]
