@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from compat.checkpoint import assumptions, limits
+from compat.checkpoint.contents import Origin
 from compat.checkpoint.errors import DamagedError, UnsupportedError
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.storage import SourceFile
@@ -20,6 +21,12 @@ def beside(origin_file: Location, name: str) -> Location | None:
     return folder / name if (folder / name).exists() else None
 
 
+def taken(origin: Origin, path: Location) -> Location:
+    """The path of a file that the output is made from, and that the report therefore does not list as ignored."""
+    origin.ignored[:] = [own for own in origin.ignored if own.absolute() != path.absolute()]
+    return path
+
+
 def read_bytes(path: Location) -> bytes:
     """A small file that goes into the output as it is."""
     file = SourceFile(path)
@@ -31,6 +38,11 @@ def read_bytes(path: Location) -> bytes:
     if data.startswith(b"version https://git-lfs"):
         raise DamagedError("is a Git LFS pointer, not the file itself", file=path, advice="Run `git lfs pull`.")
     return data
+
+
+def copied(origin: Origin, paths: dict[str, Location | None]) -> dict[str, bytes]:
+    """The content of those files that exist, by their names in the output."""
+    return {name: read_bytes(taken(origin, path)) for name, path in paths.items() if path is not None}
 
 
 def as_json(content: dict[str, Any]) -> bytes:

@@ -52,7 +52,7 @@ class Output:
         chosen = _named(format) if format else _implied(destination, given)
         for option in given:
             if option not in chosen.options:
-                takers = " and ".join(own.name for own in FORMATS.values() if option in own.options)
+                takers = listing([own.name for own in FORMATS.values() if option in own.options], None)
                 raise ValueError(f"--{option.replace('_', '-')} is for {takers}, and the format is {chosen.name}")
         if keep_layout and bare:
             raise ValueError("--bare leaves out the envelope that --keep-layout keeps")

@@ -35,6 +35,7 @@ def with_settings(name, folder, **settings):
         ("fairseq-m2m", "no_token_positional_embeddings", True),
         ("fairseq-xglm", "layernorm_embedding", True),
         ("fairseq-nllb-moe", "moe_cmr", True),
+        ("fairseq-nllb-moe", "moe_eval_capacity_token_fraction", "all"),
     ],
 )
 def test_a_setting_without_a_counterpart_is_refused_by_name(name, setting, value, tmp_path):
@@ -110,3 +111,15 @@ def test_a_head_that_the_user_unties_is_written(name, tmp_path):
     convert(CASES / name / "input", tmp_path / "model", format="transformers", **options)
     model = opened(tmp_path / "model")
     assert torch.equal(model.lm_head.weight, model.get_input_embeddings().weight)
+
+
+def test_the_advice_for_attention_within_documents_works(tmp_path):
+    source = with_settings("opt-350m-form", tmp_path, self_attn_doc_sep=2)
+    assert "{'self_attn_doc_sep': None}" in refusal(source, tmp_path, "model", format="transformers")
+    convert(source, tmp_path / "model", format="transformers", config={"self_attn_doc_sep": None})
+    assert opened(tmp_path / "model")
+
+
+def test_gelu_is_assumed_where_a_fused_kernel_may_have_run(tmp_path):
+    source = with_settings("fairseq-nllb-moe", tmp_path, activation_fn="gelu")
+    assert "gelu_new" in " ".join(convert(source, tmp_path / "model", format="transformers").assumed)

@@ -247,3 +247,19 @@ def test_overwriting_keeps_a_chat_template_and_other_checkpoints(tmp_path):
     convert(other := support.case("llama3.1", tmp_path), model, format="meta", overwrite=True)
     assert (model / "model.safetensors").exists() and verify(other, model)
     assert not verify(save_llama(tmp_path / "third", llama_weights()), model)
+
+
+def test_the_report_calls_only_unused_files_ignored(tmp_path):
+    source = support.case("llama2", tmp_path)
+    (source / "LICENSE").write_text("terms")
+    assert to_transformers(source)[1].ignored_files == [str(source / "LICENSE")]
+    assert convert(tmp_path / "model", tmp_path / "again", format="transformers").ignored_files == []
+
+
+def test_a_tied_llama_that_was_saved_without_its_output(tmp_path):
+    weights = llama_weights()
+    del weights["output.weight"]
+    source = save_llama(tmp_path / "parts", weights, count=1)
+    assert "lacks output.weight" in refusal(source, tmp_path, "model", format="transformers")
+    to_transformers(source, config={"tie_word_embeddings": True})
+    assert torch.equal(opened(tmp_path / "model").lm_head.weight, weights["tok_embeddings.weight"])

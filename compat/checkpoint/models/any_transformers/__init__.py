@@ -25,7 +25,7 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
     file, config = checkpoint.origin.files[0], Config(given, checkpoint.findings)
     path = config_files.beside(file, CONFIG)
     if path is not None and "architectures" not in given:  # which only a whole config has
-        config.derive(**releases.for_both(config_files.read_object(path)))
+        config.derive(**releases.for_both(config_files.read_object(config_files.taken(checkpoint.origin, path))))
     if not isinstance(config["model_type"], str):
         raise MissingError(
             f"is no Llama, OPT or transformer of fairseq, and has no {CONFIG} with a model_type beside it",
@@ -41,7 +41,7 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
             "reports missing keys, run the model on 5."
         )
     paths = {name: config_files.beside(file, name) for name in (*TOKENIZER_FILES, *_OTHER_FILES)}
-    files = {name: config_files.read_bytes(own) for name, own in paths.items() if own is not None}
+    files = config_files.copied(checkpoint.origin, paths)
     return exported(embeddings.each_once(checkpoint, config), config, files)
 
 

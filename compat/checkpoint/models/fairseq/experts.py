@@ -4,7 +4,7 @@ import re
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.layouts.experts import gate_rows
-from compat.checkpoint.models.config import Config
+from compat.checkpoint.models.config import Config, unsupported
 from compat.checkpoint.models.export import Shapes, within
 from compat.checkpoint.models.fairseq_settings import Settings, feed_forward
 from compat.checkpoint.transforms import naming
@@ -21,7 +21,9 @@ _LAYER = re.compile(r"(encoder|decoder)\.layers\.([0-9]{1,9})\.")
 
 def derive(config: Config, checkpoint: Checkpoint, settings: Settings) -> None:
     """Fill in the routing. Where the settings are silent, the values are fairseq's defaults."""
-    gates = gate_rows(checkpoint.shapes)
+    gates, capacity = gate_rows(checkpoint.shapes), settings.get("moe_eval_capacity_token_fraction", 0.25)
+    if type(capacity) not in (int, float):
+        raise unsupported("moe_eval_capacity_token_fraction", capacity, "transformers")
     sparse = [(match[1], int(match[2])) for match in map(_LAYER.match, gates) if match]
     for side in ("encoder", "decoder"):
         shown = min((number + 1 for own, number in sparse if own == side), default=0)
@@ -35,7 +37,7 @@ def derive(config: Config, checkpoint: Checkpoint, settings: Settings) -> None:
         second_expert_policy=settings.get("moe_second_expert_policy", "sampling"),
         normalize_router_prob_before_dropping=bool(settings.get("moe_normalize_gate_prob_before_dropping")),
         batch_prioritized_routing=bool(settings.get("moe_batch_prioritized_routing")),
-        moe_eval_capacity_token_fraction=float(settings.get("moe_eval_capacity_token_fraction", 0.25)),
+        moe_eval_capacity_token_fraction=float(capacity),
     )
     config.require("moe_token_dropout", settings.get("moe_eom", 0.0) if settings else None, "moe_eom")
     checkpoint.findings.notice("transformers 5.27 routes this model's tokens to the wrong experts. Run it on 4.57.")

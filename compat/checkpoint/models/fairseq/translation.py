@@ -45,6 +45,8 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export | None:
     require_tensors(checkpoint, [_EMBEDDING], "a transformer of fairseq")
     checkpoint = cutting.unfuse(fairseq.without_bookkeeping(checkpoint), "qkv_proj", ("k_proj", "v_proj", "q_proj"))
     fairseq.derive_activation(config, settings)
+    if config["activation_function"] == "gelu" and "moe_freq" in settings:  # fairseq's moe and nllb branches
+        config.assume("activation_function", "gelu", "the exact one; a fused kernel computes gelu_new")
     fairseq.derive_dropout(config, settings, "dropout", "attention_dropout", "activation_dropout")
     config.require(
         "scale_embedding", not settings.get("no_scale_embedding") if settings else None, "no_scale_embedding"

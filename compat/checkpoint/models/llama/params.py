@@ -67,7 +67,7 @@ def feed_forward_size(params: dict[str, Any]) -> int:
 
 def read_params(checkpoint: Checkpoint) -> Entries | None:
     path = config_files.beside(checkpoint.origin.files[0], PARAMS)
-    return None if path is None else config_files.read_object(path)
+    return None if path is None else config_files.read_object(config_files.taken(checkpoint.origin, path))
 
 
 def params_and_config(saved: Entries | None, given: Entries) -> tuple[Entries | None, Entries]:

@@ -67,7 +67,9 @@ def _checked(checkpoint: Checkpoint, vocabulary: int) -> Tokenizer | None:
     found, findings = find(checkpoint, vocabulary), checkpoint.findings
     if found is None:
         findings.notice(f"There is no {NAME} beside the weights, so the output has no tokenizer.")
-    elif found.size != vocabulary:
+        return None
+    config_files.taken(checkpoint.origin, found.path)
+    if found.size != vocabulary:
         findings.notice(
             f"{found.path} has {found.size:,} tokens, and the model {vocabulary:,}. Check that it is this model's."
         )

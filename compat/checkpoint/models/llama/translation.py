@@ -22,6 +22,8 @@ _MOST_LAYERS = 10_000
 def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
     saved, given = params.params_and_config(params.read_params(checkpoint), given)
     config = Config(given, checkpoint.findings)
+    if config["tie_word_embeddings"] and _META_EMBEDDING in checkpoint.weights:
+        checkpoint = ties.with_alias(checkpoint, "output.weight", _META_EMBEDDING)
     params.derive_architecture(config, checkpoint, saved)
     params.derive_positions(config, saved)
     checkpoint = naming.without(checkpoint, set(filter(_is_frequencies, checkpoint.weights)), _COMPUTED)
@@ -124,7 +126,7 @@ def _from_transformers(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoi
     if "model_type" in given:
         stated, given = given, {}
     elif path is not None:
-        stated = config_files.read_object(path)
+        stated = config_files.read_object(config_files.taken(checkpoint.origin, path))
     else:
         advice = "Put it beside the weights, or pass that file to --config."
         raise MismatchError("has no config.json, which says how many heads there are", advice=advice)

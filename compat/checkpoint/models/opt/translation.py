@@ -1,6 +1,7 @@
 """OPT from metaseq's form to that of transformers."""
 
 from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models import fairseq_settings as fairseq
 from compat.checkpoint.models.config import Config, Entries, unsupported
@@ -35,7 +36,7 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export | None:
     if not fairseq.has_fairseqs_names(checkpoint):
         return None
     settings, config = fairseq.settings_of(checkpoint), Config(given, checkpoint.findings)
-    _refuse_settings(checkpoint, settings)
+    _refuse_settings(checkpoint, settings, config)
     _derive(config, checkpoint, settings)
     checkpoint = cutting.unfuse(fairseq.without_bookkeeping(checkpoint), "qkv_proj", ("k_proj", "v_proj", "q_proj"))
     has_head = "decoder.output_projection.weight" in checkpoint.weights
@@ -49,15 +50,19 @@ def _new_name(name: str) -> str:
     return naming.new_name(name, _RENAMES)
 
 
-def _refuse_settings(checkpoint: Checkpoint, settings: fairseq.Settings) -> None:
+def _refuse_settings(checkpoint: Checkpoint, settings: fairseq.Settings, config: Config) -> None:
     fairseq.refuse_settings(settings, ["layernorm_embedding", "moe_freq"])
     fairseq.require_stated_modules(checkpoint, settings)
     if not settings:
         checkpoint.findings.assume("The files have no cfg, so the embedding is not scaled, as in every published OPT.")
     elif not settings.get("no_scale_embedding"):
         raise unsupported("no_scale_embedding", False, "transformers' OPT")
-    if settings.get("self_attn_doc_sep", -1) != -1:
-        raise unsupported("self_attn_doc_sep", settings["self_attn_doc_sep"], "transformers")
+    if settings.get("self_attn_doc_sep", -1) != -1 and not config.is_given("self_attn_doc_sep"):
+        raise UnsupportedError(
+            f"has self_attn_doc_sep={str(settings['self_attn_doc_sep'])[:80]}, which transformers cannot express",
+            advice="It stops attention at that token, between documents. If each of your inputs is one document, pass "
+            "--config self_attn_doc_sep=null.",
+        )
     if settings.get("decoder_input_dim") != settings.get("decoder_output_dim"):
         raise unsupported(
             "decoder_output_dim", f"{settings.get('decoder_output_dim')}, unlike its input", "transformers"
@@ -119,8 +124,7 @@ def _tokenizer(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
         name: config_files.beside(file, own) or config_files.beside(file, name)
         for name, own in _TOKENIZER_FILES.items()
     }
-    files = {name: config_files.read_bytes(path) for name, path in paths.items() if path is not None}
-    if len(files) < len(paths):
+    if None in paths.values():
         checkpoint.findings.notice(
             f"The output has no tokenizer. For one, put {' and '.join(_TOKENIZER_FILES.values())} beside the weights: "
             "they are in metaseq's projects/OPT/assets."
@@ -133,4 +137,4 @@ def _tokenizer(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
     }
     settings |= {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
     settings |= {"add_bos_token": True, "add_prefix_space": False, "clean_up_tokenization_spaces": False}
-    return files | {"tokenizer_config.json": config_files.as_json(settings)}
+    return config_files.copied(checkpoint.origin, paths) | {"tokenizer_config.json": config_files.as_json(settings)}
