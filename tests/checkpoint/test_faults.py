@@ -24,7 +24,7 @@ STAGES = [
     (conversion, "read"),
     (local_file.LocalFile, "resize"),
     (writer, "_write_checked"),
-    (writer, "write_frames"),
+    (writer, "_write_frames"),
     (readback, "require_as_planned"),
     (writer, "sync_files"),
     (local_stage.LocalStage, "_replace"),
@@ -278,7 +278,7 @@ def test_a_destination_that_appears_meanwhile_is_kept(source, tmp_path, monkeypa
     assert (tmp_path / "out.pt").read_text() == "theirs"
 
 
-@pytest.mark.parametrize("stage", ["blocks_of", "write_blocks"])
+@pytest.mark.parametrize("stage", ["batches", "write_blocks"])
 def test_a_source_that_changes_while_it_is_read(stage, tmp_path, monkeypatch):
     paths = save_all(tmp_path, language_ranks()[2], _use_new_zipfile_serialization=False)
     os.utime(paths[1], (0, 0))

@@ -22,7 +22,7 @@ MOMENTS = [
     ("saved", writer, "write_files", False),
     ("saved", readback, "require_as_planned", False),
     ("saved", LocalStage, "_replace", True),
-    ("saved.pt", writer, "write_frames", False),
+    ("saved.pt", writer, "_write_frames", False),
     ("saved.pt", writer, "sync_files", False),
     ("saved.pt", LocalStage, "_replace", True),
     ("saved.safetensors", writer, "write_blocks", False),
