@@ -3,13 +3,33 @@
 import itertools
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
 _THREADS = 3  # one more than two cores, because one of them usually waits for the disk
+_QUICK_READ_SECONDS = 0.0005
+
+
+class ShortReads:
+    """Threads that all make short reads from the page cache spend their time passing the GIL, so they take turns.
+
+    They stop doing so while reads have to wait for a disk or a network.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._are_quick = threading.RLock(), False
+
+    @contextmanager
+    def turn(self, reads: int) -> Iterator[None]:
+        with self._lock if self._are_quick else nullcontext():
+            start = time.perf_counter()
+            yield
+            self._are_quick = time.perf_counter() - start < reads * _QUICK_READ_SECONDS
 
 
 def in_parallel(work: Callable[[Iterator[T]], None], items: Iterable[T]) -> None:

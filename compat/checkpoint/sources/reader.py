@@ -4,6 +4,7 @@ import functools
 from dataclasses import replace
 
 from compat.checkpoint import transforms
+from compat.checkpoint.collector import collector_paused
 from compat.checkpoint.contents import Checkpoint, Findings, OptimizerForm, Origin, WeightsForm
 from compat.checkpoint.errors import blaming, owning_up
 from compat.checkpoint.options import Reading
@@ -39,7 +40,7 @@ class OpenSource:
         """With `keep_steps`, the step counts of state that was saved by name keep their type."""
         findings = Findings()
         model = plain_model(reading.model, findings)
-        with blaming(self._place), owning_up():
+        with blaming(self._place), owning_up(), collector_paused():
             catalog = _follow_indexes(Catalog(self._found, model, self.files))
             parts = select(catalog, reading, findings, self._place)
             checkpoint = read_parts(parts, model, reading, findings)

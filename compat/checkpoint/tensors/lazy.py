@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from compat.checkpoint.tensors import boxes
 from compat.checkpoint.tensors.boxes import Shape
 from compat.checkpoint.tensors.dtypes import DTYPES, FLOAT32, DType, dtype_of
 from compat.checkpoint.tensors.storage import BLOCK_BYTES, Storage
+from compat.checkpoint.threads import ShortReads
 
 if TYPE_CHECKING:
     import torch
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 _SHORT_RUN_BYTES = 512
 _READ_COST_BYTES = 256 * 2**10  # one more read takes as long as this many more bytes in another
 _FEW_TILES = 4
+_MANY_PARTS = 16
+_SHORT_READS = ShortReads()
 
 
 class LazyTensor:
@@ -222,6 +226,11 @@ class Chain(LazyTensor):
         return itertools.chain.from_iterable(part.storages() for part in self._parts)
 
     def fill(self, start: int, out: np.ndarray) -> None:
+        parts = bisect.bisect_left(self._starts, start + len(out)) - bisect.bisect_right(self._starts, start) + 1
+        with _SHORT_READS.turn(parts) if parts >= _MANY_PARTS else nullcontext():
+            self._fill(start, out)
+
+    def _fill(self, start: int, out: np.ndarray) -> None:
         starts, done = self._starts, 0
         while done < len(out):
             part = bisect.bisect_right(starts, start + done) - 1

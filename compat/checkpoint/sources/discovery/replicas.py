@@ -14,13 +14,15 @@ from compat.checkpoint.tensors.compare import recorded_checksum
 def one_shard_group(part: PartFiles, weights: Ranked[Weights], layout: Layout, findings: Findings) -> PartFiles:
     """The part as it is, unless its files are several equal copies of a whole set of shards."""
     units = [unit for unit in layout.units if unit.key in weights.first.tensors]
-    prints = [tuple(recorded_checksum(rank.tensors[unit.key]) for unit in units) for rank in weights.values]
-    copies = Counter(prints)
 
     def fits(ranks: int) -> bool:
         return all(weights.first.tensors[unit.key].numel == shard_size(unit.numel, ranks) for unit in units)
 
-    if fits(len(weights)) or not fits(len(copies)) or len(set(copies.values())) > 1 or None in prints[0]:
+    if fits(len(weights)):
+        return part
+    prints = [tuple(recorded_checksum(rank.tensors[unit.key]) for unit in units) for rank in weights.values]
+    copies = Counter(prints)
+    if not fits(len(copies)) or len(set(copies.values())) > 1 or None in prints[0]:
         return part
     kept = [weights.numbers[prints.index(own)] for own in copies]
     findings.notice(f"The files are {len(weights) // len(kept)} replicas of the same shards, and the first is used.")

@@ -58,10 +58,15 @@ def require_same_tensors(ranks: Ranked[Weights]) -> None:
     if not ranks.values:
         return
     alike = scheme_of(ranks.first, None, None).alike_on_all_ranks
-    ranks.require_same(
-        lambda weights: {key: (tensor.shape, tensor.dtype.name) for key, tensor in alike(weights).items()},
-        lambda *pair: f"another world size or model ({first_difference(*(_shown(own) for own in pair))})",
-    )
+
+    def signature(weights: Weights) -> dict[str, tuple[tuple[int, ...], str]]:
+        return {key: (tensor.shape, tensor.dtype.name) for key, tensor in alike(weights).items()}
+
+    first = signature(ranks.first)
+    if any(signature(weights) != first for weights in ranks.values[1:]):
+        ranks.require_same(
+            signature, lambda *pair: f"another world size or model ({first_difference(*map(_shown, pair))})"
+        )
 
 
 def _shown(signature: dict[str, tuple[tuple[int, ...], str]]) -> dict[str, str]:

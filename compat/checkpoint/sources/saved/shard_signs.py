@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from compat.checkpoint import assumptions
 from compat.checkpoint.layouts import names
@@ -74,12 +75,18 @@ def _renamed(weights: Weights, prefix: str) -> Weights:
     def strip(name: str) -> str:
         return name[len(prefix) + 1 :] if prefix and names.is_within(name, prefix) else name
 
+    def renamed(items: dict[str, Any]) -> dict[str, Any]:
+        keys = " ".join(items)
+        if not prefix and not any(child in keys for child in names.WRAPPER_CHILDREN):
+            return dict(items)
+        return {names.unwrapped(strip(key)): value for key, value in items.items()}
+
     return replace(
         weights,
-        tensors={names.unwrapped(strip(key)): tensor for key, tensor in weights.tensors.items()},
-        others={names.unwrapped(strip(key)): value for key, value in weights.others.items()},
+        tensors=renamed(weights.tensors),
+        others=renamed(weights.others),
         modules=None if weights.modules is None else tuple(map(strip, weights.modules)) if prefix else weights.modules,
-        versions={names.unwrapped(strip(key)): value for key, value in weights.versions.items()},
+        versions=renamed(weights.versions),
     )
 
 
