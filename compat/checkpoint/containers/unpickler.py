@@ -32,6 +32,7 @@ _ARRAY_MAKERS = ("_reconstruct", "_mareconstruct", "_frombuffer")
 _ENCODE, _BYTEARRAY = Global("_codecs", "encode"), Global("builtins", "bytearray")
 _CONTAINERS = (dict, list, tuple, Foreign)
 _COPIED_MEMBER_BYTES = 32
+_unpack_slot = struct.Struct("<I").unpack
 # What each record adds to the limits. torch's take about half of this.
 _RECORD_INSTRUCTIONS, _RECORD_CONTAINERS, _RECORD_BYTES = 50, 10, 100
 
@@ -135,6 +136,8 @@ class _Machine:
                     slot += 1
                 elif opcode == b"h":  # BINGET
                     push(memo[read(1)[0]])
+                elif opcode == b"j":  # LONG_BINGET
+                    push(memo[_unpack_slot(read(4))[0]])
                 elif opcode == b"K":  # BININT1
                     push(read(1)[0])
                 elif (step := steps.get(opcode)) is not None:
@@ -400,7 +403,6 @@ _STEPS: dict[bytes, Step] = {
     pickle.ADDITEMS: lambda m: m.add_members(m.pop_marked()),
     pickle.FROZENSET: lambda m: m.push_container(frozenset(map(require_small_key, m.pop_marked()))),
     pickle.GET: lambda m: m.stack.append(m.memo[int(m.line())]),
-    pickle.LONG_BINGET: lambda m: m.stack.append(m.memo[_U32(m)]),
     pickle.PUT: lambda m: m.put(int(m.line())),
     pickle.BINPUT: lambda m: m.put(_U8(m)),
     pickle.LONG_BINPUT: lambda m: m.put_if_recalled(_U32(m)),

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from compat.checkpoint.collector import collector_paused
 from compat.checkpoint.containers.dcp_folder import DATA_SUFFIX, METADATA_NAME, nested
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.outputs.archive import Archive
@@ -82,6 +83,7 @@ def _bare_items(checkpoint: Checkpoint) -> Items:
     return {name.removeprefix("model."): (path[1:], value) for name, (path, value) in items.items()}
 
 
+@collector_paused()
 def _plan(checkpoint: Checkpoint, writing: Writing, generation: int = 0) -> OutputPlan:
     items = _bare_items(checkpoint) if writing.bare else stored_items(dcp_tree(checkpoint))
     data = DataFile(0, generation)

@@ -26,14 +26,16 @@ def recall(slot: int) -> bytes:
     return pickle.BINGET + bytes([slot]) if slot < 256 else pickle.LONG_BINGET + struct.pack("<I", slot)
 
 
-def pickled(tree: Any, shared: Sequence[str | Global] = ()) -> tuple[bytes, list[LazyTensor]]:
+def pickled(tree: Any, shared: Sequence[str | Global | Instructions] = ()) -> tuple[bytes, list[LazyTensor]]:
     """The pickle, and the tensors that it refers to: number n is in the storage with the key "n".
 
-    `shared` are distinct names that `Instructions` in the tree recall.
+    `shared` are distinct values that later ones, and `Instructions` in the tree, recall.
     """
     pickler = _Pickler()
     for value in shared:
         pickler.write(value)
+        if isinstance(value, Instructions):
+            pickler.remember(value)
         pickler.out += pickle.POP
     pickler.write(tree)
     return pickle.PROTO + b"\x02" + pickler.out + pickle.STOP, pickler.tensors
@@ -61,9 +63,9 @@ class _Pickler:
             self._mutable(value)
         else:
             self._immutable(value)
-            self._remember(value)
+            self.remember(value)
 
-    def _remember(self, value: object) -> None:
+    def remember(self, value: object) -> None:
         slot = self._memo.setdefault(_identity(value), len(self._memo))
         self._alive.append(value)
         self.out += pickle.LONG_BINPUT + struct.pack("<I", slot)
@@ -159,7 +161,7 @@ class _Pickler:
             state = value.attributes
         else:
             self.out += pickle.EMPTY_LIST if isinstance(value, list) else pickle.EMPTY_DICT
-        self._remember(value)
+        self.remember(value)
         if elements:
             self._marked(elements, pickle.APPENDS)
         if items:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from compat.checkpoint.collector import collector_paused
 from compat.checkpoint.containers.any_file import Container, read_file
 from compat.checkpoint.containers.objects import children
 from compat.checkpoint.containers.torch_file import NotACheckpointError
@@ -17,6 +18,7 @@ from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic
 from compat.checkpoint.tensors.storage import SourceFile
 
 
+@collector_paused()
 def require_as_planned(plan: OutputPlan, folder: Location, checksums: Checksums) -> None:
     """Check every file of the plan.
 

@@ -4,7 +4,6 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -227,7 +226,9 @@ class Chain(LazyTensor):
 
     def fill(self, start: int, out: np.ndarray) -> None:
         parts = bisect.bisect_left(self._starts, start + len(out)) - bisect.bisect_right(self._starts, start) + 1
-        with _SHORT_READS.turn(parts) if parts >= _MANY_PARTS else nullcontext():
+        if parts < _MANY_PARTS:
+            return self._fill(start, out)
+        with _SHORT_READS.turn(parts):
             self._fill(start, out)
 
     def _fill(self, start: int, out: np.ndarray) -> None:
