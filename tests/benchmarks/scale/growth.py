@@ -1,6 +1,7 @@
 """What ten times the tensors, wrappers, files or ranks cost in CPU time, without Python's start."""
 
 import gc
+import logging
 import shutil
 import sys
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from compat.checkpoint import convert, inspect, load, save, verify
+from compat.checkpoint import convert, load, save, verify
 from tests.benchmarks.scale import inputs
 
 
@@ -42,7 +43,8 @@ CASES = {
     ),
     "ranks of a dcp folder": Case(100, lambda folder, n: inputs.dcp_folder(folder, 2, n)),
 }
-RUNS = ("inspect", "to pt", "to safetensors", "to dcp", "verify", "load", "save")
+RUNS = ("to pt", "to dcp", "verify", "load", "save")
+WITH_EVERY_RUN = "tensors in FSDP shards"  # how dcp is written does not depend on the source
 
 
 def runs_of(case, count, folder):
@@ -52,9 +54,7 @@ def runs_of(case, count, folder):
     live = case.model and case.model(count)
     options = {"progress": False, **({"model": lambda: live} if case.needs_model else {})}
     runs = {
-        "inspect": lambda: inspect(source, **options),
         "to pt": lambda: convert(source, folder / "out.pt", overwrite=True, **options),
-        "to safetensors": lambda: convert(source, folder / "out.safetensors", overwrite=True, **options),
         "to dcp": lambda: convert(source, folder / "out", overwrite=True, **options),
         "verify": lambda: verify(source, folder / "out.pt", **options),
     }
@@ -70,17 +70,18 @@ def cpu_seconds(run):
     return time.process_time() - start
 
 
-def main(folder, rounds, factor=1, cases=CASES):
+def main(folder, rounds):
     """A ratio is that of the least times. Small and large runs alternate."""
+    logging.disable(logging.WARNING)
     gc.freeze()  # or a run's time depends on whether the collector happens to walk torch's objects
     print(f"| Ten times the | From | {' | '.join(RUNS)} |\n|{'---|' * (len(RUNS) + 2)}")
-    for name in cases:
-        count, cells = CASES[name].count * factor, dict.fromkeys(RUNS, "")
+    for name in CASES:
+        count, cells = CASES[name].count, dict.fromkeys(RUNS, "")
         small, large = (runs_of(CASES[name], own, folder / name / str(own)) for own in (count, 10 * count))
-        for run in small:
+        for run in (run for run in small if name == WITH_EVERY_RUN or run not in ("to dcp", "save")):
             times = [(cpu_seconds(small[run]), cpu_seconds(large[run])) for _ in range(rounds)]
             less, more = map(min, zip(*times, strict=True))
-            cells[run] = f"{more / less:.1f} ({more:.2f} s)"
+            cells[run] = f"{more / less:.1f}"
         print(f"| {name} | {count} | {' | '.join(cells.values())} |", flush=True)
         shutil.rmtree(folder / name)
 

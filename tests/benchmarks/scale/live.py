@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from compat.checkpoint import load, save
 from compat.testing import run_ranks
 
-MODELS = {"wide": (1024, 6), "deep": (128, 48)}  # the width and the number of a transformer's layers
+MODELS = {"wide": (1024, 6), "deep": (128, 24)}  # the width and the number of a transformer's layers
 
 
 def trained(width, layers):

@@ -183,8 +183,10 @@ class Catalog:
     def load(self, found: FileSet) -> Ranked[Ranked[Envelope]]:
         """Every file of a set, by part and then by rank."""
         parts = []
-        for part in sorted({found.part(name) for name in found.names}):
-            names = sorted((name for name in found.names if found.part(name) == part), key=found.rank)
+        by_part: dict[int, list[Name]] = {}
+        for name in sorted(found.names, key=found.rank):
+            by_part.setdefault(found.part(name), []).append(name)
+        for part, names in sorted(by_part.items()):
             ranks, paths = [found.rank(name) for name in names], [name.path for name in names]
             for position in range(1, len(names)):
                 if ranks[position] == ranks[position - 1]:
