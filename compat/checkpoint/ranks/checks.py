@@ -10,6 +10,7 @@ from compat.checkpoint.ranks.team import Team, share
 from compat.checkpoint.tensors.compare import sample
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic, Span
 from compat.checkpoint.tensors.storage import Storage
+from compat.checkpoint.threads import in_parallel
 
 
 def digest(value: object) -> str:
@@ -51,7 +52,10 @@ def check_share_of_storages(
 ) -> None:
     """Compare the checksums behind `tensors`, and those of `others`. The caller learns of the other ranks' results."""
     if checkpoint.origin.container.is_chunked:  # to list a chunk's storage is to read its header
-        check_storages(_storages(_share_of_chunks(tensors, index, count)))
+        chunks = _share_of_chunks(tensors, index, count)
+        if checkpoint.origin.files[0].store.is_remote:
+            in_parallel(_check_one_by_one, chunks)
+        check_storages(_storages(chunks))
         return
     storages = list(dict.fromkeys([*_storages(tensors), *others]))
     check_storages(share(storages, lambda storage: storage.nbytes, index, count))
@@ -79,6 +83,12 @@ def _share_of_chunks(tensors: Iterable[LazyTensor], index: int, count: int) -> l
         else:
             own += chunks[len(chunks) * index // count : len(chunks) * (index + 1) // count]
     return own + share(few, lambda chunk: chunk.nbytes, index, count)
+
+
+def _check_one_by_one(chunks: Iterable[LazyTensor]) -> None:
+    """A header then comes with its neighbours' data, and not in a request of its own."""
+    for storage in (storage for chunk in chunks for storage in chunk.storages()):
+        storage.check()
 
 
 def _chunks(tensor: LazyTensor) -> list[LazyTensor]:

@@ -39,7 +39,7 @@ def _locate(text: str, options: StorageOptions, stores: dict[object, Any]) -> Lo
     from compat.checkpoint.stores.remote import RemoteStore
 
     driver = Driver(url, options or {})
-    store = stores.setdefault((driver.fs._fs_token, driver.spelling), RemoteStore(driver))
+    store = stores.setdefault(driver.session, RemoteStore(driver))
     store.named.add(driver.path)
     return Location(store, driver.path)
 

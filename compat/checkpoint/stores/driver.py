@@ -39,7 +39,7 @@ class Driver:
     """Paths are absolute and POSIX, below a root such as `s3://` or `https://host`."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self._url, self._options, self._query = url, options, urls.query_of(url)
+        self._url, self._options, self._query = url, _options_for(url, options), urls.query_of(url)
         self.fs, own_path = self._connect()
         self.is_web = "://" in own_path
         if self.is_web:
@@ -49,8 +49,9 @@ class Driver:
             self._own_root, text = "/" * own_path.startswith("/"), own_path.replace(self._query, "")
         self.path = PurePosixPath("/", text.strip("/"))
         self._before, self._after = _around(urls.without_credentials(url), text.strip("/"))
-        self.root = f"{self._before}{self._after}"
-        self.spelling = self._own_root, self._query, self.root
+        self.is_chain = "::" in self._before + self._after
+        self.identity = type(self.fs), self._before.partition("://")[2], self._after  # s3a:// is s3://
+        self.session = self.fs._fs_token, self._own_root, self._query, self._before, self._after
         self.is_concurrent = bool(getattr(self.fs, "async_impl", False))  # the others may have a single connection
         self._turn = contextlib.nullcontext() if self.is_concurrent else threading.RLock()
         self.has_buckets = self.has_protocol("s3", "gs", "abfs", "oss")  # making a folder there would make a bucket
@@ -184,6 +185,12 @@ class Driver:
     def _told(self, error: BaseException) -> str:
         message = urls.without_secrets(str(error), self._url, self._options)
         return f"{type(error).__name__}: {message[:200]}".removesuffix(": ")
+
+
+def _options_for(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A source and a destination may have different drivers. What stands under the name of another one is left out."""
+    others = set(fsspec.available_protocols()) - {part.partition("://")[0] for part in url.split("::")}
+    return {key: value for key, value in options.items() if key not in others or not isinstance(value, Mapping)}
 
 
 def _require_driver(part: str, shown: str) -> None:

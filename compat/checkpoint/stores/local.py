@@ -13,6 +13,8 @@ from compat.checkpoint.stores.store import Location, Status
 
 @dataclass(frozen=True)
 class LocalStore:
+    is_remote = False
+
     def spell(self, path: PurePath) -> str:
         return str(path)
 

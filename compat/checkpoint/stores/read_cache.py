@@ -5,7 +5,7 @@ The structure of a file is fetched in scraps. Its tensors are fetched in windows
 
 import bisect
 import threading
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -41,6 +41,10 @@ class _Window:
         return self.stop - self.start
 
     @property
+    def is_under_way(self) -> bool:
+        return self.used * 4 >= self.size
+
+    @property
     def is_used_up(self) -> bool:
         return self.used >= self.size * 0.98  # headers lie between the tensors
 
@@ -52,7 +56,13 @@ class _Window:
             position = max(position, stop)
 
 
+def _share_of(files: int) -> int:
+    return int(_BUDGET / _WINDOWS_PER_FILE / max(files, 1))
+
+
 class ReadCache:
+    """Windows widen while they are used up, and narrow when one has to be dropped before it was half read."""
+
     def __init__(self, fetch: Fetch, is_concurrent: bool) -> None:
         self._fetch, self._lock = fetch, threading.Lock()
         self._requests = threading.Semaphore(_MOST_REQUESTS if is_concurrent else 1)
@@ -60,17 +70,16 @@ class ReadCache:
         self._windows: dict[PurePath, list[_Window]] = defaultdict(list)  # in order, and apart
         self._held: OrderedDict[_Window, None] = OrderedDict()  # the one that was read last comes last
         self._held_bytes = 0
-        self._with_tensors: set[PurePath] = set()
-        self._width = self._widest = _MOST_WINDOW
-        self._ahead = 1
+        self._with_tensors: Counter[PurePath] = Counter()
+        self._begun: set[PurePath] = set()  # a rank may read only a few of the files
+        self._streams = 0  # their number, with an archive's members
+        self._width = _MOST_WINDOW
 
     def expect_tensors(self, paths: Sequence[PurePath]) -> None:
         """These files are read side by side from now on. An archive is named once for each of its members."""
-        share = int(_BUDGET / _WINDOWS_PER_FILE / max(len(paths), 1))
         with self._lock:
-            self._with_tensors.update(paths)
-            self._width = self._widest = min(max(share, _LEAST_WINDOW), _MOST_WINDOW)
-            self._ahead = min(max(share // _MOST_WINDOW, 1), _MOST_AHEAD)
+            self._with_tensors |= Counter(paths)
+            self._width = min(max(_share_of(len(paths)), _LEAST_WINDOW), _MOST_WINDOW)
 
     def read_into(self, path: PurePath, size: int, offset: int, out: memoryview) -> int:
         position, stop = offset, min(offset + out.nbytes, size)
@@ -127,6 +136,8 @@ class ReadCache:
     def _open(self, path: PurePath, size: int, start: int, needed: int) -> _Window:
         """Start to fetch a window. It ends where the next one begins, even if that has been read and dropped."""
         position, windows = self._position(path, start), self._windows[path]
+        self._streams += 0 if path in self._begun else self._with_tensors[path]
+        self._begun.add(path)
         free_from = windows[position - 1].stop if position else 0
         limit = windows[position].start if position < len(windows) else size
         stop = min(start + max(min(needed, _MOST_WINDOW), self._width), limit)
@@ -148,16 +159,16 @@ class ReadCache:
             data.set_exception(error)
 
     def _note_read(self, window: _Window, size: int, start: int, stop: int) -> None:
-        was_used_up, was_half_read = window.is_used_up, window.used * 4 >= window.size
+        was_used_up, was_under_way = window.is_used_up, window.is_under_way
         window.used += stop - start
         if not was_used_up:
             window.reads.append((start, stop))
         self._held.move_to_end(window)
         if window.is_used_up and not was_used_up and window.continues:
-            self._width = min(self._width * 5 // 4, self._widest)
-        if window.continues and window.used * 4 >= window.size and not was_half_read:
+            self._width = min(self._width * 5 // 4, max(_share_of(self._streams), _LEAST_WINDOW), _MOST_WINDOW)
+        if window.continues and window.is_under_way and not was_under_way:
             following = window
-            for _ in range(self._ahead):
+            for _ in range(min(max(_share_of(self._streams) // _MOST_WINDOW, 1), _MOST_AHEAD)):
                 if following.stop < size:
                     known = self._window_at(window.path, following.stop)
                     following = known or self._open(window.path, size, following.stop, 0)

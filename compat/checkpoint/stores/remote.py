@@ -15,6 +15,8 @@ from compat.checkpoint.stores.store import Kind, Location, Status
 
 
 class RemoteStore:
+    is_remote = True
+
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self.named: set[PurePath] = set()  # by the user, for whom a denial is not the same as a missing file
@@ -28,10 +30,10 @@ class RemoteStore:
         self.driver.failure = None
 
     def __eq__(self, other: object) -> bool:
-        return self.driver.root == other.driver.root if isinstance(other, RemoteStore) else NotImplemented
+        return self.driver.identity == other.driver.identity if isinstance(other, RemoteStore) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self.driver.root)
+        return hash(self.driver.identity)
 
     def spell(self, path: PurePath) -> str:
         return self.driver.spell(path)
@@ -83,6 +85,8 @@ class RemoteStore:
         return self.resolved(path) == self.resolved(other)
 
     def names(self, folder: PurePath) -> list[str]:
+        if self.driver.has_buckets and not folder.name and folder not in self.named:
+            return []  # the search for a file's siblings stays in its bucket
         if folder not in self._listings:
             with self._refusing_denial(folder):
                 self._listings[folder] = self.driver.entries(folder)

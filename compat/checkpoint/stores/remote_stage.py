@@ -71,7 +71,7 @@ class RemoteStage:
         return self
 
     def _require_writable(self) -> None:
-        if self._driver.is_web or "::" in self._driver.root:
+        if self._driver.is_web or self._driver.is_chain:
             advice = "Give a local path, or the URL of a store that takes uploads, such as s3://bucket/name."
             raise DestinationError("is a web address or a chain of URLs, and these are only read", advice=advice)
         if len(self.destination.path.parts) <= (2 if self._driver.has_buckets else 1):
@@ -85,13 +85,13 @@ class RemoteStage:
         """See what is at the destination now. The files of other runs that have not ended do not count."""
         self._forget()
         try:
-            self._other_runs = [name for name in self._home.names() if name != str(self.generation)]
-        except OSError:
-            self._other_runs = []
-        try:
             names = self.destination.names() if self.destination.status().kind is Kind.FOLDER else []
         except FileNotFoundError:
             names = []
+        try:  # after the files, because a run makes its marker before them
+            self._other_runs = [name for name in self._home.names() if name != str(self.generation)]
+        except FileNotFoundError:
+            self._other_runs = []
         runs = {*self._other_runs, str(self.generation)}
         self._leftovers = [name for name in names if not runs.isdisjoint(re.findall("[0-9]+", name))]
         own = () if self._way.keeps_older_file else self._waiting

@@ -130,6 +130,10 @@ class SequentialStage(Stage, Protocol):
 class Store(Protocol):
     """A place that keeps files. Its methods raise `OSError` as the functions of `os` do."""
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether a short read far from the last one costs a request."""
+
     def spell(self, path: PurePath) -> str:
         """The path as a user would type it."""
 

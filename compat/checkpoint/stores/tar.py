@@ -64,7 +64,7 @@ class TarStore:
 
     def __init__(self, archive: Location) -> None:
         self._archive, self._outer = archive, archive.store
-        self._status = archive.status()
+        self._status, self.is_remote = archive.status(), archive.store.is_remote
         self._members: dict[str, tarfile.TarInfo] = {}
         self._folders: dict[str, set[str]] = defaultdict(set, {"": set()})
         with blaming(archive), self._outer.open(archive.path) as reader:

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 
 import pytest
+import torch
 
-from compat.checkpoint import convert, inspect, verify
+from compat.checkpoint import convert, inspect, load, save, verify
 from compat.checkpoint.stores import read_cache, scraps
 from compat.checkpoint.stores.read_cache import ReadCache
 from tests.checkpoint import support
@@ -61,3 +62,16 @@ def test_each_byte_is_read_about_once_in_few_requests(tmp_path, world_size):
         requests, share = cost(convert, f"inplace://{tmp_path}/{source}", tmp_path / name)
         assert requests < 290 and share < 1.1
     assert verify(tmp_path / "shards", tmp_path / "dcp").ok and verify(tmp_path / "dcp", tmp_path / "out.pt").ok
+
+
+def test_load_fetches_headers_and_step_counts_with_the_data(tmp_path):
+    def built():
+        return support.trained(torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(30))))
+
+    model, optimizer = built()
+    for name in ("dcp", "one.pt"):
+        save(tmp_path / name, model, optimizer)
+        InPlace.reads.clear()
+        load(f"inplace://{tmp_path}/{name}", *(loaded := built()))
+        support.assert_same_bits(loaded[0].state_dict(), model.state_dict())
+        assert len(InPlace.reads) < 30

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import traceback
 
+import fsspec
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -178,3 +179,14 @@ def test_the_requests_for_half_a_gibibyte(s3, bucket, server, tmp_path):
         log = server.take_log()
         assert len(log) < 300 and sum(count for _, count in log) < 1.05 * size
         assert verify(tmp_path / "shards", tmp_path / name).ok
+
+
+def test_options_for_two_drivers_and_two_spellings(shards, server, monkeypatch):
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    options = {"s3": {"key": KEY, "secret": SECRET}, "memory": {"skip_instance_cache": True}}
+    convert(shards, "memory://from-s3.pt", storage_options=options)
+    assert verify(shards, "memory://from-s3.pt", storage_options=options).ok
+    fsspec.filesystem("memory").rm("from-s3.pt")
+    respelled = f"{shards}/shard0.pt".replace("s3:", "s3a:")
+    message = refusal(convert, shards, respelled, overwrite=True, storage_options=options["s3"])
+    assert "would replace the source" in message

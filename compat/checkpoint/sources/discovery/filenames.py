@@ -153,7 +153,7 @@ class FileSet:
     def identity(self, other: "FileSet") -> Identity:
         """What the path says about this set, below the folder that it shares with `other`."""
         folders = [path.absolute().parent.path for path in (*self.paths, *other.paths)]
-        return self.identity_below(os.path.commonpath(folders))
+        return self.identity_below(os.path.commonpath(folders).replace(os.sep, "/"))  # as a URL has it
 
     def identity_below(self, shared: str) -> Identity:
         name, of_one_file = self.names[0], (self.rank_at, *varying(self.names))
