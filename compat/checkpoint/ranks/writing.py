@@ -44,9 +44,9 @@ def shared_stage(output: Output, overwrite: bool, team: Team) -> Iterator[Stage]
 
     with contextlib.ExitStack() as stack:
         token = team.on_first(claim)
+        team.run(lambda: None if team.is_first else join(token))
         if isinstance(stage, SequentialStage):
             stack.callback(stage.abandon)
-        team.run(lambda: None if team.is_first else join(token))
         yield stage
         team.on_first(stack.close)  # then any rank may look, or save again
     if not team.is_first:

@@ -26,8 +26,12 @@ from compat.checkpoint import (
     save,
     verify,
 )
+from compat.checkpoint.commands.conversion import convert_on
+from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs import readback, writer
-from compat.checkpoint.stores import uploads
+from compat.checkpoint.outputs.formats import Output
+from compat.checkpoint.ranks.group_team import GroupTeam
+from compat.checkpoint.stores import locate, uploads
 from compat.migrate.cli import main
 from compat.testing import run_ranks
 from tests.checkpoint import support
@@ -238,3 +242,15 @@ def test_a_zip_is_read_through_a_chain(saved, tmp_path):
     archive = shutil.make_archive(tmp_path / "all", "zip", saved[0].parent)
     output, _ = support.converted(f"zip://shards::file://{archive}", tmp_path)
     support.assert_matches(output, *saved[1:])
+
+
+@pytest.mark.slow
+def test_ranks_convert(saved, tmp_path):
+    def work(rank):
+        for name in ("out.pt", "dcp"):
+            output = Output.choose(locate(f"renaming://{tmp_path}/{name}"))
+            convert_on(GroupTeam([torch.distributed.group.WORLD]), f"inplace://{saved[0]}", Reading(), output)
+
+    run_ranks(work, 2)
+    assert sorted(os.listdir(tmp_path)) == ["dcp", "out.pt"]
+    assert all(verify(saved[0], output).ok for output in tmp_path.iterdir())

@@ -1,7 +1,10 @@
 """File systems that lack what a local disk has, and systems that lack what POSIX has."""
 
+import contextlib
 import errno
+import itertools
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -100,3 +103,36 @@ def test_a_disk_that_is_slower_than_the_timeout_of_the_group(tmp_path, name):
     run_ranks(work, 2)
     load(tmp_path / name, model := net(1))
     assert_same(model.state_dict(), net(0).state_dict())
+
+
+@pytest.fixture
+def machines(tmp_path):
+    """A folder and two mounts of it. Like NFS, each remembers a missing name, and renames an open file to delete it."""
+    if not shutil.which("bindfs"):
+        pytest.skip("needs bindfs")
+    folder, *mounts = (tmp_path / name for name in ("server", "one", "two"))
+    folder.mkdir()
+    with contextlib.ExitStack() as stack:
+        for mount in mounts:
+            mount.mkdir()
+            command = ["bindfs", "-f", "--no-allow-other", "-o", "negative_timeout=60", folder, mount]
+            daemon = stack.enter_context(subprocess.Popen(command))
+            stack.callback(daemon.terminate)
+            while not os.path.ismount(mount):
+                if daemon.poll() is not None:
+                    pytest.skip("may not mount")
+                time.sleep(0.05)
+        yield folder, mounts
+
+
+@pytest.mark.slow
+def test_two_machines_with_cached_look_ups(machines):
+    def work(rank):
+        for name, seed in itertools.product(["new/folder/last", "last.pt"], (0, 1)):
+            save(mounts[rank] / name, net(seed), process_group=dist.group.WORLD)
+            load(mounts[rank] / name, model := net(9), process_group=dist.group.WORLD)
+            assert_same(model.state_dict(), net(seed).state_dict())
+
+    folder, mounts = machines
+    run_ranks(work, 2)
+    assert sorted(os.listdir(folder)) == ["last.pt", "new"] and os.listdir(folder / "new/folder") == ["last"]

@@ -47,15 +47,14 @@ def test_a_file_that_has_shrunk_gives_a_short_read():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("world_size", [1, 3, 7, 16])
-def test_each_byte_is_read_about_once_in_few_requests(tmp_path, world_size):
+def test_each_byte_is_read_about_once_in_few_requests(tmp_path):
     def cost(call, *arguments):
         InPlace.reads.clear()
         call(*arguments)
         return len(InPlace.reads), sum(stop - start for _, start, stop in InPlace.reads) / 2**29
 
     maker = support.FIXTURES.parent / "benchmarks/make_shards.py"
-    options = ["--gib", "0.5", "--width", "256", "--world-size", str(world_size)]
+    options = ["--gib", "0.5", "--width", "256", "--world-size", "7"]  # so that the last shard has padding
     subprocess.run([sys.executable, maker, tmp_path / "shards", *options], check=True)
     for source, name in (("shards", "dcp"), ("dcp", "out.pt")):
         assert cost(inspect, f"inplace://{tmp_path}/{source}")[1] < 0.05

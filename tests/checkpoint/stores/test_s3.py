@@ -116,13 +116,10 @@ def test_a_commit_whose_answer_is_lost(bucket, server):
     assert_same(model.state_dict(), net(1).state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "request_", "after"),
-    [
-        ("out.pt", "PUT .*partNumber", 1),
-        pytest.param("dcp", "PUT .*partNumber", 1, marks=pytest.mark.slow),
-        pytest.param("dcp", r"POST .*\.metadata\?uploadId", 0, marks=pytest.mark.slow),
-    ],
+    [("out.pt", "PUT .*partNumber", 1), ("dcp", "PUT .*partNumber", 1), ("dcp", r"POST .*\.metadata\?uploadId", 0)],
 )
 def test_a_kill_in_the_middle_of_an_upload(s3, bucket, server, tmp_path, name, request_, after):
     torch.save({"weight": torch.zeros(4)}, tmp_path / "old.pt")
@@ -181,6 +178,7 @@ def test_the_requests_for_half_a_gibibyte(s3, bucket, server, tmp_path):
         assert verify(tmp_path / "shards", tmp_path / name).ok
 
 
+@pytest.mark.slow
 def test_options_for_two_drivers_and_two_spellings(shards, server, monkeypatch):
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     options = {"s3": {"key": KEY, "secret": SECRET}, "memory": {"skip_instance_cache": True}}
