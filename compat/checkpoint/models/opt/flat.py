@@ -51,7 +51,10 @@ def _architecture(settings: dict[Any, Any]) -> Any:
 
 
 def contradiction(settings: dict[Any, Any], model: PlainModel) -> str | None:
-    if _states_fused_attention(settings) and any(name.endswith("q_proj.weight") for name in model.parameters):
+    has_q = any(name.endswith("q_proj.weight") for name in model.parameters)
+    matrices = {shape for shape in model.shapes.values() if len(shape) == 2}
+    has_fused = any((3 * heads, width) in matrices for width, heads in matrices)  # beside its output projection
+    if _states_fused_attention(settings) and (has_q or not has_fused):
         return "says in its cfg that K, V and Q are fused, and the model that was given has them apart"
     return None
 
