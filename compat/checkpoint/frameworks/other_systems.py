@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from compat.checkpoint.containers.objects import Foreign
 from compat.checkpoint.errors import UnsupportedError
+from compat.checkpoint.layouts.names import EXTRA_STATE, leaf
 from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.tensors.pieces import Piece
 
@@ -48,6 +49,10 @@ _SYSTEMS = (
 _DEPTH = 3  # deeper down, a configuration may mention another system without being its file
 
 
+def _is_a_modules_own(key: object) -> bool:
+    return isinstance(key, str) and leaf(key) == EXTRA_STATE
+
+
 def refuse_other_systems(tree: Any) -> None:
     keys, classes, level = set(), set(), [tree]
     for depth in range(_DEPTH + 1):
@@ -60,7 +65,7 @@ def refuse_other_systems(tree: Any) -> None:
             if isinstance(key, str) and (depth == 0 or isinstance(value, dict | list | Foreign | LazyTensor))
             if not isinstance(value, Piece)
         }
-        level = [value for items in dicts for value in items.values()]
+        level = [value for items in dicts for key, value in items.items() if not _is_a_modules_own(key)]
     for system in _SYSTEMS:
         if keys & set(system.keys) or any(kind.startswith(system.classes) for kind in classes):
             raise OtherSystemError(f"is a shard of {system.name}, not a fairscale checkpoint", advice=system.advice)
