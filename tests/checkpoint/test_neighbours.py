@@ -71,7 +71,7 @@ def write(writer, folder, name, model, optimizer):
 
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize("build", BUILDERS)
-@pytest.mark.parametrize("names", ["sft_r{}", "run_tp{}/last"])
+@pytest.mark.parametrize("names", ["sft_r{}", pytest.param("run_tp{}/last", marks=pytest.mark.slow)])
 def test_a_named_file_gives_its_own_weights_and_state(names, build, writer, tmp_path):
     runs = [build(seed) for seed in range(2)]
     paths = [write(writer, tmp_path, names.format(number), *run) for number, run in enumerate(runs)]
@@ -141,7 +141,7 @@ def seeds(quick, all_of_them):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, all_of_them))]
 
 
-@pytest.mark.parametrize("seed", seeds(12, 60))
+@pytest.mark.parametrize("seed", seeds(6, 60))
 def test_other_checkpoints_beside_a_source_change_nothing(seed, tmp_path):
     rng, folder = random.Random(seed), tmp_path / "runs"
     names, (own, *others) = rng.choice(SETTINGS), rng.sample(range(5), 4)
@@ -167,7 +167,7 @@ def test_other_checkpoints_beside_a_source_change_nothing(seed, tmp_path):
 OUTPUTS = [{"format": "pt"}, {"format": "dcp"}, {"format": "safetensors"}, {"max_shard_size": 100}]
 
 
-@pytest.mark.parametrize("seed", seeds(12, 60))
+@pytest.mark.parametrize("seed", seeds(6, 60))
 def test_other_checkpoints_in_and_beside_a_destination_are_kept(seed, tmp_path):
     rng, folder, (model, optimizer) = random.Random(seed), tmp_path / "runs", net(0)
     source, destination = write(save, tmp_path, "source", model, optimizer), folder / "out"

@@ -59,7 +59,7 @@ PER_RANK = {
 
 
 @pytest.mark.parametrize("kind", PER_RANK)
-@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("is_zip", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_values_that_differ_between_ranks_are_named(is_zip, kind, tmp_path):
     make, ranks = PER_RANK[kind], support.language_ranks(3)[2]
     ranks = [saved | {"cursor": make(rank // 2), "common": make(0)} for rank, saved in enumerate(ranks)]

@@ -1,7 +1,5 @@
 """The state of another algorithm is refused by `load`, and not by the next step."""
 
-import itertools
-
 import pytest
 import torch
 from torch import nn, optim
@@ -52,11 +50,12 @@ def built(algorithm, steps):
 
 
 @pytest.mark.parametrize("saved", ALGORITHMS, ids=lambda algorithm: algorithm.__name__)
-def test_state_loads_only_into_its_own_algorithm(saved, tmp_path):
+@pytest.mark.parametrize("steps", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_state_loads_only_into_its_own_algorithm(steps, saved, tmp_path):
     model, optimizer = built(saved, 1)
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
     accepted = set()
-    for live, steps in itertools.product(ALGORITHMS, (0, 1)):
+    for live in ALGORITHMS:
         model, optimizer = built(live, steps)
         before = model.weight.clone()
         try:
@@ -64,6 +63,6 @@ def test_state_loads_only_into_its_own_algorithm(saved, tmp_path):
         except MismatchError:
             assert torch.equal(model.weight, before)
         else:
-            accepted.add((live, steps))
+            accepted.add(live)
             support.trained(model, optimizer)
-    assert accepted == set(itertools.product(next((kin for kin in KIN if saved in kin), {saved}), (0, 1)))
+    assert accepted == next((kin for kin in KIN if saved in kin), {saved})

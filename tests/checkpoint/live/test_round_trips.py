@@ -114,7 +114,7 @@ def batches(quick, all_of_them):
     return [range(quick), pytest.param(range(quick, all_of_them), marks=pytest.mark.slow)]
 
 
-@pytest.mark.parametrize("seeds", batches(15, 120), ids=len)
+@pytest.mark.parametrize("seeds", batches(8, 120), ids=len)
 @pytest.mark.parametrize("format", ["pt", "dcp"])
 def test_random_extra_and_module_state(format, seeds, tmp_path):
     for seed in seeds:
@@ -130,7 +130,7 @@ def test_random_extra_and_module_state(format, seeds, tmp_path):
             assert_same_bits(dict(fresh.named_parameters()), dict(model.named_parameters()))
 
 
-@pytest.mark.parametrize("seeds", batches(15, 120), ids=len)
+@pytest.mark.parametrize("seeds", batches(8, 120), ids=len)
 def test_random_module_state_that_torch_saved(seeds, tmp_path):
     for seed in seeds:
         state = random_value(random.Random(seed), 3)
