@@ -33,7 +33,7 @@ MORE_MODELS = {  # with those above, one of each outline
     **dict.fromkeys(("LlamaForSequenceClassification", "MistralForCausalLM", "Qwen3ForCausalLM"), LLAMA),
     "GemmaForCausalLM": LLAMA,
     "GPTJForCausalLM": SIZES | {"rotary_dim": 2},
-    "GPTNeoForCausalLM": SIZES | {"attention_types": [[["global", "local"], 1]]},
+    "GPTNeoForCausalLM": SIZES | {"num_layers": 2, "attention_types": [[["global", "local"], 1]]},
     "MT5ForConditionalGeneration": T5,
     "MBartForConditionalGeneration": BART,
     "BartForCausalLM": BART,
@@ -109,6 +109,16 @@ def test_a_head_that_training_untied(tmp_path):
 def test_the_config_of_another_model(entries, tmp_path):
     source = save_whole(trained("GPT2LMHeadModel"), tmp_path / "run")
     assert "this model's" in refusal(source, tmp_path, "model", format="transformers", config=entries)
+
+
+def test_a_config_that_was_written_by_hand(tmp_path):
+    source = save_whole(model := trained("GPT2LMHeadModel"), tmp_path / "run")
+    (source / "config.json").unlink()
+    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_embd": 8, "n_head": 2, "vocab_size": 19}
+    deeper = config | {"num_hidden_layers": 3}
+    assert "lacks transformer.h.2" in refusal(source, tmp_path, "model", format="transformers", config=deeper)
+    convert(source, tmp_path / "model", format="transformers", config=config)
+    assert_same_model(tmp_path / "model", model)
 
 
 def with_prefix(prefix):

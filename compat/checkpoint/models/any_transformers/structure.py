@@ -103,7 +103,11 @@ def _required(checkpoint: Checkpoint, config: Config, outline: Outline, prefix: 
     for stack in outline.stacks:
         start = f"{prefix}{stack.path}."
         held = {name.removeprefix(start).partition(".")[0] for name in checkpoint.weights if name.startswith(start)}
-        depth = config.size(stack.depth, _MOST_LAYERS) if config[stack.depth] is not None else max(len(held), 1)
+        is_aliased = stack is outline.stacks[0] and config[stack.depth] is None and config["num_hidden_layers"]
+        key = "num_hidden_layers" if is_aliased else stack.depth
+        if config[key] is None and held:
+            config.derive(**{key: len(held)})  # or else transformers would build its default number of layers
+        depth = 1 if config[key] is None else config.size(key, _MOST_LAYERS)
         modules += [f"{stack.path}.{number}.{own}" for number in range(depth) for own in stack.modules.split()]
     classes = str(config["architectures"])
     is_one_sided = len(outline.stacks) > 1 and ("Encoder" in classes or "ForCausalLM" in classes)
