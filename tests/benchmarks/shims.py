@@ -1,6 +1,6 @@
 """The shims beside their peers, on four CPU ranks over gloo. Needs Linux and fairscale.
 
-    python -m tests.benchmarks.shims [--ranks N] [--rounds N] [--only WORD] [--cpu-time]
+    python -m tests.benchmarks.shims [--ranks N] [--rounds N] [--only WORD...] [--cpu-time]
 
 In each round the contenders take turns, and the order changes from round to round. A figure is the median over the
 rounds, for the slower or larger rank. fairscale's FSDP runs on the stand-ins of `compat.testing.fairscale_on_cpu`.
@@ -256,7 +256,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=15, help="of the timed steps")
-    parser.add_argument("--only", choices=MEASURES)
+    parser.add_argument("--only", nargs="+", choices=MEASURES, default=MEASURES)
     parser.add_argument("--cpu-time", action="store_true", help="count a rank's CPU time, for a busy machine")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -267,7 +267,7 @@ def main() -> None:
     print(f"Times are {'CPU' if options.cpu_time else 'wall-clock'} times.\n")
     print("| Measure | compat | fairscale | Ratio | Target |\n|---|---|---|---|---|")
     benchmark = Benchmark(options.ranks, options.rounds, time.process_time if options.cpu_time else time.perf_counter)
-    for measure in [options.only] if options.only else MEASURES:
+    for measure in options.only:
         for line in getattr(benchmark, measure)():
             print(line, flush=True)
 
