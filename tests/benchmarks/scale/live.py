@@ -1,5 +1,6 @@
 """`load` and `save` of a `fully_shard` model with Adam on two ranks, beside stock `dcp.load` and `dcp.save`."""
 
+import functools
 import gc
 import os
 import shutil
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 
 from compat.checkpoint import load, save
@@ -32,15 +33,8 @@ def trained(width, layers):
     return model, optimizer
 
 
-def stock_save(folder, model, optimizer):
-    weights, state = get_state_dict(model, optimizer)
-    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder)
-
-
-def stock_load(folder, model, optimizer):
-    weights, state = get_state_dict(model, optimizer)
-    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
-    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+def state_of(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
 
 def timed(function, *arguments):
@@ -54,13 +48,16 @@ def timed(function, *arguments):
 
 
 def one_round(folder, model, optimizer):
-    """Both readers get one folder, and find it in the page cache."""
+    """Both readers get one folder, and find it in the page cache. Stock's time is without `get_state_dict`."""
     stock, ours = folder / "stock", folder / "ours"
-    times = {"`save`": (timed(save, ours, model, optimizer), timed(stock_save, stock, model, optimizer))}
+    stock_save = functools.partial(dcp.save, state_of(model, optimizer), checkpoint_id=stock)
+    times = {"`save`": (timed(save, ours, model, optimizer), timed(stock_save))}
+    del stock_save  # it would keep the old state alive
     for label, source in (("`load` of `save`'s folder", ours), ("`load` of stock's folder", stock)):
         for file in source.iterdir():
             file.read_bytes()
-        times[label] = timed(load, source, model, optimizer), timed(stock_load, source, model, optimizer)
+        own = timed(load, source, model, optimizer)
+        times[label] = own, timed(functools.partial(dcp.load, checkpoint_id=source), state_of(model, optimizer))
     if dist.get_rank() == 0:
         shutil.rmtree(stock)
         shutil.rmtree(ours)
