@@ -65,6 +65,8 @@ def check_share_of_storages(
 
 def check_storages_together(storages: list[Storage], team: Team, progress: bool) -> None:
     """Finish the checksums. A storage that one rank has read in full is done, and the others are divided."""
+    if team.size == 1:
+        return check_storages(storages, progress)
     done = set().union(*team.gather(lambda: {position for position, own in enumerate(storages) if own.checked}))
     left = [storage for position, storage in enumerate(storages) if position not in done]
     for storage in storages:

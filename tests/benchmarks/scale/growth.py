@@ -3,6 +3,7 @@
 import gc
 import logging
 import shutil
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -71,7 +72,7 @@ def cpu_seconds(run):
 
 
 def main(folder, rounds):
-    """A ratio is that of the least times. Small and large runs alternate."""
+    """A ratio is that of the least times. Three small runs, of which the mean counts, alternate with a large one."""
     logging.disable(logging.WARNING)
     gc.freeze()  # or a run's time depends on whether the collector happens to walk torch's objects
     print(f"| Ten times the | From | {' | '.join(RUNS)} |\n|{'---|' * (len(RUNS) + 2)}")
@@ -79,7 +80,9 @@ def main(folder, rounds):
         count, cells = CASES[name].count, dict.fromkeys(RUNS, "")
         small, large = (runs_of(CASES[name], own, folder / name / str(own)) for own in (count, 10 * count))
         for run in (run for run in small if name == WITH_EVERY_RUN or run not in ("to dcp", "save")):
-            times = [(cpu_seconds(small[run]), cpu_seconds(large[run])) for _ in range(rounds)]
+            times = [
+                (statistics.mean(map(cpu_seconds, [small[run]] * 3)), cpu_seconds(large[run])) for _ in range(rounds)
+            ]
             less, more = map(min, zip(*times, strict=True))
             cells[run] = f"{more / less:.1f}"
         print(f"| {name} | {count} | {' | '.join(cells.values())} |", flush=True)
