@@ -1,6 +1,6 @@
 """Count what the commands ask of an S3 server, for a checkpoint of half a GiB with about 1,800 zip records.
 
-python -m tests.benchmarks.stores [--gib 0.5] [--world-size 8] [--width 256]
+python -m tests.benchmarks.stores [--gib 0.5] [--world-size 8] [--width 256] [--only TEXT]
 """
 
 import argparse
@@ -21,7 +21,6 @@ COMMANDS = [
     "convert s3://bench/shards -o {local}/out.pt",
     "convert s3://bench/shards -o {local}/out.safetensors",
     "convert s3://bench/shards -o s3://bench/out.pt",
-    "verify s3://bench/shards {local}/out.pt",
     "convert s3://bench/shards.tar -o {local}/from-tar.pt",
     "convert s3://bench/shards -o s3://bench/dcp",
     "inspect s3://bench/dcp",
@@ -43,7 +42,7 @@ def upload_checkpoint(folder, options):
         archive.add(folder / "shards", "shards")
     fs = s3fs.S3FileSystem()
     fs.mkdir("bench")
-    fs.put(f"{folder}/", "bench/", recursive=True)
+    fs.put(f"{folder}/", "bench/", recursive=True, batch_size=1)
     return sum(path.stat().st_size for path in (folder / "shards").iterdir())
 
 
@@ -52,13 +51,14 @@ def main():
     parser.add_argument("--gib", default="0.5")
     parser.add_argument("--world-size", default="8")
     parser.add_argument("--width", default="256")
+    parser.add_argument("--only", default="", help="run the commands that hold this text")
     args = parser.parse_args()
     with contextlib.closing(Server()) as server, tempfile.TemporaryDirectory() as local:
         os.environ.update(server.environment)
         size = upload_checkpoint(
             Path(local), ["--gib", args.gib, "--world-size", args.world_size, "--width", args.width]
         )
-        for command in COMMANDS:
+        for command in (command for command in COMMANDS if args.only in command):
             server.take_log()
             words = [sys.executable, "-m", "compat.migrate", *command.format(local=local).split()]
             peak = subprocess.run([sys.executable, "-c", PEAK, *words], check=True, stdout=subprocess.PIPE).stdout

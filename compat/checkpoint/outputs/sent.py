@@ -65,13 +65,15 @@ class _SentFile:
         return Status(Kind.FILE, self._planned.size, None)
 
     def read_into(self, offset: int, out: memoryview) -> int:
+        """A read of a header that runs on into a tensor gets zeros there, or the source would be read again."""
         count, parts = max(min(out.nbytes, self._planned.size - offset), 0), self._parts
         out[:count] = bytes(count)
         position = bisect.bisect_right(parts, offset, key=lambda part: part[1])
         while position < len(parts) and parts[position][0] < offset + count:
             begin, end, content = parts[position]
             start, stop = max(begin, offset), min(end, offset + count)
-            out[start - offset : stop - offset] = _bytes_of(content, start - begin, stop - begin)
+            if isinstance(content, bytes) or stop - start == count:
+                out[start - offset : stop - offset] = _bytes_of(content, start - begin, stop - begin)
             position += 1
         return count
 

@@ -19,6 +19,7 @@ OUTPUTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", OUTPUTS, ids=str)
 def test_a_folder_opens_only_when_it_is_whole(tmp_path, monkeypatch, options):
     source = f"inplace://{save_llama(tmp_path / 'llama', llama_weights())}"

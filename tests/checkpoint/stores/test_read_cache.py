@@ -12,6 +12,7 @@ import torch
 from compat.checkpoint import convert, inspect, load, save, verify
 from compat.checkpoint.stores import read_cache, scraps
 from compat.checkpoint.stores.read_cache import ReadCache
+from compat.checkpoint.tensors.storage import Storage
 from tests.checkpoint import support
 from tests.checkpoint.stores.drivers import InPlace
 
@@ -74,3 +75,16 @@ def test_load_fetches_headers_and_step_counts_with_the_data(tmp_path):
         load(f"inplace://{tmp_path}/{name}", *(loaded := built()))
         support.assert_same_bits(loaded[0].state_dict(), model.state_dict())
         assert len(InPlace.reads) < 30
+
+
+@pytest.mark.parametrize("name", ["dcp", "out.pt", "out.safetensors"])
+def test_the_check_of_an_upload_reads_no_weight_again(tmp_path, monkeypatch, name):
+    def counting(self, start, out):
+        counts.append(out.nbytes)
+        real(self, start, out)
+
+    torch.save({f"layer{index}.weight": torch.rand(10, 100) for index in range(5)}, tmp_path / "in.pt")
+    counts, real = [], Storage.read_into
+    monkeypatch.setattr(Storage, "read_into", counting)
+    convert(tmp_path / "in.pt", f"renaming://{tmp_path}/{name}")
+    assert counts == [4000] * 5

@@ -167,7 +167,7 @@ def test_the_requests_for_half_a_gibibyte(s3, bucket, server, tmp_path):
     maker = support.FIXTURES.parent / "benchmarks/make_shards.py"
     subprocess.run([sys.executable, maker, tmp_path / "shards", "--gib", "0.5", "--width", "256"], check=True)
     size = sum(path.stat().st_size for path in (tmp_path / "shards").iterdir())
-    s3.put(str(tmp_path / "shards"), f"{bucket}/shards", recursive=True)
+    s3.put(str(tmp_path / "shards"), f"{bucket}/shards", recursive=True, batch_size=1)
     server.take_log()
     inspect(f"{bucket}/shards")
     assert sum(count for _, count in server.take_log()) < 0.05 * size
