@@ -98,7 +98,7 @@ def test_a_failure_on_one_rank_raises_on_all(legacy, tmp_path, monkeypatch):
     run_ranks(work, 2)
 
 
-def test_each_rank_reads_its_share(tmp_path, monkeypatch):
+def test_each_rank_reads_its_share(tmp_path):
     def build():
         torch.manual_seed(0)
         return nn.Sequential(*(nn.Linear(256, 400, bias=False) for _ in range(8)))
@@ -112,11 +112,10 @@ def test_each_rank_reads_its_share(tmp_path, monkeypatch):
     run_ranks(shard, 4)
     for name in ("saved.safetensors", "saved.pt", "saved"):
         convert(tmp_path / "legacy", tmp_path / name)
-    read, real = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *arguments: read.append(count := real(*arguments)) or count)
 
     def work(rank):
-        shares = {}
+        shares, read, real = {}, [], os.preadv
+        os.preadv = lambda *arguments: read.append(count := real(*arguments)) or count
         for model in (fully_shard(build(), mesh=init_device_mesh("cpu", (4,))), FullyShardedDataParallel(build())):
             for name in ("saved.safetensors", "saved.pt", "saved", "legacy"):
                 read.clear()

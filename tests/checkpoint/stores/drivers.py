@@ -76,5 +76,10 @@ class _File(fsspec.spec.AbstractBufferedFile):
         self.fs.store(self, final)
 
 
-for driver in (InPlace, Renaming, OnClose):
-    fsspec.register_implementation(driver.protocol, driver, clobber=True)
+def register():
+    """Make the drivers known to fsspec. A spawned rank has to do that for itself."""
+    for driver in (InPlace, Renaming, OnClose):
+        fsspec.register_implementation(driver.protocol, driver, clobber=True)
+
+
+register()

@@ -36,6 +36,7 @@ from compat.migrate.cli import main
 from compat.testing import run_ranks
 from tests.checkpoint import support
 from tests.checkpoint.live.harness import assert_same, net, target
+from tests.checkpoint.stores import drivers
 from tests.checkpoint.stores.drivers import InPlace, OnClose
 
 REPLACING = ["renaming", "onclose"]
@@ -221,6 +222,7 @@ def test_a_store_that_loses_bytes_is_noticed(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_ranks_save_and_load(tmp_path):
     def work(rank):
+        drivers.register()
         for protocol, name in itertools.product(REPLACING, ["dcp", "one.pt"]):
             for seed in (0, 1):
                 save(f"{protocol}://{tmp_path}/{protocol}/{name}", target("shim", seed=seed)[0])
@@ -247,6 +249,7 @@ def test_a_zip_is_read_through_a_chain(saved, tmp_path):
 @pytest.mark.slow
 def test_ranks_convert(saved, tmp_path):
     def work(rank):
+        drivers.register()
         for name in ("out.pt", "dcp"):
             output = Output.choose(locate(f"renaming://{tmp_path}/{name}"))
             convert_on(GroupTeam([torch.distributed.group.WORLD]), f"inplace://{saved[0]}", Reading(), output)
