@@ -48,9 +48,8 @@ def shared_stage(output: Output, overwrite: bool, team: Team) -> Iterator[Stage]
         if isinstance(stage, SequentialStage):
             stack.callback(stage.abandon)
         yield stage
-        team.on_first(stack.close)  # then any rank may look, or save again
-    if not team.is_first:
-        stage.see_commit()
+        team.on_first(stack.close)
+    team.run(lambda: None if team.is_first else stage.see_commit())  # then any rank may look, delete or save again
 
 
 def write_plan(

@@ -61,6 +61,7 @@ class LocalStage:
 
     def see_commit(self) -> None:
         mounts.look_again(self._target)
+        mounts.look_again_inside(self._target)
 
     def __enter__(self) -> "LocalStage":
         self._place(Path(self.destination.resolved().path), secrets.token_hex(6))  # a link is written through

@@ -25,6 +25,14 @@ def look_again(path: Path) -> None:
             path.mkdir()
 
 
+def look_again_inside(folder: Path) -> None:
+    """A folder that took another's place has files of the same names, whose old sizes and times are remembered too."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder):
+            with contextlib.suppress(OSError):
+                (folder / name).mkdir()
+
+
 def require_abilities(scratch: Path, renames_a_folder: bool) -> None:
     """Try on two bytes what an output needs, so that a mount which lacks it is refused before the work."""
     scratch.mkdir()

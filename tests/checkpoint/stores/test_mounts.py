@@ -107,15 +107,16 @@ def test_a_disk_that_is_slower_than_the_timeout_of_the_group(tmp_path, name):
 
 @pytest.fixture
 def machines(tmp_path):
-    """A folder and two mounts of it. Like NFS, each remembers a missing name, and renames an open file to delete it."""
+    """A folder and two mounts of it. Like NFS, each remembers what it saw, and renames an open file to delete it."""
     if not shutil.which("bindfs"):
         pytest.skip("needs bindfs")
     folder, *mounts = (tmp_path / name for name in ("server", "one", "two"))
     folder.mkdir()
+    timeouts = "negative_timeout=60,attr_timeout=60,entry_timeout=60"
     with contextlib.ExitStack() as stack:
         for mount in mounts:
             mount.mkdir()
-            command = ["bindfs", "-f", "--no-allow-other", "-o", "negative_timeout=60", folder, mount]
+            command = ["bindfs", "-f", "--no-allow-other", "-o", timeouts, folder, mount]
             daemon = stack.enter_context(subprocess.Popen(command))
             stack.callback(daemon.terminate)
             while not os.path.ismount(mount):
