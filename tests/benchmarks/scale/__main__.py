@@ -1,9 +1,9 @@
 """Measure what migration_guide/scale.md states.
 
-    python -m tests.benchmarks.scale [--rounds 3] [--folder DIR] [PART ...]
+    python -m tests.benchmarks.scale [--rounds 2] [--folder DIR] [PART ...]
 
-The parts are shards, live and growth. `largest` takes several minutes and 4 GiB, and runs only when it is named.
-The folder needs room for 12 GiB.
+The parts are shards, live and growth. `largest` takes several minutes and some GiB of memory, and runs only when it
+is named. The folder needs room for 12 GiB.
 """
 
 import argparse
@@ -18,7 +18,7 @@ PARTS = ("shards", "live", "growth")
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--folder", type=Path, help="on the disk to measure; default: the temporary folder")
     arguments = parser.parse_args()
     for part in arguments.parts or PARTS:
