@@ -60,6 +60,9 @@ def test_the_trunk_or_a_head_of_a_vissl_file(is_sharded, tmp_path):
         output, report = converted(files, tmp_path, key=key)
         assert_matches(output, child)
         assert "was asked for" in report.not_kept[0]
+    convert(files, tmp_path / "head.torch", format="pt", keep_layout=True, key=f"{at}.heads[0]")
+    kept = torch.load(tmp_path / "head.torch")["classy_state_dict"]["base_model"]["model"]
+    assert not kept["trunk"] and kept["heads"].keys() == {"0.weight", "0.bias"}
     load(files, fresh := models.Net(), key=f"{at}.trunk")
     assert_same_bits(fresh.state_dict(), trunk.state_dict())
     assert "has no model at" in refusal(files, tmp_path, key=f"{at}.neck")

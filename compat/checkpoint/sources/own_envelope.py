@@ -58,7 +58,7 @@ def _weights(checkpoint: Checkpoint, part: PartFiles) -> Any:
     saved, plain = envelope.weights[at], part_weights(part, checkpoint.model).first
     # The loader of a script that saved its DistributedDataParallel wrapper wants that prefix again.
     theirs, ours = next(iter(saved.tensors)), next(iter(plain.tensors))
-    prefix = names.unwrapped(theirs).removesuffix(ours)
+    prefix = (part.child and f"{part.child}.") + names.unwrapped(theirs).removesuffix(ours)
     weights = StateDict({prefix + name: value for name, value in checkpoint.state_dict().items()})
     if versions := checkpoint.module_versions:  # without them, a module's load hook takes its state for an old one
         prefixed = {names.join(prefix.removesuffix("."), path): own for path, own in versions.items()}

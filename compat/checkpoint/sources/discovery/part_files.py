@@ -40,6 +40,7 @@ class PartFiles:
     optimizer: Place | None = None
     layout: Place | None = None
     named: Location | None = None  # the one file with whole weights that the user named
+    child: str = ""  # the path of the weights in the framework's model, if --key chose only some
     holds_whole_tensors: bool = False  # there is evidence that vectors are no shards
     side_files: dict[str, Envelope] = field(default_factory=dict)
 

@@ -166,7 +166,9 @@ class _Selection:
         if holder is None:
             return PartFiles(envelopes, None)
         if (child := children.chosen_child(holder, self.reading.key)) is not None:
-            return PartFiles(children.only_child(envelopes, child, self.reading, self.findings), child.weights_at)
+            return PartFiles(
+                children.only_child(envelopes, child, self.reading, self.findings), child.weights_at, child=child.path
+            )
         return PartFiles(envelopes, keys.choose_weights(holder, self.reading.key))
 
 
