@@ -67,7 +67,7 @@ class Ranked(Generic[T]):
                 f"{subject} missing: the checkpoint has {count} {self.word}s, and {len(self)} "
                 + ("file was found" if len(self) == 1 else "files were found"),
                 file=self.files[0],
-                advice=f"Put every {self.word}'s file beside this one.{hint}",
+                advice=f"Put the missing files beside this one.{hint}",
             )
         surplus = [file for file, number in zip(self.files, self.numbers, strict=True) if number >= start + count]
         return MismatchError(
