@@ -204,7 +204,7 @@ def test_the_model_is_built_on_the_meta_device_where_it_can_be(paths, tmp_path):
     devices = []
 
     def build(reads_values):
-        devices.append(torch.linspace(0, 1, 2).device.type)
+        devices.append(torch.zeros(2).device.type)
         return models.Language() if not reads_values or torch.ones(()).item() else None
 
     assert convert(paths, tmp_path / "a.safetensors", model=lambda: build(False)).notices == []
