@@ -92,6 +92,7 @@ def test_the_check_sees_a_wrong_import(own, imported):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_installed_outside_the_checkout(origin, tmp_path):
     def run(*command, **options):
         done = subprocess.run(command, capture_output=True, text=True, **{"cwd": tmp_path, **options})

@@ -56,6 +56,7 @@ def step(model, optimizer, index, device):
 
 
 @pytest.mark.parametrize("selects_device", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.slow
 def test_each_kind_of_model_resumes_from_the_one_before(accelerators, tmp_path, selects_device):
 
     def scenario(rank, device):

@@ -137,6 +137,7 @@ def test_each_limit_on_a_pickle_holds(limit, data, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("opcode", [b"]", b"}", b"\x8f", b"Nr\0\0\0\0"])
+@pytest.mark.slow
 def test_a_flood_of_objects_is_refused_under_a_cap_on_memory(opcode, tmp_path):
     with_pickle(tmp_path / "model.pt", lambda data: opcode * (limits.PICKLE_INSTRUCTIONS // len(opcode) + 1))
     capped = f'ulimit -d {768 * 1024}; exec "$0" -m compat.migrate inspect "$1"'

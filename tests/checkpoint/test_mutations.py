@@ -56,6 +56,7 @@ MUTATIONS = [*[flip_a_bit] * 12, zero_a_range, truncate, copy_over_another, take
 
 
 @pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.slow
 def test_mutations(name, tmp_path):
     expected, _ = converted(FIXTURES / name, tmp_path)
     refused = 0

@@ -82,6 +82,7 @@ def convert_or_refuse(source, folder, model, optimizer):
     return True
 
 
+@pytest.mark.slow
 def test_gathered_state(tmp_path):
     outcomes = []
     for seed in range(80):
@@ -93,6 +94,7 @@ def test_gathered_state(tmp_path):
 
 
 @pytest.mark.parametrize("generation", [1, 2, 3, "files"])
+@pytest.mark.slow
 def test_oss_state(generation, tmp_path):
     outcomes = []
     for seed in range(40):

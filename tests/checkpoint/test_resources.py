@@ -44,6 +44,7 @@ def parts_of_a_large_tensor(tmp_path_factory):
 
 @linux_only
 @pytest.mark.parametrize(("format", "dtype"), [("pt", []), ("dcp", []), ("safetensors", ["--dtype", "float64"])])
+@pytest.mark.slow
 def test_a_tensor_larger_than_the_memory_bound(format, dtype, parts_of_a_large_tensor, tmp_path):
     reading = [parts_of_a_large_tensor, "--tensor-parallel", parts_of_a_large_tensor / "plan.json", *dtype]
     status, peak, has_torch = measured("convert", *reading, "-o", tmp_path / "out", "--format", format)
@@ -103,6 +104,7 @@ for _ in range(10):
 """
 
 
+@pytest.mark.slow
 def test_threads_compute_in_a_forked_process():
     done = subprocess.run([sys.executable, "-c", FORKED], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr

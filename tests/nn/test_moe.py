@@ -136,6 +136,7 @@ def check_low_precision():
     torch.testing.assert_close(losses.float(), expected, rtol=0.05, atol=0)
 
 
+@pytest.mark.slow
 def test_on_accelerators(accelerators):
     def run(device):
         models = Model(compat.nn).to(device), in_fsdp(compat.nn).to(device)

@@ -114,6 +114,7 @@ def test_children_keep_their_own_sitecustomize_and_compat(start):
     assert "tool/compat.py" in start({"tool/main.py": PROBE}, *RUN, "tool/main.py").stderr
 
 
+@pytest.mark.slow
 def test_both_names_give_the_same_objects(start):
     code = """
         import importlib, importlib.util, pickle, pytest

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PAGE = (Path(__file__).parents[2] / "migration_guide" / "proving.md").read_text(encoding="utf-8")
 EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
@@ -13,6 +15,7 @@ def test_the_regression_test_is_under_20_lines():
     assert len(EXAMPLES[0].splitlines()) < 20
 
 
+@pytest.mark.slow
 def test_the_examples_pass_in_plain_pytest(files, tmp_path):
     (tmp_path / "test_migration.py").write_text("\n".join(EXAMPLES), encoding="utf-8")
     shutil.copytree(files / "fsdp", tmp_path / "old_run")

@@ -117,6 +117,7 @@ def test_ranks_work_after_the_caller_has_used_threads_and_autograd():
         torch.set_num_threads(before)
 
 
+@pytest.mark.slow
 def test_a_caller_with_a_process_group_gets_spawned_ranks():
     def nest(rank):
         lock, offset = threading.Lock(), torch.tensor(10)

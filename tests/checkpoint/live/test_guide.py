@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 from compat.checkpoint import load
@@ -12,6 +13,7 @@ from tests.checkpoint.live.harness import assert_same
 PAGE = Path(__file__).parents[3] / "migration_guide" / "going_native.md"
 
 
+@pytest.mark.slow
 def test_one_run_passes_through_every_example(tmp_path, monkeypatch):
     start, end, *wrappings, stock = re.findall(
         r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8").partition("## Resuming in accelerate")[0], re.DOTALL

@@ -90,6 +90,7 @@ def test_optimizers_with_state_of_their_own_kind(tmp_path):
         assert_same(other.state_dict(), model.state_dict())
 
 
+@pytest.mark.slow
 def test_every_elementwise_optimizer_passes_through_sharded_models(tmp_path):
     for name, make in ELEMENTWISE.items():
         save(tmp_path / f"{name}.pt", *trained(2, make))

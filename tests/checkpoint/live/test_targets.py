@@ -40,6 +40,7 @@ BY_WORLD_SIZE = [
 ]
 
 
+@pytest.mark.slow
 def test_a_run_from_fairscale_passes_through_every_target(legacy, tmp_path):
     assert {name for _, names in BY_WORLD_SIZE for name in names} == set(TARGETS)
     names = (f"{index}{suffix}" for index, suffix in enumerate(itertools.cycle(["", ".pt"])))
@@ -62,6 +63,7 @@ def test_a_run_from_fairscale_passes_through_every_target(legacy, tmp_path):
 
 
 @pytest.mark.parametrize(("world_size", "kinds"), BY_WORLD_SIZE)
+@pytest.mark.slow
 def test_a_load_and_a_save_change_no_bit(legacy, tmp_path, world_size, kinds):
     """The targets have trained, have gradients left, and hold what a forward pass without a backward pass gathered."""
     reference, reference_optimizer = target("plain")

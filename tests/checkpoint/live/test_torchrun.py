@@ -71,6 +71,7 @@ def test_ranks_write_what_one_process_writes(legacy, tmp_path, monkeypatch):
         assert content(tmp_path / "together" / name) == content(tmp_path / name)
 
 
+@pytest.mark.slow
 def test_under_torchrun_one_rank_reports(legacy, tmp_path):
     done = torchrun(*CONVERT, legacy / "described", "-o", tmp_path / "together", "--json")
     assert done.returncode == 0, done.stderr
@@ -81,6 +82,7 @@ def test_under_torchrun_one_rank_reports(legacy, tmp_path):
     assert refused.returncode != 0 and refused.stderr.count("already exists") == 1
 
 
+@pytest.mark.slow
 def test_one_rank_of_a_training_job_converts_alone_and_without_torch(legacy, tmp_path):
     command = [sys.executable, "-X", "importtime", *CONVERT, str(legacy / "described"), "-o", str(tmp_path / "a.pt")]
     (tmp_path / "job.py").write_text(

@@ -171,6 +171,7 @@ def test_training_and_saved_dicts_equal_fairscales(files, title):
 
 
 @pytest.mark.parametrize(("writer", "reader"), [("fairscale", "compat"), ("compat", "fairscale")])
+@pytest.mark.slow
 def test_each_side_resumes_from_the_others_files(files, writer, reader):
     for rank, results in enumerate(on_ranks(functools.partial(resume, reader, files[writer]))):
         for (title, kind), weights in results.items():

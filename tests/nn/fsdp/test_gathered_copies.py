@@ -128,6 +128,7 @@ def an_inner_wrapper_that_is_called_directly_sees_a_write():
         torch.testing.assert_close(model.blocks[0](torch.ones(7)), plain.blocks[0](torch.ones(7)))
 
 
+@pytest.mark.slow
 def test_accumulation():
     def scenario(rank):
         what_stays_gathered_is_gathered_once_in_a_step()

@@ -190,6 +190,7 @@ def check_hybrid(rank, groups, **options):
         assert_same_weights(model, expected)
 
 
+@pytest.mark.slow
 def test_hybrid_sharding_starts_from_the_first_rank_and_leaves_other_ranks_alone():
     def scenario(rank):
         rows, columns, crossed, singles, everyone = my_groups(

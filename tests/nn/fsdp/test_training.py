@@ -96,6 +96,7 @@ class Recomputed(nn.Module):
         return checkpoint(lambda x: self.inner(x).sin(), x, use_reentrant=self.reentrant)
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_on_either_side_of_a_wrapper():
     def build(reentrant):
         model = Model()
