@@ -37,27 +37,37 @@ def state_of(model, optimizer):
     return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
 
-def timed(function, *arguments):
+def timed(function):
     """The seconds until the last rank is done, and this rank's CPU seconds."""
     gc.collect()
     dist.barrier()
     start, cpu_start = time.perf_counter(), time.process_time()
-    function(*arguments)
+    function()
     dist.barrier()
     return time.perf_counter() - start, time.process_time() - cpu_start
 
 
-def one_round(folder, model, optimizer):
+def one_round(folder, model, optimizer, is_stock_first):
     """Both readers get one folder, and find it in the page cache. Stock's time is without `get_state_dict`."""
+
+    def compare(own_function, own_path, stock_function, stock_path):
+        def time_own():
+            return timed(lambda: own_function(own_path, model, optimizer))
+
+        def time_stock():
+            return timed(functools.partial(stock_function, state_of(model, optimizer), checkpoint_id=stock_path))
+
+        if is_stock_first:
+            stock_times = time_stock()
+            return time_own(), stock_times
+        return time_own(), time_stock()
+
     stock, ours = folder / "stock", folder / "ours"
-    stock_save = functools.partial(dcp.save, state_of(model, optimizer), checkpoint_id=stock)
-    times = {"`save`": (timed(save, ours, model, optimizer), timed(stock_save))}
-    del stock_save  # it would keep the old state alive
+    times = {"`save`": compare(save, ours, dcp.save, stock)}
     for label, source in (("`load` of `save`'s folder", ours), ("`load` of stock's folder", stock)):
         for file in source.iterdir():
             file.read_bytes()
-        own = timed(load, source, model, optimizer)
-        times[label] = own, timed(functools.partial(dcp.load, checkpoint_id=source), state_of(model, optimizer))
+        times[label] = compare(load, source, dcp.load, source)
     if dist.get_rank() == 0:
         shutil.rmtree(stock)
         shutil.rmtree(ours)
@@ -67,7 +77,8 @@ def one_round(folder, model, optimizer):
 
 def report(folder, rounds, width, layers):
     model, optimizer = trained(width, layers)
-    results = [one_round(folder, model, optimizer) for _ in range(rounds + 1)][1:]  # the first has the imports
+    one_round(folder, model, optimizer, is_stock_first=False)  # it has the imports
+    results = [one_round(folder, model, optimizer, is_stock_first=number % 2 == 1) for number in range(rounds)]
     parameters = list(model.parameters())
     size = f"{12 * sum(own.numel() for own in parameters) / 2**20:.0f} MiB, {len(parameters)} parameters"
     for label in results[0] if dist.get_rank() == 0 else ():
