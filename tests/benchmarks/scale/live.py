@@ -1,6 +1,5 @@
 """`load` and `save` of a `fully_shard` model with Adam on two ranks, beside stock `dcp.load` and `dcp.save`."""
 
-import functools
 import gc
 import os
 import shutil
@@ -37,37 +36,41 @@ def state_of(model, optimizer):
     return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
 
-def timed(function):
+def timed(function, *arguments, **keywords):
     """The seconds until the last rank is done, and this rank's CPU seconds."""
     gc.collect()
     dist.barrier()
     start, cpu_start = time.perf_counter(), time.process_time()
-    function()
+    function(*arguments, **keywords)
     dist.barrier()
     return time.perf_counter() - start, time.process_time() - cpu_start
 
 
+def in_order(time_own, time_stock, is_stock_first):
+    """Our times and stock's, whichever side runs first."""
+    if is_stock_first:
+        stock_times = time_stock()
+        return time_own(), stock_times
+    return time_own(), time_stock()
+
+
 def one_round(folder, model, optimizer, is_stock_first):
     """Both readers get one folder, and find it in the page cache. Stock's time is without `get_state_dict`."""
-
-    def compare(own_function, own_path, stock_function, stock_path):
-        def time_own():
-            return timed(lambda: own_function(own_path, model, optimizer))
-
-        def time_stock():
-            return timed(functools.partial(stock_function, state_of(model, optimizer), checkpoint_id=stock_path))
-
-        if is_stock_first:
-            stock_times = time_stock()
-            return time_own(), stock_times
-        return time_own(), time_stock()
-
     stock, ours = folder / "stock", folder / "ours"
-    times = {"`save`": compare(save, ours, dcp.save, stock)}
+    times = {}
+    times["`save`"] = in_order(
+        lambda: timed(save, ours, model, optimizer),
+        lambda: timed(dcp.save, state_of(model, optimizer), checkpoint_id=stock),
+        is_stock_first,
+    )
     for label, source in (("`load` of `save`'s folder", ours), ("`load` of stock's folder", stock)):
         for file in source.iterdir():
             file.read_bytes()
-        times[label] = compare(load, source, dcp.load, source)
+        times[label] = in_order(
+            lambda source=source: timed(load, source, model, optimizer),
+            lambda source=source: timed(dcp.load, state_of(model, optimizer), checkpoint_id=source),
+            is_stock_first,
+        )
     if dist.get_rank() == 0:
         shutil.rmtree(stock)
         shutil.rmtree(ours)
