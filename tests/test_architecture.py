@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "compat": "_torch _bytecode _collectives _tables _imports checkpoint internal utils optim nn fair_dev migrate run "
     "testing",
-    "compat.checkpoint": "errors limits units assumptions progress threads collector keywords plain_model stores "
+    "compat.checkpoint": "errors limits units assumptions progress threads collector plain_model stores "
     "layouts protocol "
     "tensors options containers contents advice integrity ranked copies joining frameworks transforms models sources "
     "outputs "

@@ -1,5 +1,6 @@
 """The one form between sources and outputs."""
 
+import contextlib
 import enum
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from compat.checkpoint.containers.kinds import TORCH_ZIP, ContainerKind
 from compat.checkpoint.containers.objects import StateDict, tensors_in
-from compat.checkpoint.errors import printable
+from compat.checkpoint.errors import DamagedError, printable
 from compat.checkpoint.layouts.optimizer import Entry
 from compat.checkpoint.layouts.splits import Rule
 from compat.checkpoint.plain_model import PlainModel
@@ -48,6 +49,27 @@ class OptimizerState:
                 group["param_names"] = names
         state = {key: entry for key, entry in zip(keys, self.entries, strict=True) if entry}
         return {"state": state, "param_groups": groups}
+
+
+RANK_EXTRAS = "rank_extras"  # the key beside "model", "optimizer" and "extra" in our files
+
+
+class RankExtras(NamedTuple):
+    """What the ranks of one `save` passed as `extra`, where that differed between them."""
+
+    world_size: int  # of the job, which may have had more ranks than took part
+    ranks: list[int]  # the global ranks that took part
+    extras: list[dict[Any, Any] | None]  # of each of them; None stands for the first rank's
+
+    @classmethod
+    def parse(cls, stored: Any) -> "RankExtras | None":
+        if stored is None:
+            return None
+        with contextlib.suppress(TypeError):
+            parsed = cls(**stored)
+            if len(parsed.ranks) == len(parsed.extras) and all(isinstance(one, dict | None) for one in parsed.extras):
+                return parsed
+        raise DamagedError(f"is corrupt: its {RANK_EXTRAS} are malformed")
 
 
 @dataclass
@@ -185,6 +207,7 @@ class Checkpoint:
     optimizer: OptimizerState | None = None
     ties: dict[str, str] = field(default_factory=dict)  # alias to owner
     extra: dict[Any, Any] = field(default_factory=dict)
+    rank_extras: RankExtras | None = None
     buffers: set[str] = field(default_factory=set)  # the weights that are known not to be parameters
     module_state: dict[str, Any] = field(default_factory=dict)  # from `get_extra_state`
     module_versions: dict[str, Any] = field(default_factory=dict)  # a state dict's `_metadata`
@@ -202,9 +225,15 @@ class Checkpoint:
             state.attributes = {"_metadata": StateDict(self.module_versions)}
         return state
 
+    def extra_entries(self) -> dict[str, Any]:
+        """The entries of our files besides "model" and "optimizer"."""
+        if self.rank_extras is None:
+            return {"extra": self.extra}
+        return {"extra": self.extra, RANK_EXTRAS: self.rank_extras._asdict()}
+
     def tensors(self) -> list[LazyTensor]:
         """Every tensor of the content, each once."""
-        held: list[object] = [self.weights, self.module_state, self.extra]
+        held: list[object] = [self.weights, self.module_state, self.extra_entries()]
         if self.optimizer is not None:
             held += [self.optimizer.entries, [group.settings for group in self.optimizer.groups]]
         return list(tensors_in(held))

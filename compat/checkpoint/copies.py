@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import CheckpointError, MismatchError, listing
 from compat.checkpoint.layouts.names import join
+from compat.checkpoint.options import option
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import distance, known_to_differ, same_bits
@@ -75,8 +76,8 @@ def expert_refusal(name: str, file: Location, first: Location) -> CheckpointErro
     return MismatchError(
         f"{name} differs from its copy in {first}: each rank has an expert of its own there",
         file=file,
-        advice="Pass --keep-experts to keep every rank's under a name of its own. If the files are from different "
-        "saves, name one save. If it is a shard that the metadata leaves out, pass --model.",
+        advice=f"Pass {option('keep_experts')} to keep every rank's under a name of its own. If the files are from "
+        f"different saves, name one save. If it is a shard that the metadata leaves out, pass {option('model')}.",
     )
 
 

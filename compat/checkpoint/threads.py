@@ -1,5 +1,6 @@
 """Run one job on a few threads, so that reading, checksums and writing overlap."""
 
+import contextvars
 import itertools
 import sys
 import threading
@@ -50,7 +51,9 @@ def in_parallel(work: Callable[[Iterator[T]], None], items: Iterable[T]) -> None
             failures.append(error)
 
     own_lock, *helper_locks = (threading.Lock() for _ in range(_THREADS))
-    helpers = [threading.Thread(target=run, args=[lock], daemon=True) for lock in helper_locks]
+    helpers = [
+        threading.Thread(target=contextvars.copy_context().run, args=[run, lock], daemon=True) for lock in helper_locks
+    ]
     try:
         for thread in helpers:
             thread.start()

@@ -3,23 +3,29 @@
 import argparse
 import contextlib
 from collections.abc import Callable
-from dataclasses import fields
+from typing import Any
 
 import compat
 from compat.checkpoint.errors import CheckpointError
-from compat.checkpoint.options import Reading
-from compat.checkpoint.outputs.format import Writing
+from compat.checkpoint.options import OPTIONS, Option, Reading, Takes, Writing, options_of
 from compat.checkpoint.outputs.formats import FORMATS, Output
 from compat.checkpoint.stores import locate
 from compat.migrate import imports
 
 _SOURCE_HELP = "a folder, a plain .tar, a glob or files, by path or URL; one shard brings in its siblings"
-_CONFIG = "KEY=VALUE|FILE.json"
+_HELP_IN_VERIFY = {
+    "format": "which output to compare, where DEST holds several",
+    "config": "as it was given to convert",
+}
 
 
 def reading_of(arguments: argparse.Namespace) -> Reading:
-    options = {option.name: getattr(arguments, option.name) for option in fields(Reading)}
+    options = {option.name: getattr(arguments, option.name) for option in options_of(Reading)}
     return Reading(**{**options, "rename": _renames(arguments.rename or [])})
+
+
+def writing_of(arguments: argparse.Namespace) -> Writing:
+    return Writing(**{option.name: getattr(arguments, option.name, option.default) for option in options_of(Writing)})
 
 
 def _renames(rules: list[str]) -> dict[str, str]:
@@ -34,8 +40,7 @@ def _renames(rules: list[str]) -> dict[str, str]:
 
 
 def output_of(arguments: argparse.Namespace) -> Output:
-    writing = {option.name: getattr(arguments, option.name) for option in fields(Writing)}
-    return Output.choose(locate(arguments.dest), arguments.format, **writing)
+    return Output.choose(locate(arguments.dest), writing_of(arguments))
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -83,32 +88,31 @@ def _add_all(parser: argparse.ArgumentParser) -> None:
 
 def _add_dest(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dest", metavar="DEST", help="the output of convert")
-    parser.add_argument("--config", action="append", metavar=_CONFIG, help="as it was given to convert")
+    for name, help in _HELP_IN_VERIFY.items():
+        _add_option(parser.add_argument, OPTIONS[name]._replace(help=help))
 
 
 def _add_writing(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("writing").add_argument
     add("-o", "--output", dest="dest", required=True, metavar="DEST", help="the file or folder to write")
-    add("--format", choices=FORMATS, help="default: by the suffix of DEST, and dcp without a known one")
-    add("--keep-layout", action="store_true", help="keep the source's own envelope, for the framework that wrote it")
-    add(
-        "--max-shard-size", metavar="SIZE", help="write a folder of safetensors files of at most this size, such as 5GB"
-    )
-    add("--bare", action="store_true", help="only the weights, as a stock save of the state dict has them")
-    add("--parts", type=int, metavar="N", help="cut into N tensor-parallel parts, with --format meta or --keep-layout")
-    add("--config", action="append", metavar=_CONFIG, help="the output's config, or entries that override the derived")
-    add("--overwrite", action="store_true", help="replace DEST once the new one is complete")
+    for option in options_of(Writing):
+        _add_option(add, option)
 
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading").add_argument
-    add("--model", metavar="FILE.py:NAME", help="or MODULE:NAME; NAME() returns the plain model or (model, optimizer)")
-    add("--key", metavar="PATH", help="which model, where a file holds several, such as generator.weights")
-    add("--optimizer-key", metavar="PATH", help="which optimizer, where a file holds several")
-    add("--weights-only", action="store_true", help="leave out the optimizer state")
-    add("--dtype", help="cast floating-point weights to float64, float32, float16 or bfloat16")
-    add("--tensor-parallel", metavar="llama|opt|PLAN.json", help="how to merge tensor-parallel parts")
-    add("--keep-experts", action="store_true", help="keep every rank's experts, under names of their own")
-    add("--include", action="append", metavar="GLOB", help="keep only the tensors whose names in the source match")
-    add("--exclude", action="append", metavar="GLOB", help="leave out the tensors whose names in the source match")
-    add("--rename", action="append", metavar="PATTERN=TEXT", help="replace a regular expression at the start of names")
+    for option in options_of(Reading):
+        _add_option(add, option)
+
+
+def _add_option(add: Callable[..., object], option: Option) -> None:
+    settings: dict[str, Any]
+    if option.takes is Takes.NOTHING:
+        settings = {"action": "store_false" if option.default else "store_true"}
+    elif option.name == "format":
+        settings = {"choices": FORMATS}
+    elif option.takes in (Takes.TEXT, Takes.NUMBER):
+        settings = {"metavar": option.metavar, "type": int if option.takes is Takes.NUMBER else str}
+    else:
+        settings = {"metavar": option.metavar, "action": "append"}
+    add(option.flag, dest=option.name, help=option.help, **settings)

@@ -15,20 +15,21 @@ from compat.checkpoint.commands.run_reports import Entry, RunReport, refusal_of
 from compat.checkpoint.commands.verification import compare
 from compat.checkpoint.commands.whole_runs import convert_all, describe_all
 from compat.checkpoint.errors import CheckpointError
-from compat.checkpoint.options import Reading
+from compat.checkpoint.options import Caller, Reading, called_from
 from compat.checkpoint.ranks import torchrun
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.stores import locate
 from compat.checkpoint.stores.urls import without_credentials
 from compat.migrate import imports, run_text, text
-from compat.migrate.arguments import output_of, parse, reading_of
+from compat.migrate.arguments import output_of, parse, reading_of, writing_of
 from compat.migrate.streams import run_guarded
 
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_guarded(lambda: _main(parse(sys.argv[1:] if argv is None else list(argv))))
+    with called_from(Caller.SHELL):
+        return run_guarded(lambda: _main(parse(sys.argv[1:] if argv is None else list(argv))))
 
 
 def _main(arguments: argparse.Namespace) -> int:
@@ -77,13 +78,13 @@ def _run(arguments: argparse.Namespace, team: Team) -> Any:
     if arguments.command == "inspect":
         return describe(arguments.source, reading)
     if arguments.command == "verify":
-        return compare(arguments.source, locate(arguments.dest), reading, config=arguments.config)
-    return convert_on(team, arguments.source, reading, output_of(arguments), arguments.overwrite)
+        return compare(arguments.source, locate(arguments.dest), reading, writing_of(arguments))
+    return convert_on(team, arguments.source, reading, output_of(arguments))
 
 
 def _run_all(arguments: argparse.Namespace, reading: Reading, team: Team) -> RunReport:
     if arguments.command == "convert":
-        return convert_all(team, arguments.source, reading, output_of(arguments), arguments.overwrite, _announce)
+        return convert_all(team, arguments.source, reading, output_of(arguments), _announce)
     report = describe_all(arguments.source, reading)
     for entry in report.checkpoints:
         _show_refusal(entry)

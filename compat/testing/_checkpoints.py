@@ -4,7 +4,6 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from compat.checkpoint import keywords
 from compat.checkpoint.commands.differences import comparable, differences
 from compat.checkpoint.containers.objects import tensors_in
 from compat.checkpoint.contents import Checkpoint, OptimizerState
@@ -18,7 +17,6 @@ from compat.checkpoint.stores import Location
 from compat.testing._verdict import failure, tolerance_of
 
 
-@keywords.in_refusals()
 def assert_same_checkpoint(
     a: Source, b: Source, *, atol: float = 0, rtol: float = 0, extra: bool = True, **reading_options: Any
 ) -> None:

@@ -15,6 +15,11 @@ MODELS = models.__file__
 LAYERS = ["", "layers.0", "layers.1", "layers.2"]
 
 
+def seeds(quick, all_of_them):
+    """The first seeds run in the default suite, and the rest with the slow tests."""
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, all_of_them))]
+
+
 def trained(model, optimizer=None, steps=2, seed=0):
     """With random gradients, so that every moment differs from every other."""
     optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.1)

@@ -46,13 +46,18 @@ def test_every_other_name_keeps_its_meaning(name, format, source):
     assert (report.format, report.notices) == (format, []) and os.path.exists(name)
 
 
-def test_a_wrapped_state_dict_under_the_name_that_transformers_opens(source, caplog):
-    assert "bare=True" in convert(source, "a/pytorch_model.bin").notices[0]
-    save("b/pytorch_model.bin", nn.Linear(2, 2))
-    assert "bare" in caplog.text
-    for folder, option in (("c", "bare"), ("d", "keep_layout")):
-        assert convert(source, f"{folder}/pytorch_model.bin", **{option: True}).notices == []
-        assert_same_bits(torch.load(f"{folder}/pytorch_model.bin"), torch.load(source))
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "consolidated.00.pth", "diffusion_pytorch_model.fp16.bin"])
+def test_a_name_that_another_loader_opens_gets_the_state_dict(name, source):
+    for folder, options in (("a", {}), ("b", {"bare": True}), ("c", {"keep_layout": True})):
+        convert(source, f"{folder}/{name}", **options)
+        assert_same_bits(torch.load(f"{folder}/{name}"), torch.load(source))
+    save(f"d/{name}", layer := nn.Linear(2, 2))
+    assert_same_bits(torch.load(f"d/{name}"), layer.state_dict())
+    with pytest.raises(CheckpointError, match="no place for the optimizer"):
+        save(f"d/{name}", layer, torch.optim.SGD(layer.parameters()))
+    torch.save({"model": layer.state_dict(), "epoch": 1}, "wrapped.pt")
+    with pytest.raises(CheckpointError, match="would load nothing"):
+        convert("wrapped.pt", f"e/{name}", keep_layout=True)
 
 
 @pytest.mark.parametrize("url", ["nosuchstore://bucket/last", "nosuchstore:/bucket/last.pt", "NoSuchStore://a/b.pt"])

@@ -27,7 +27,7 @@ STAGES = [
     (writer, "_write_frames"),
     (readback, "require_as_planned"),
     (writer, "sync_files"),
-    (local_stage.LocalStage, "_replace"),
+    (local_stage.LocalStage, "commit"),
 ]
 
 
@@ -69,7 +69,7 @@ def test_a_signal_after_each_stage(number, stage, source, old):
 
     assert in_child(stopped) == (-number if number == signal.SIGKILL else 130)
     assert number == signal.SIGKILL or os.listdir(old.parent) == [old.name]
-    assert verify(source, old) if stage[1] == "_replace" else before.items() <= snapshot(old.parent).items()
+    assert verify(source, old) if stage[1] == "commit" else before.items() <= snapshot(old.parent).items()
     convert(source, old, overwrite=True)
     assert verify(source, old) and os.listdir(old.parent) == [old.name]
 
@@ -141,9 +141,9 @@ def test_a_kill_between_two_renames_is_undone_by_the_next_run(source, tmp_path):
     convert(source, tmp_path / "out")
 
     def killed():
-        local_stage._rename_with = lambda *arguments: False  # a file system that cannot exchange two folders
+        local_stage._rename_with = lambda *arguments: False  # a file system that cannot exchange a folder with a file
         after(os, "rename", lambda: os.kill(os.getpid(), signal.SIGKILL))
-        convert(source, tmp_path / "out", overwrite=True, dtype="half")
+        convert(source, tmp_path / "out", format="pt", overwrite=True)
 
     assert in_child(killed) == -signal.SIGKILL
     with pytest.raises(DestinationError, match="already exists"):
@@ -216,10 +216,10 @@ def test_overwriting_replaces_a_file_or_a_folder_with_either(format, source, old
     assert verify(source, old) and os.listdir(old.parent) == [old.name]
 
 
-def test_overwriting_never_deletes_other_files(source, tmp_path):
-    (tmp_path / "out").mkdir()
+def test_a_file_never_replaces_a_folder_with_other_files(source, tmp_path):
+    convert(source, tmp_path / "out")
     (tmp_path / "out/thesis.tex").write_text("years")
-    assert "thesis.tex" in refusal(source, tmp_path, "out", overwrite=True)
+    assert "thesis.tex" in refusal(source, tmp_path, "out", format="pt", overwrite=True)
 
 
 @pytest.mark.parametrize("name", ["source", "source/shard2.pt", "link.pt", "."])

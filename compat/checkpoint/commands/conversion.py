@@ -6,14 +6,13 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from compat.checkpoint import keywords
 from compat.checkpoint.commands.reports import Report, summarise
 from compat.checkpoint.containers.objects import Foreign, descendants
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError, blaming, listing, owning_up
 from compat.checkpoint.integrity import source_storages
 from compat.checkpoint.models.config import Given
-from compat.checkpoint.options import Reading
+from compat.checkpoint.options import Reading, Writing
 from compat.checkpoint.outputs.destination import may_be_a_source, require_apart
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan
@@ -49,32 +48,24 @@ def convert(
     or the path of a JSON file. A refusal raises a `CheckpointError`, and leaves `dest` as it was. `source` and `dest`
     may be URLs, whose fsspec driver gets `storage_options`.
     """
-    with keywords.in_refusals():
-        sources, destination = source_paths(source, storage_options), locate(dest, storage_options)
-        output = Output.choose(
-            destination,
-            format,
-            keep_layout=keep_layout,
-            max_shard_size=max_shard_size,
-            bare=bare,
-            parts=parts,
-            config=config,
-        )
-        return convert_on(Team(), sources, Reading(**reading_options), output, overwrite, progress).with_keywords()
+    writing = Writing(
+        format=format,
+        keep_layout=keep_layout,
+        max_shard_size=max_shard_size,
+        bare=bare,
+        parts=parts,
+        config=config,
+        overwrite=overwrite,
+    )
+    sources, output = source_paths(source, storage_options), Output.choose(locate(dest, storage_options), writing)
+    return convert_on(Team(), sources, Reading(**reading_options), output, progress)
 
 
-def convert_on(
-    team: Team,
-    source: Source,
-    reading: Reading,
-    output: Output,
-    overwrite: bool = False,
-    progress: bool = True,
-) -> Report:
+def convert_on(team: Team, source: Source, reading: Reading, output: Output, progress: bool = True) -> Report:
     """Convert on the ranks of a team, which share a file system. The output does not depend on their number."""
     sources, destination = source_paths(source), output.destination
     team.run(lambda: require_apart(destination, sources))
-    with shared_stage(output, overwrite, team) as stage:
+    with shared_stage(output, team) as stage:
         checkpoint, plan = team.run(lambda: prepare(sources, reading, output, progress and team.is_first))
         storages = functools.cache(lambda: source_storages(checkpoint, unused_too=not reading.weights_only))
         with owning_up():
@@ -83,7 +74,7 @@ def convert_on(
             if team.size > 1:
                 _require_same_work(checkpoint, plan, storages(), team)
             found = team.gather(lambda: checks.run_share_of_checks(checkpoint, team.index, team.size))
-            write_plan(plan, stage, team, storages, progress)
+            write_plan(output, plan, stage, team, storages, progress)
         for notice in itertools.chain(*found, stage.notices):
             checkpoint.findings.notice(notice)
     return Report(
@@ -108,6 +99,7 @@ def prepare(sources: list[Location], reading: Reading, output: Output, progress:
     if not output.writing.keep_layout and not output.format.holds_only_weights:
         _notice_retyped_state(checkpoint)
     with blaming(origin.files[0]), owning_up():
+        output.require_fit_for_its_name(checkpoint)
         return checkpoint, output.plan(checkpoint)
 
 

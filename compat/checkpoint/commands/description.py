@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from compat.checkpoint import keywords, models
+from compat.checkpoint import models
 from compat.checkpoint.commands.reports import Description, summarise
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.options import Reading
@@ -17,8 +17,7 @@ def inspect(
     source: Source, *, progress: bool = True, storage_options: StorageOptions = None, **reading_options: Any
 ) -> Description:
     """Describe a checkpoint. Raises the `CheckpointError` that `convert` would, unless only the values can show it."""
-    with keywords.in_refusals():
-        return describe(source_paths(source, storage_options), Reading(**reading_options), progress).with_keywords()
+    return describe(source_paths(source, storage_options), Reading(**reading_options), progress)
 
 
 def describe(source: Source, reading: Reading, progress: bool = True) -> Description:

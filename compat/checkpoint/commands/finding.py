@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from compat.checkpoint import keywords
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.options import Reading
 from compat.checkpoint.sources.discovery.runs.whole_run import whole_run
@@ -19,9 +18,8 @@ def find(source: Source, *, storage_options: StorageOptions = None, **reading_op
     on as it is to `convert`, `inspect`, `verify` or `load`: it also knows the checkpoint's other files. Of the reading
     options, `model`, `key` and `tensor_parallel` can change which files belong together.
     """
-    with keywords.in_refusals():
-        reading = with_model_built(Reading(**reading_options), Findings())
-        return whole_run(source_paths(source, storage_options), reading, Findings()).sources
+    reading = with_model_built(Reading(**reading_options), Findings())
+    return whole_run(source_paths(source, storage_options), reading, Findings()).sources
 
 
 def with_model_built(reading: Reading, findings: Findings) -> Reading:

@@ -2,13 +2,10 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
-from compat.checkpoint import keywords
 from compat.checkpoint.contents import Checkpoint, step_of
 from compat.checkpoint.layouts.algorithms import algorithm_of
-
-_Summary = TypeVar("_Summary", bound="Summary")
 
 
 @dataclass(kw_only=True)
@@ -34,12 +31,6 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
-
-    def with_keywords(self: _Summary) -> _Summary:
-        """The summary for a caller in Python, whose options are keywords and not flags."""
-        for lines in (self.notices, self.assumed, self.not_kept):
-            lines[:] = map(keywords.with_keywords, lines)
-        return self
 
 
 @dataclass(kw_only=True)

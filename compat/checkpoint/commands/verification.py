@@ -1,112 +1,206 @@
-"""`verify`: compare a source with an output, tensor by tensor."""
+"""`verify`: find the outputs at a destination, and compare each with the source."""
 
-import contextlib
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from compat.checkpoint import keywords
-from compat.checkpoint.commands.differences import comparable, differences
+from compat.checkpoint.commands import copies
+from compat.checkpoint.commands.output_check import output_differences, reading_for
 from compat.checkpoint.commands.reports import Verdict, summarise
-from compat.checkpoint.containers.objects import tensors_in
+from compat.checkpoint.containers.any_file import Container
+from compat.checkpoint.containers.torch_file import Writer
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError, blaming, owning_up, printable
+from compat.checkpoint.errors import MissingError, blaming, listing, owning_up, printable
 from compat.checkpoint.integrity import check_storages, source_storages
-from compat.checkpoint.models import new_parts
-from compat.checkpoint.models.config import Entries, Given, entries_of
-from compat.checkpoint.options import Reading
-from compat.checkpoint.outputs.formats import FORMATS, format_of
-from compat.checkpoint.outputs.judge import model_of
+from compat.checkpoint.models import config_files
+from compat.checkpoint.models.config import Given, entries_of
+from compat.checkpoint.options import Reading, Writing, option
+from compat.checkpoint.outputs import dcp, meta, pt, safetensors
+from compat.checkpoint.outputs.formats import Output, format_named
+from compat.checkpoint.outputs.plan import OutputPlan
+from compat.checkpoint.outputs.stored import StoredOutput, file_output, folder_outputs, stored_as
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.sources.discovery.search import Source, source_paths
-from compat.checkpoint.sources.reader import OpenSource, read
+from compat.checkpoint.sources.reader import read
 from compat.checkpoint.stores import Location, StorageOptions, locate
+from compat.checkpoint.stores.tar import through_archive
+from compat.checkpoint.tensors.storage import Storage
 
 
 def verify(
     source: Source,
     dest: str | os.PathLike[str],
     *,
+    format: str | None = None,
     config: Given | None = None,
     progress: bool = True,
     storage_options: StorageOptions = None,
     **reading_options: Any,
 ) -> Verdict:
-    """Compare `dest` with what converting `source` gives, to the bit. Pass that run's reading options and config."""
-    with keywords.in_refusals():
-        sources, destination = source_paths(source, storage_options), locate(dest, storage_options)
-        return compare(sources, destination, Reading(**reading_options), progress, config).with_keywords()
+    """Compare `dest` with what converting `source` gives, to the bit. Pass that run's reading options and config.
+
+    A folder with several outputs passes only if all do, unless `format` picks one. A copy of the source passes too.
+    """
+    sources, destination = source_paths(source, storage_options), locate(dest, storage_options)
+    return compare(sources, destination, Reading(**reading_options), Writing(format=format, config=config), progress)
 
 
 def compare(
-    source: Source,
-    destination: Location,
-    reading: Reading,
-    progress: bool = True,
-    config: Given | Sequence[Given] | None = None,
+    source: Source, destination: Location, reading: Reading, writing: Writing, progress: bool = True
 ) -> Verdict:
-    sources, entries = source_paths(source), entries_of(config)
-    opened = [format.opened_in(destination) for format in FORMATS.values()] if destination.is_folder() else []
-    verdicts = []
-    for files in list(filter(None, opened)) or [[destination]]:  # --overwrite keeps an output of another format
-        verdicts.append(_compare_files(sources, destination, files, reading, progress, entries))
-    return min(verdicts, key=lambda verdict: len(verdict.differences))
+    """`writing` has only the format and the config. The output shows the other options."""
+    job = _Job(source_paths(source), destination, reading, progress)
+    writing = replace(writing, config=entries_of(writing.config))
+    with blaming(destination), owning_up():
+        outputs, others = _outputs_at(through_archive(destination), writing.format)
+        verdicts = [job.check_any_form(stored, writing) for stored in outputs] or [job.check_other()]
+    verdict = verdicts[0]
+    if others:
+        verdict.notices.append(f"Only the folder's own output is compared, and not {listing(others)}.")
+    if len(verdicts) > 1:
+        verdict.differences = [] if verdict.ok else [f"{_label(outputs[0])}: {text}" for text in verdict.differences]
+        for stored, other in zip(outputs[1:], verdicts[1:], strict=True):
+            verdict.differences += [f"{_label(stored)}: {text}" for text in other.differences]
+        labels = listing(map(_label, outputs), None)
+        verdict.notices.append(f"The folder holds several outputs: {labels}. To compare one, pass {option('format')}.")
+    return verdict
 
 
-def _compare_files(
-    sources: list[Location],
-    destination: Location,
-    files: list[Location],
-    reading: Reading,
-    progress: bool,
-    entries: Entries,
-) -> Verdict:
-    output = _read_output(sources, destination, files, reading)
-    format = format_of(destination, output.origin)
-    is_bare = format.is_bare(output.origin)
-    wanted = replace(reading, weights_only=reading.weights_only or format.holds_only_weights or is_bare)
-    with progress_bar("reading", None, progress, unit=" files") as advance:
-        checkpoint = read(sources, wanted, exclude=destination, advance=advance)
-    with blaming(checkpoint.origin.files[0]), owning_up():
-        checkpoint.findings.run_checks()
-        if is_bare:
-            checkpoint.findings.notice("The output is bare, so only the weights are compared.")
-        content, found = format.expected(replace(checkpoint, extra={}) if is_bare else checkpoint, output, entries)
-        expected, actual = _trees(content, output, wanted)
-    with progress_bar("comparing", sum(tensor.nbytes for tensor in tensors_in(expected)), progress) as advance:
-        found = [*found, *(text for key in expected for text in differences(expected[key], actual[key], key, advance))]
-    if output.origin.parts > 1:  # their merge has only the first part's copy of what all of them hold
-        output.findings.run_checks()
-        found += [f"{name} differs between the parts" for name in sorted(output.findings.unequal_copies)]
-    storages = source_storages(checkpoint, unused_too=not reading.weights_only)
-    check_storages(storages + source_storages(output, unused_too=True), progress)
-    return Verdict(**summarise(checkpoint), destination=str(destination), differences=list(map(printable, found)))
+def compare_as_asked(source: Source, reading: Reading, output: Output) -> Verdict:
+    """Whether the destination holds the very output that these options give."""
+    destination = output.destination
+    job = _Job(source_paths(source), destination, reading, progress=True)
+    with blaming(destination), owning_up():
+        if output.is_folder:
+            stored = stored_as(output.format, destination, destination.names()) if destination.is_folder() else None
+        else:
+            stored = (
+                StoredOutput(output.format, destination.parent, [destination.name]) if destination.is_file() else None
+            )
+        if stored is None:
+            raise _no_such_output(destination, output.format.name)
+        return job.check_as_asked(stored, output)
 
 
-def _read_output(sources: list[Location], destination: Location, files: list[Location], reading: Reading) -> Checkpoint:
-    """An output of --keep-layout has the source's envelope, and may need its keys. Its parts may need its plan."""
-    output = OpenSource(files, alone=True)
-    model = None if reading.changes_names else reading.model
-    with_keys = replace(reading.with_all_names(), model=model, dtype=None)
-    try:
-        with contextlib.suppress(AmbiguousError):
-            return output.read(Reading())
-        return output.read(with_keys)
-    except (AmbiguousError, MismatchError):
-        with contextlib.suppress(CheckpointError):
-            source = read(sources, reading, exclude=destination)
-            plan = new_parts.as_plan(source.origin.splits)
-            return output.read(replace(with_keys, model=model_of(source), tensor_parallel=plan or None))
-        raise
+def _label(stored: StoredOutput) -> str:
+    return f"{stored.format.name} ({stored.names[0]})"
 
 
-def _trees(source: Checkpoint, output: Checkpoint, reading: Reading) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What the output should hold, and what it holds."""
-    expected: dict[str, Any] = {"model": source.state_dict(), "extra": source.extra}
-    actual: dict[str, Any] = {"model": output.state_dict(), "extra": output.extra}
-    if source.optimizer is not None and output.optimizer is not None:
-        expected["optimizer"], actual["optimizer"] = comparable(source.optimizer, output.optimizer)
-    elif not reading.weights_only:
-        expected["optimizer"], actual["optimizer"] = ("there" if c.optimizer else "absent" for c in (source, output))
-    return expected, actual
+def _outputs_at(destination: Location, format: str | None) -> tuple[list[StoredOutput], list[str]]:
+    """The outputs to compare, and the files beside them that may be outputs and are left alone."""
+    others: list[str] = []
+    if destination.is_folder():
+        names = destination.names()
+        outputs = folder_outputs(destination, names)
+        if format is not None and (stored := stored_as(format_named(format), destination, names)) is not None:
+            return [stored], []
+        taken = {name for stored in outputs for name in stored.names}
+        has_folder_output = bool(outputs)
+        for name in names:
+            is_visible = not name.startswith(".")
+            if is_visible and name not in taken and (stored := file_output(destination / name)) is not None:
+                # A model's folder often has more safetensors files, such as an adapter.
+                is_unclaimed = has_folder_output and stored.format is safetensors.FORMAT and format is None
+                others += [name] if is_unclaimed else []
+                outputs += [] if is_unclaimed else [stored]
+    else:
+        outputs = [stored] if (stored := file_output(destination)) is not None else []
+    if format is None:
+        return outputs, others
+    outputs = [stored for stored in outputs if stored.format is format_named(format)]
+    if not outputs and not (format == pt.FORMAT.name and destination.is_file()):
+        raise _no_such_output(destination, format)
+    return outputs, []
+
+
+def _no_such_output(destination: Location, format: str) -> MissingError:
+    cause = f"holds no output in the format {format}" if destination.exists() else "does not exist"
+    return MissingError(cause, file=destination, advice=f"Correct the path, or {option('format')}.")
+
+
+@dataclass
+class _Job:
+    sources: list[Location]
+    destination: Location
+    reading: Reading
+    progress: bool
+
+    def _read(self, reading: Reading) -> Checkpoint:
+        with progress_bar("reading", None, self.progress, unit=" files") as advance:
+            source = read(self.sources, reading, exclude=self.destination, advance=advance)
+        with blaming(source.origin.files[0]):
+            source.findings.run_checks()
+        return source
+
+    def _verdict(self, source: Checkpoint, differences: list[str], stored: list[Storage]) -> Verdict:
+        check_storages(source_storages(source, unused_too=not self.reading.weights_only) + stored, self.progress)
+        texts = list(map(printable, differences))
+        return Verdict(**summarise(source), destination=str(self.destination), differences=texts)
+
+    def _differences(
+        self, source: Checkpoint, output: Output, containers: list[Container]
+    ) -> tuple[OutputPlan, list[str]]:
+        with blaming(source.origin.files[0]):
+            return output_differences(source, self.reading, output, containers, self.progress)
+
+    def check_as_asked(self, stored: StoredOutput, output: Output) -> Verdict:
+        source, containers = self._read(reading_for(output, self.reading)), stored.open()
+        plan, differences = self._differences(source, output, containers)
+        has_fixed_names = output.is_folder and plan.in_generation is None
+        if has_fixed_names and {*stored.names, *plan.side_files} != {file.name for file in plan.files}:
+            differences.append("it is cut into other files")
+        return self._verdict(source, differences, _storages(containers))
+
+    def check_any_form(self, stored: StoredOutput, writing: Writing) -> Verdict:
+        containers, format = stored.open(), stored.format
+        if format is dcp.FORMAT and not _is_like_our_dcp(containers[0].tree):
+            return self.check_other()
+        writing = format.options_shown(containers, writing)
+        if format is pt.FORMAT and self.destination.is_folder() and stored_as(format, stored.folder, stored.names):
+            writing = replace(writing, parts=len(containers))
+        source = self._read(reading_for(Output(self.destination, format, writing), self.reading))
+        if not writing.config and copies.is_exact_copy(source, self.reading, self.destination):
+            return self._verdict(source, [], [])
+        if writing.format is None and (plain := _plain_form(stored, containers, source, writing)) is not None:
+            return self.check_any_form(plain, writing)
+        if writing.bare:
+            source.findings.notice("The output is bare, so only the weights are compared.")
+        source, writing = format.as_stored(source, writing, containers[0])
+        _, differences = self._differences(source, Output(self.destination, format, writing), containers)
+        return self._verdict(source, differences, _storages(containers))
+
+    def check_other(self) -> Verdict:
+        source = self._read(self.reading)
+        if copies.is_exact_copy(source, self.reading, self.destination):
+            return self._verdict(source, [], [])
+        other = copies.read_other(source, self.reading, self.destination)
+        differences = copies.checkpoint_differences(source, other, self.reading, self.progress)
+        return self._verdict(source, differences, source_storages(other, unused_too=True))
+
+
+def _storages(containers: list[Container]) -> list[Storage]:
+    return [storage for container in containers for storage in container.storages]
+
+
+def _is_like_our_dcp(tree: dict[str, Any]) -> bool:
+    """Whether a folder has our keys, or is bare. Any other is some trainer's own."""
+    if isinstance(tree.get("model"), dict):
+        return "extra" in tree
+    return not any(isinstance(value, dict) and not key.endswith("_extra_state") for key, value in tree.items())
+
+
+def _plain_form(
+    stored: StoredOutput, containers: list[Container], source: Checkpoint, writing: Writing
+) -> StoredOutput | None:
+    """The same files as a plain output, if that is what they are: the user has put a config beside them."""
+    name = stored.format.config_name
+    if name is None or writing.config or containers[0].notes.side_files or not (stored.folder / name).exists():
+        return None
+    if not isinstance(containers[0].tree, dict) or containers[0].tree.keys() != source.weights.keys():
+        return None
+    config = config_files.beside(source.origin.files[0], name)
+    if config is not None and config_files.read_bytes(config) != config_files.read_bytes(stored.folder / name):
+        return None
+    if stored.format is not meta.FORMAT:
+        return replace(stored, format=safetensors.FORMAT) if config is None else None
+    return replace(stored, format=pt.FORMAT) if containers[0].writer is Writer.OWN_ENVELOPE else None

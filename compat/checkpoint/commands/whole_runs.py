@@ -8,12 +8,25 @@ from dataclasses import replace
 from compat.checkpoint.commands import steps
 from compat.checkpoint.commands.conversion import convert_on
 from compat.checkpoint.commands.finding import with_model_built
-from compat.checkpoint.commands.reports import Summary, summarise
-from compat.checkpoint.commands.run_outputs import Outputs, SourceGuard, standing_output
+from compat.checkpoint.commands.reports import Summary, Verdict, summarise
+from compat.checkpoint.commands.run_outputs import Outputs, SourceGuard
 from compat.checkpoint.commands.run_reports import Entry, RunReport, State, refusal_of
+from compat.checkpoint.commands.verification import compare_as_asked
 from compat.checkpoint.contents import Findings
-from compat.checkpoint.errors import CheckpointError, MismatchError, blaming, owning_up
-from compat.checkpoint.options import Reading
+from compat.checkpoint.errors import (
+    AmbiguousError,
+    CheckpointError,
+    DamagedError,
+    DestinationError,
+    MismatchError,
+    MissingError,
+    UnsupportedError,
+    blaming,
+    listing,
+    owning_up,
+)
+from compat.checkpoint.options import Reading, option
+from compat.checkpoint.outputs.destination import TakenError
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.ranks.team import Team
@@ -22,6 +35,8 @@ from compat.checkpoint.sources.discovery.runs.whole_run import WholeRun, require
 from compat.checkpoint.sources.discovery.search import FoundSource, Source, source_paths
 from compat.checkpoint.sources.reader import read
 from compat.checkpoint.stores import Location
+
+_OF_THE_CONTENT = (AmbiguousError, DamagedError, MismatchError, MissingError, UnsupportedError)  # and not of the store
 
 Announce = Callable[[int, int, Entry], None]  # told of each finished checkpoint, with its number and their count
 
@@ -54,9 +69,7 @@ def _next_step(sources: list[Location], reading: Reading, entries: list[Entry]) 
     return shlex.join(["python", "-m", "compat.migrate", "convert", *words])
 
 
-def convert_all(
-    team: Team, source: Source, reading: Reading, pattern: Output, overwrite: bool, announce: Announce
-) -> RunReport:
+def convert_all(team: Team, source: Source, reading: Reading, pattern: Output, announce: Announce) -> RunReport:
     """The destination of `pattern` has `{name}` in it. The ranks of a team share the work on each checkpoint."""
     sources, findings = source_paths(source), Findings()
     built = team.run(lambda: with_model_built(reading, findings))
@@ -73,23 +86,57 @@ def convert_all(
         output = outputs.of(found.name)
         entry.destination = str(output.destination)
         with _recording_refusal(entry):
-            entry.state, entry.summary = _convert(team, found, built, output, overwrite, guard)
+            entry.state, entry.summary = _convert(team, found, built, output, outputs, guard)
         announce(number, len(entries), entry)
+    destinations = {outputs.of(found.name).destination.resolved() for found in run.sources}
+    if unclaimed := [place for place in outputs.in_the_run if place not in destinations]:
+        run.ignored += unclaimed
+        findings.notice(
+            f"Not converted, because DEST matches them and they may be earlier outputs: {listing(unclaimed, None)}. If "
+            "they are checkpoints, write the outputs into a folder of their own."
+        )
     return _report(run, entries, findings)
 
 
 def _convert(
-    team: Team, found: FoundSource, reading: Reading, output: Output, overwrite: bool, guard: SourceGuard
+    team: Team, found: FoundSource, reading: Reading, output: Output, outputs: Outputs, guard: SourceGuard
 ) -> tuple[State, Summary]:
-    def check_what_is_there() -> Summary | None:
-        guard.require_apart(output.destination)
-        return standing_output(source_paths(found), reading, output, overwrite)
+    destination = output.destination
 
-    output.destination.store.forget()  # with it, a failure during the checkpoint before
-    is_there = team.on_first(output.destination.exists)
-    if is_there and (verdict := team.patient().on_first(check_what_is_there)) is not None:
-        return State.KEPT, verdict
-    return State.CONVERTED, convert_on(team, found, reading, output, overwrite=is_there)
+    def check_what_is_there() -> Verdict | list[str]:
+        """The verdict on an output that stays, or else why it is not this checkpoint's."""
+        guard.require_apart(destination)
+        try:
+            verdict = compare_as_asked(found, reading, output)
+            reasons = verdict.differences
+        except _OF_THE_CONTENT as error:
+            if not _is_about(destination, error):
+                raise
+            reasons = [f"{error.file} {error.cause}"]
+        if not reasons:
+            return verdict
+        outputs.require_no_checkpoint_of_the_run(destination, guard.files)
+        return reasons
+
+    destination.store.forget()  # with it, a failure during the checkpoint before
+    standing = team.patient().on_first(check_what_is_there) if team.on_first(destination.exists) else []
+    if isinstance(standing, Verdict):
+        return State.KEPT, standing
+    try:
+        return State.CONVERTED, convert_on(team, found, reading, output)
+    except TakenError:
+        raise DestinationError(
+            "already exists, and is not what this checkpoint converts to:",
+            file=destination,
+            details=standing,
+            most_shown=3,
+            advice=f"Pass {option('overwrite')}, which still leaves outputs that verify alone, or choose another path.",
+        ) from None
+
+
+def _is_about(destination: Location, error: CheckpointError) -> bool:
+    file, spelled = error.file or "", str(destination)
+    return file.startswith(spelled) and file[len(spelled) :][:1] in ("", "/", "\\")
 
 
 def _entry(found: FoundSource, state: State) -> Entry:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from compat.checkpoint.containers import dcp_folder, kinds, metadata_file, safetensors_file, torch_file
 from compat.checkpoint.containers.kinds import ContainerKind
+from compat.checkpoint.containers.notes import Notes
 from compat.checkpoint.containers.repeats import Repeats
+from compat.checkpoint.containers.torch_file import Writer
 from compat.checkpoint.errors import DamagedError, blaming
 from compat.checkpoint.stores import Location, tar
 from compat.checkpoint.tensors.storage import SourceFile, Storage
@@ -24,7 +26,13 @@ class Container(NamedTuple):
     members: Sequence[SourceFile] = ()  # the files that hold the tensors, if this one is an index
     is_native: bool = False  # it is one of our outputs, or a dcp folder
     differs_at: Sequence[tuple] = ()  # the paths at which it has the first of several ranks' different values
-    is_converted: bool = False  # we wrote it, in any envelope, so it holds no shards
+    writer: Writer = Writer.TORCH  # of a zip
+    notes: Notes = Notes()
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether we wrote this zip, in any envelope. It then holds no shards."""
+        return self.writer is not Writer.TORCH
 
     @property
     def storages(self) -> list[Storage]:
@@ -47,7 +55,8 @@ def _read_indexed(index: SourceFile) -> Container:
     members = {path: _read_single(SourceFile(path)) for path in dict.fromkeys(paths.values())}
     tree = safetensors_file.indexed_tensors(index, paths, {path: member.tree for path, member in members.items()})
     kind = next((member.kind for member in members.values()), kinds.SAFETENSORS)
-    return Container(tree, kind, index, [member.file for member in members.values()])
+    notes = next((member.notes for member in members.values()), Notes())
+    return Container(tree, kind, index, [member.file for member in members.values()], notes=notes)
 
 
 def _read_single(file: SourceFile, repeats: Repeats | None = None) -> Container:
@@ -55,12 +64,13 @@ def _read_single(file: SourceFile, repeats: Repeats | None = None) -> Container:
     with blaming(file.path):
         if head.startswith(torch_file.ZIP_MAGIC):
             tree, writer = torch_file.read_zip(file, repeats=repeats), torch_file.writer_of(head)
-            is_native, is_converted = writer is torch_file.Writer.NATIVE, writer is not torch_file.Writer.TORCH
-            return Container(tree, kinds.TORCH_ZIP, file, is_native=is_native, is_converted=is_converted)
+            notes = Notes() if writer is Writer.TORCH else torch_file.notes_in(file)
+            return Container(tree, kinds.TORCH_ZIP, file, is_native=writer is Writer.NATIVE, writer=writer, notes=notes)
         if torch_file.is_old_container(head):
             return Container(torch_file.read_old_container(file), kinds.OLD_TORCH, file)
         if safetensors_file.is_safetensors(head):
-            return Container(safetensors_file.read_safetensors(file), kinds.SAFETENSORS, file)
+            tensors, notes = safetensors_file.read_safetensors(file)
+            return Container(tensors, kinds.SAFETENSORS, file, notes=notes)
         if metadata_file.is_metadata(file):
             return Container(metadata_file.read_metadata(file), kinds.SHARD_METADATA, file)
         if head.startswith(_LFS_POINTER):

@@ -12,6 +12,7 @@ import numpy as np
 from compat.checkpoint.containers.dcp_data import Chunk
 from compat.checkpoint.containers.objects import Foreign, children
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError
+from compat.checkpoint.options import option
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import known_to_differ, recorded_checksum, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
@@ -57,9 +58,9 @@ def not_copies(name: str, file: Location) -> CheckpointError:
     return MismatchError(
         f"has another {name} than an earlier rank has, and nothing says how the two belong together",
         file=file,
-        advice="If the folder was written twice, remove the older save's files. If it is a buffer, pass --model. If "
-        "each rank has a part of its own, load the folder in torch on as many ranks, and save it with "
-        "compat.checkpoint.save.",
+        advice=f"If the folder was written twice, remove the older save's files. If it is a buffer, pass "
+        f"{option('model')}. If each rank has a part of its own, load the folder in torch on as many ranks, and save "
+        f"it with compat.checkpoint.save.",
     )
 
 

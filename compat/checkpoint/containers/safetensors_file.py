@@ -1,15 +1,17 @@
 """safetensors files, and Hugging Face's index over several."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from compat.checkpoint import limits
+from compat.checkpoint.containers import notes
 from compat.checkpoint.containers.rebuild import counts
 from compat.checkpoint.errors import DamagedError, MismatchError, UnsupportedError
 from compat.checkpoint.limits import past_limit
 from compat.checkpoint.stores import Location
-from compat.checkpoint.tensors.dtypes import DTYPES
+from compat.checkpoint.tensors.dtypes import DTYPES, DType
 from compat.checkpoint.tensors.lazy import LazyTensor, Stored
 from compat.checkpoint.tensors.storage import SourceFile, Storage
 
@@ -23,8 +25,9 @@ def is_safetensors(head: bytes) -> bool:
     return head[8:9] == b"{" and not any(head[4:8])
 
 
-def read_safetensors(file: SourceFile) -> dict[str, LazyTensor]:
-    return read_from(file, 0)[0]
+def read_safetensors(file: SourceFile) -> tuple[dict[str, LazyTensor], notes.Notes]:
+    tensors, metadata = read_from(file, 0)
+    return tensors, notes.parse(metadata.get(notes.METADATA_ENTRY) if isinstance(metadata, dict) else None)
 
 
 def read_from(file: SourceFile, offset: int) -> tuple[dict[str, LazyTensor], Any]:
@@ -46,7 +49,8 @@ def read_from(file: SourceFile, offset: int) -> tuple[dict[str, LazyTensor], Any
                 raise UnsupportedError(f"{name} has the unknown dtype {entry['dtype']}", advice=advice)
             start, stop = counts(entry["data_offsets"])
             storage = Storage(file, data_at + start, stop - start)
-            tensors[name] = Stored(storage, _DTYPES[entry["dtype"]], counts(entry["shape"]))
+            dtype = _DTYPES[entry["dtype"]]
+            tensors[name] = Stored(storage, dtype, _packed_shape(counts(entry["shape"]), dtype))
             extents.append((start, stop))
             if tensors[name].nbytes != storage.nbytes:
                 raise ValueError(f"the shape of {name} does not match its bytes")
@@ -56,6 +60,20 @@ def read_from(file: SourceFile, offset: int) -> tuple[dict[str, LazyTensor], Any
     if [0, *(stop for _, stop in extents)] != [*(start for start, _ in extents), file.size - data_at]:
         raise DamagedError("is truncated or corrupt: its tensors do not fill it")
     return tensors, header.get(METADATA_KEY)
+
+
+def _packed_shape(shape: Sequence[int], dtype: DType) -> tuple[int, ...]:
+    """The header counts values. torch counts elements, each of which may hold several."""
+    if dtype.values_per_element == 1:
+        return tuple(shape)
+    if not shape or shape[-1] % dtype.values_per_element:
+        raise ValueError(f"torch's {dtype} cannot hold the shape {list(shape)}")
+    return (*shape[:-1], shape[-1] // dtype.values_per_element)
+
+
+def header_shape(tensor: LazyTensor) -> tuple[int, ...]:
+    """The inverse of `_packed_shape`."""
+    return (*tensor.shape[:-1], tensor.shape[-1] * tensor.dtype.values_per_element) if tensor.shape else ()
 
 
 def indexed_files(index: SourceFile) -> dict[str, Location]:

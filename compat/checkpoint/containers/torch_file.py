@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from compat.checkpoint import limits
-from compat.checkpoint.containers import zip_records
+from compat.checkpoint.containers import notes, zip_records
 from compat.checkpoint.containers.objects import Foreign, Global
 from compat.checkpoint.containers.rebuild import counts
 from compat.checkpoint.containers.repeats import Repeats
@@ -50,6 +50,20 @@ def writer_of(head: bytes) -> Writer:
     date = int.from_bytes(head[12:14], "little")
     is_ours = head.startswith(ZIP_MAGIC) and head[30:].startswith(f"{OWN_FOLDER}/data.pkl".encode())
     return Writer(date) if is_ours and date in list(Writer) else Writer.TORCH
+
+
+def notes_in(file: SourceFile) -> notes.Notes:
+    """The notes of a zip that we wrote."""
+    with file.reader() as reader:
+        archive = zip_records.Zip(reader, 0, file.size)
+        return notes.parse(_content(archive, notes.RECORD, True) if notes.RECORD in archive.records else None)
+
+
+def has_sound_headers(file: SourceFile) -> bool:
+    """Whether the headers of a zip's records lead to their data. We find that without them, and torch does not."""
+    with file.reader() as reader:
+        offsets = zip_records.Zip(reader, 0, file.size).data_offsets()
+    return all(_behind_header(file, header) == offset for header, offset in offsets.items())
 
 
 def is_old_container(head: bytes) -> bool:

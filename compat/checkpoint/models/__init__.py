@@ -1,13 +1,14 @@
 """Architectures. To add one, write a module with a `Family`, and list it here."""
 
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.models import any_transformers, config_files, fairseq, llama, opt
+from compat.checkpoint.models import any_transformers, config_files, fairseq, fairseq_settings, llama, opt
 from compat.checkpoint.models.config import Entries
 from compat.checkpoint.models.export import Export
 from compat.checkpoint.models.family import Family
 from compat.checkpoint.models.llama.names import EMBEDDING
 from compat.checkpoint.models.llama.params import PARAMS
 from compat.checkpoint.models.split_rules import Shapes
+from compat.checkpoint.options import option
 
 # The first that recognises a model counts.
 FAMILIES = {family.name: family for family in (llama.FAMILY, fairseq.FAMILY, opt.FAMILY)}
@@ -23,6 +24,12 @@ def part_count(shapes: Shapes) -> int:
     return (family.part_count(shapes) if family else None) or 1
 
 
+def translates(checkpoint: Checkpoint) -> bool:
+    """Whether a family gives this model other names for transformers, and derives its config."""
+    family = recognise(checkpoint.shapes)
+    return family is llama.FAMILY or (family is not None and fairseq_settings.has_fairseqs_names(checkpoint))
+
+
 def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
     family = recognise(checkpoint.shapes)
     export = None if family is None else family.to_transformers(checkpoint, given)
@@ -35,9 +42,12 @@ def notice_next_step(checkpoint: Checkpoint) -> None:
     if not origin.files:
         return
     if family is not None and (origin.parts > 1 or config_files.beside(origin.files[0], PARAMS)):
-        checkpoint.findings.notice(family.next_step)
+        checkpoint.findings.notice(
+            f"The output keeps {family.trained_by}'s names. For a transformers model, pass "
+            f"{option('format', 'transformers')}."
+        )
     elif EMBEDDING in checkpoint.weights and config_files.beside(origin.files[0], any_transformers.CONFIG):
         checkpoint.findings.notice(
             "These are the names of transformers, and the output keeps them. For a Llama in Meta's parts, pass "
-            "--format meta. For a folder with its config, pass --format transformers."
+            f"{option('format', 'meta')}. For a folder with its config, pass {option('format', 'transformers')}."
         )

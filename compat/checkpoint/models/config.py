@@ -11,6 +11,7 @@ from typing import Any
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, UnsupportedError
 from compat.checkpoint.models import config_files, releases
+from compat.checkpoint.options import option
 from compat.checkpoint.stores import locate
 
 Entries = dict[str, Any]  # a key with dots leads into a nested dict
@@ -80,7 +81,7 @@ class Config:
     def require(self, key: str, value: Any, saved_as: str) -> None:
         """An entry that changes the logits, and that only the files or the user can tell."""
         if value is None and not self.is_given(key):
-            raise MissingError(f"does not say its {saved_as}", advice=f"Pass it with --config {key}=VALUE.")
+            raise MissingError(f"does not say its {saved_as}", advice=f"Pass it with {option('config', {key: ...})}.")
         self._derived[key] = value
 
     def assume(self, key: str, value: Any, why: str) -> None:
@@ -88,13 +89,15 @@ class Config:
         if "." not in key:
             self._derived[key] = value
         if not self.is_given(key):
-            self._findings.assume(f"{key} is {json.dumps(value)}, {why}. To change it, pass --config {key}=VALUE.")
+            self._findings.assume(
+                f"{key} is {json.dumps(value)}, {why}. To change it, pass {option('config', {key: ...})}."
+            )
 
     def size(self, key: str, most: int = 2**40) -> int:
         value = self[key]
         if type(value) is not int or not 0 < value <= most:
             cause = f"cannot have {json.dumps(value)[:40]} as its {key}"
-            raise MismatchError(cause, advice=f"Correct the settings, or pass --config {key}=VALUE.")
+            raise MismatchError(cause, advice=f"Correct the settings, or pass {option('config', {key: ...})}.")
         return value
 
 
@@ -102,5 +105,5 @@ def unsupported(setting: str, value: Any, target: str) -> CheckpointError:
     """The refusal of a setting that changes the logits, and that the target has no counterpart for."""
     return UnsupportedError(
         f"has {setting}={str(value)[:80]}, which {target} cannot express",
-        advice="Convert to safetensors or with --keep-layout, and run the model with its own code.",
+        advice=f"Convert to safetensors or with {option('keep_layout')}, and run the model with its own code.",
     )

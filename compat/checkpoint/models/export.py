@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError, listing
 from compat.checkpoint.models.config import Config, Entries
+from compat.checkpoint.options import option
 from compat.checkpoint.transforms import ties
 
 Shapes = dict[str, tuple[int, ...]]
@@ -81,8 +82,8 @@ def misfit(model: str, problems: list[str]) -> MismatchError:
         f"is not {model} as its settings describe it:",
         details=problems,
         most_shown=6,
-        advice="Check that the settings are this model's. Leave out what the model does not need with --exclude, and "
-        "take off a prefix with --rename.",
+        advice=f"Check that the settings are this model's. Leave out what the model does not need with "
+        f"{option('exclude')}, and take off a prefix with {option('rename')}.",
     )
 
 
@@ -92,7 +93,7 @@ def tie_head(checkpoint: Checkpoint, config: Config, embedding: str, head: str =
     config.derive(tie_word_embeddings=is_equal)
     if config["tie_word_embeddings"] and not is_equal:
         cause = f"has other values in {head} than in {embedding}, and its config ties them"
-        raise MismatchError(cause, advice="Pass --config tie_word_embeddings=false.")
+        raise MismatchError(cause, advice=f"Pass {option('config', {'tie_word_embeddings': False})}.")
     if config["tie_word_embeddings"]:
         return ties.only_once(checkpoint, [head])
     return ties.with_alias(checkpoint, head, embedding)

@@ -32,7 +32,7 @@ class Family:
     recognise: Callable[[Shapes], bool]
     split_rules: SplitRules
     part_count: Callable[[Shapes], int | None]  # where one part's shapes show it
-    next_step: str
+    trained_by: str  # whose names these are
     stated_part_count: Callable[[Shapes, Location], int | None] = lambda shapes, file: None  # by files beside a part
     review: Callable[[Checkpoint], None] = lambda checkpoint: None  # refuses weights that are not what they seem
     # The model of a flat part, from the saved settings. None if those are not this family's.

@@ -10,6 +10,7 @@ from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.layouts.splits import Rule, Split
 from compat.checkpoint.models.part_rules import PartRules
 from compat.checkpoint.models.split_rules import SplitRules
+from compat.checkpoint.options import option
 
 
 def rules_for(checkpoint: Checkpoint, count: int) -> dict[str, Rule]:
@@ -31,7 +32,8 @@ def require_whole_heads(checkpoint: Checkpoint, count: int) -> None:
         if heads % count:
             raise MismatchError(
                 f"has {heads} attention heads, so {count} parts would cut inside a head",
-                advice="Pass a divisor of that to --parts. For a Llama with shared heads, pass --format meta.",
+                advice=f"Pass a divisor of that to {option('parts')}. For a Llama with shared heads, pass "
+                f"{option('format', 'meta')}.",
             )
 
 

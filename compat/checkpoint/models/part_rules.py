@@ -13,6 +13,7 @@ from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchEr
 from compat.checkpoint.layouts.splits import REPLICATED, Rule, Split
 from compat.checkpoint.models.family import Family
 from compat.checkpoint.models.split_rules import Shapes, SplitRules
+from compat.checkpoint.options import option
 
 _PLAN_FORM = 'A plan is a JSON object from name patterns to a dim, to "replicated", or to {"dim": 0, "blocks": 3}.'
 
@@ -69,7 +70,7 @@ class PartRules:
             f"{situation}, and {why} for {listing(lacking)}. A plan to start from:",
             details=["{", *lines[:-1], lines[-1].rstrip(","), "}"],
             advice='Replace each "? ..." with the dim that was split or with "replicated", save that as PLAN.json, and '
-            "pass --tensor-parallel PLAN.json.",
+            f"pass {option('tensor_parallel', 'PLAN.json')}.",
         )
 
 
@@ -81,7 +82,7 @@ def _read_plan(given: str | os.PathLike[str] | dict[str, Any]) -> SplitRules:
             raise ValueError("it is no JSON object")
         return SplitRules("the plan", {pattern: _from_json(rule) for pattern, rule in rules.items()})
     except OSError as error:
-        advice = f"Pass --tensor-parallel {', '.join(models.FAMILIES)} or a plan file. {_PLAN_FORM}"
+        advice = f"Pass {option('tensor_parallel')} {', '.join(models.FAMILIES)} or a plan file. {_PLAN_FORM}"
         raise CheckpointError(f"cannot be read: {error.strerror}", file=file, advice=advice) from None
     except (RecursionError, TypeError, ValueError) as error:
         raise CheckpointError(f"is not a valid plan: {error}", file=file, advice=_PLAN_FORM) from None

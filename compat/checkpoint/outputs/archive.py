@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from compat.checkpoint import limits
+from compat.checkpoint.containers.notes import RECORD as NOTES_RECORD
 from compat.checkpoint.containers.torch_file import OWN_FOLDER, Writer
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.outputs.pickler import pickled
@@ -32,13 +33,15 @@ class _Record(NamedTuple):
 class Archive:
     """One saved object, at `start` of a file."""
 
-    def __init__(self, tree: Any, start: int = 0, writer: Writer = Writer.NATIVE) -> None:
+    def __init__(self, tree: Any, start: int = 0, writer: Writer = Writer.NATIVE, notes: str = "") -> None:
         data, tensors = pickled(tree)
         if len(tensors) > limits.ZIP_RECORDS:
             cause = f"would not load again: it has {len(tensors):,} tensors, and a pt file holds fewer"
             raise UnsupportedError(cause, advice="Write dcp, or only the weights.")
         contents: dict[str, bytes | LazyTensor] = {"data.pkl": data, "byteorder": b"little"}
         contents |= {f"data/{key}": tensor for key, tensor in enumerate(tensors)}
+        if notes:
+            contents[NOTES_RECORD] = notes.encode()
         contents["version"] = b"3\n"
         self.start = start
         self.extents: list[Extent] = []

@@ -11,18 +11,24 @@ from dataclasses import replace
 from typing import Any
 
 from compat.checkpoint.collector import collector_paused
+from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.containers.dcp_folder import DATA_SUFFIX, METADATA_NAME, nested
 from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.layouts.algorithms import DECOUPLED
+from compat.checkpoint.layouts.optimizer import parameter_ids
+from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs.archive import Archive
 from compat.checkpoint.outputs.dcp_items import Items, dcp_tree, stored_items
 from compat.checkpoint.outputs.dcp_metadata import Place, Places, planned_metadata
-from compat.checkpoint.outputs.dcp_optimizer import completed_for_dcp
-from compat.checkpoint.outputs.format import Expected, Format, Writing
+from compat.checkpoint.outputs.dcp_optimizer import review_weight_decay
+from compat.checkpoint.outputs.format import Format
 from compat.checkpoint.outputs.plan import Frames, OutputPlan, PlannedFile
+from compat.checkpoint.sources.saved.saved_optimizer import is_optimizer
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.boxes import Shape, tiles
 from compat.checkpoint.tensors.dtypes import DType
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic, Span
+from compat.checkpoint.transforms import steps
 
 CHUNK_BYTES = 32 * 2**20  # dcp.load reads a whole chunk to get any part of it
 _ALIGNMENT = 64
@@ -85,7 +91,8 @@ def _bare_items(checkpoint: Checkpoint) -> Items:
 
 @collector_paused()
 def _plan(checkpoint: Checkpoint, writing: Writing, generation: int = 0) -> OutputPlan:
-    items = _bare_items(checkpoint) if writing.bare else stored_items(dcp_tree(checkpoint))
+    items = _bare_items(checkpoint) if writing.bare else stored_items(dcp_tree(steps.for_dcp(checkpoint)))
+    review_weight_decay(checkpoint)
     data = DataFile(0, generation)
     chunked: dict[LazyTensor, Mosaic] = {}
     for name, (path, value) in items.items():
@@ -98,22 +105,33 @@ def _plan(checkpoint: Checkpoint, writing: Writing, generation: int = 0) -> Outp
             data.add_object(name, value)
     files = [data.planned(), planned_metadata(items, data.places)]
     trees, renamed = {METADATA_NAME: nested(items.values())}, functools.partial(_plan, checkpoint, writing)
-    return OutputPlan(files, trees, is_folder=True, content=checkpoint, in_generation=renamed)
+    return OutputPlan(files, trees, content=checkpoint, in_generation=renamed)
 
 
-def _as_stored(source: Checkpoint, output: Checkpoint) -> Checkpoint:
-    """The source with the settings and the state that stock `dcp.load` demands."""
-    if source.optimizer is None or output.optimizer is None or source.origin.container.is_chunked:
-        return source
-    names = source.optimizer.names or output.optimizer.names or []
-    if len(names) != len(source.optimizer.entries) or not set(names) <= source.weights.keys():
-        return source
-    named = replace(source, optimizer=replace(source.optimizer, names=names))
-    return replace(source, optimizer=completed_for_dcp(named))
+def _files_in(folder: Location, names: Sequence[str]) -> list[str]:
+    """Data files that no index lists count too: a killed run left them."""
+    return sorted(filter(_OWN_FILE.fullmatch, names), key=lambda name: (name.endswith(DATA_SUFFIX), name))
 
 
-def _files_in(folder: Location) -> set[str]:
-    return set(filter(_OWN_FILE.fullmatch, folder.names()))
+def _options_shown(containers: Sequence[Container], writing: Writing) -> Writing:
+    return replace(writing, bare=not isinstance(containers[0].tree.get("model"), dict))
+
+
+def _as_stored(source: Checkpoint, writing: Writing, stored: Container) -> tuple[Checkpoint, Writing]:
+    """What only the model told the conversion is taken from the output: the names of the state, and its decay."""
+    optimizer = stored.tree.get("optimizer")
+    if source.optimizer is None or not isinstance(optimizer, dict) or not is_optimizer(optimizer):
+        return source, writing
+    state, names = source.optimizer, parameter_ids(optimizer)
+    if state.names is None and len(names) == len(state.entries) and set(names) <= source.weights.keys():
+        state = replace(state, names=names)
+    if not (source.model and source.model.group_settings) and len(state.groups) == len(optimizer["param_groups"]):
+        groups = []
+        for group, written in zip(state.groups, optimizer["param_groups"], strict=True):
+            decay = {DECOUPLED: written[DECOUPLED]} if DECOUPLED in written else {}
+            groups.append(group._replace(settings=decay | group.settings))
+        state = replace(state, groups=groups)
+    return replace(source, optimizer=state), writing
 
 
 FORMAT = Format(
@@ -121,8 +139,7 @@ FORMAT = Format(
     options=("bare",),
     plan=_plan,
     has_a_file_for_each_rank=True,
-    recognise=lambda destination, origin: origin.container.is_chunked,
-    is_bare=lambda origin: not origin.weights_at and origin.optimizer is None,
     files_in=_files_in,
-    expected=lambda source, output, given: Expected(_as_stored(source, output)),
+    options_shown=_options_shown,
+    as_stored=_as_stored,
 )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents import RANK_EXTRAS, Checkpoint
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.outputs.dcp_optimizer import completed_for_dcp
 from compat.checkpoint.tensors.lazy import LazyTensor
@@ -16,14 +16,14 @@ def dcp_tree(checkpoint: Checkpoint) -> dict[str, Any]:
     tree: dict[str, Any] = {"model": dict(checkpoint.state_dict())}
     if (optimizer := completed_for_dcp(checkpoint)) is not None:
         tree["optimizer"] = optimizer.state_dict(positional=False, with_param_names=True)
-    return tree | {"extra": checkpoint.extra}
+    return tree | checkpoint.extra_entries()
 
 
 def dcp_items(tree: dict[str, Any]) -> Items:
     """What the folder stores under each name, with its place in the tree."""
     items: Items = {}
     for key, value in tree.items():
-        for path, leaf in [((key,), value)] if key == "extra" else _leaves(value, (key,)):
+        for path, leaf in [((key,), value)] if key in ("extra", RANK_EXTRAS) else _leaves(value, (key,)):
             name = ".".join(map(str, path))
             if items.setdefault(name, (path, leaf))[0] != path:
                 raise UnsupportedError(f"two items would both be called {name} in dcp", advice="Convert to pt.")

@@ -7,8 +7,10 @@ from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, UnsupportedError, listing
 from compat.checkpoint.layouts.algorithms import ADAM, DECOUPLED, SGD, algorithm_of
 from compat.checkpoint.layouts.optimizer import Entry
+from compat.checkpoint.options import option
 from compat.checkpoint.tensors.dtypes import FLOAT32
 from compat.checkpoint.tensors.lazy import LazyTensor, Zeros
+from compat.checkpoint.transforms import steps
 
 
 def completed_for_dcp(checkpoint: Checkpoint) -> OptimizerState | None:
@@ -18,8 +20,8 @@ def completed_for_dcp(checkpoint: Checkpoint) -> OptimizerState | None:
     if optimizer.names is None:
         raise AmbiguousError(
             "the optimizer state has positions and no names, and dcp needs names",
-            advice="Pass --model with a callable that returns (model, optimizer) as the saving run built them. "
-            "Or convert to pt, or pass --weights-only.",
+            advice=f"Pass {option('model')} with a callable that returns (model, optimizer) as the saving run built "
+            f"them. Or convert to pt, or pass {option('weights_only')}.",
         )
     groups = [_with_todays_keys(checkpoint, index, group) for index, group in enumerate(optimizer.groups)]
     entries = []
@@ -35,13 +37,29 @@ def _with_todays_keys(checkpoint: Checkpoint, index: int, group: Group) -> Group
     given = checkpoint.model.group_settings if checkpoint.model else []
     own = given[min(index, len(given) - 1)] if given else {}
     added |= {key: value for key, value in own.items() if isinstance(value, bool | int | float | str | tuple | None)}
-    if DECOUPLED in added and DECOUPLED not in {*own, *group.settings} and group.settings.get("weight_decay"):
-        checkpoint.findings.notice(
-            f"The files do not say whether weight decay was decoupled, so the output has {DECOUPLED}=False. That is "
-            "right for Adam and for AdamW, which sets it when it loads. For Adam with that option, or for AdamW inside "
-            "ZeroRedundancyOptimizer, pass --model with the optimizer."
-        )
     return group._replace(settings={**group.settings, **{k: v for k, v in added.items() if k not in group.settings}})
+
+
+def review_weight_decay(checkpoint: Checkpoint) -> None:
+    """Stock `dcp.load` overwrites the live setting, and old files do not say whether they are Adam's or AdamW's.
+
+    False serves both, since AdamW turns it on again as it loads. Inside ZeroRedundancyOptimizer it cannot, and that is
+    where state by position goes.
+    """
+    optimizer, model = checkpoint.optimizer, checkpoint.model
+    if optimizer is None or (model is not None and model.group_settings):
+        return
+    decaying = [group.settings for group in optimizer.groups if group.settings.get("weight_decay")]
+    if not any(DECOUPLED in algorithm_of(settings).later_keys and DECOUPLED not in settings for settings in decaying):
+        return
+    advice = f"Pass {option('model')} with a callable that returns (model, optimizer)."
+    if optimizer.positional and checkpoint.origin.files:
+        cause = "does not say whether its weight decay was Adam's or AdamW's, and dcp has to"
+        raise AmbiguousError(cause, advice=f"{advice} Or convert to pt.")
+    checkpoint.findings.assume(
+        f"The state goes into a plain Adam or AdamW, so the output has {DECOUPLED}=False. For any other: {advice}",
+        as_notice_too=True,
+    )
 
 
 def _with_state_for_all(checkpoint: Checkpoint, settings: dict[str, Any], state: dict[str, Entry]) -> list[Entry]:
@@ -53,11 +71,11 @@ def _with_state_for_all(checkpoint: Checkpoint, settings: dict[str, Any], state:
     moments = (entry[keys[-1]] for entry in state.values() if keys and isinstance(entry.get(keys[-1]), LazyTensor))
     dtype = next((moment.dtype for moment in moments), None)
 
+    counts_in_ints = steps.are_ints(checkpoint.optimizer)
+
     def zeros(name: str) -> Entry:
-        weight = checkpoint.weights[name]
-        return {
-            key: Zeros(FLOAT32, ()) if key == "step" else Zeros(dtype or weight.dtype, weight.shape) for key in keys
-        }
+        weight, step = checkpoint.weights[name], 0 if counts_in_ints else Zeros(FLOAT32, ())
+        return {key: step if key == "step" else Zeros(dtype or weight.dtype, weight.shape) for key in keys}
 
     return [entry or zeros(name) for name, entry in state.items()]
 
@@ -79,5 +97,5 @@ def _require_state_for_trained(checkpoint: Checkpoint, settings: dict[str, Any],
         raise UnsupportedError(
             f"dcp needs optimizer state for every parameter, {listing(lacking)} had none, and for "
             f"{'SGD with dampening' if algorithm is SGD else algorithm.name} no made-up state is exact",
-            advice="Convert to pt. If those parameters are frozen, pass --model with them frozen.",
+            advice=f"Convert to pt. If those parameters are frozen, pass {option('model')} with them frozen.",
         )

@@ -1,37 +1,130 @@
-"""What an output may replace: the one checkpoint at its destination, and never a source."""
+"""What an output may replace: the files of the one checkpoint at its destination. Never another, and never a source."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Sequence
 
+from compat.checkpoint import assumptions
+from compat.checkpoint.containers.notes import Notes
 from compat.checkpoint.containers.torch_file import ZIP_MAGIC, Writer, is_old_container, writer_of
-from compat.checkpoint.errors import DestinationError, writing_to
-from compat.checkpoint.outputs.formats import FORMATS, Output
+from compat.checkpoint.errors import CheckpointError, DestinationError, listing, writing_to
+from compat.checkpoint.options import Reading, option
+from compat.checkpoint.outputs import side_files
+from compat.checkpoint.outputs.formats import Output
+from compat.checkpoint.outputs.plan import OutputPlan
+from compat.checkpoint.outputs.stored import StoredOutput, folder_outputs, stored_as
+from compat.checkpoint.sources.reader import OpenSource
+from compat.checkpoint.sources.saved.opened_files import OpenedFiles
 from compat.checkpoint.stores import Location, tar
-from compat.checkpoint.stores.store import Kind, Stage
+from compat.checkpoint.stores.stage import Claim
+from compat.checkpoint.stores.store import Kind
+
+_ANOTHER_PATH = "Choose another path."
 
 
-def stage_for(output: Output, overwrite: bool) -> Stage:
-    return output.destination.store.stage(output.destination, lambda: require_free(output, overwrite))
+class TakenError(DestinationError):
+    """Something is at the destination, and the user has not allowed its replacement."""
 
 
-def require_free(output: Output, overwrite: bool) -> None:
-    """Refuse a destination that exists, or a folder whose replacement would delete other things."""
-    destination = output.destination
-    if not destination.exists():
-        return
-    if not overwrite:
-        raise DestinationError("already exists", file=destination, advice="Pass --overwrite, or choose another path.")
-    if destination.kind() is Kind.OTHER:
-        raise DestinationError("is not a regular file", file=destination, advice="Choose another path.")
-    with writing_to(destination):
-        if destination.is_folder() and not output.format.carries_other_files and (others := _other_names(destination)):
-            cause = f"is a folder with more than a checkpoint in it, such as {others[0]}"
-            raise DestinationError(cause, advice="Choose another path: this one would be replaced.")
+def claim_of(output: Output) -> Claim:
+    def require_free() -> None:
+        if not output.writing.overwrite:
+            advice = f"Pass {option('overwrite')}, or choose another path."
+            raise TakenError("already exists", file=output.destination, advice=advice)
+        if output.destination.kind() is Kind.OTHER:
+            raise DestinationError("is not a regular file", file=output.destination, advice=_ANOTHER_PATH)
+
+    return Claim(output.destination, output.is_folder, require_free)
 
 
-def _other_names(folder: Location) -> list[str]:
-    """What is in a folder besides the files of one output."""
-    own = max((format.files_in(folder) for format in FORMATS.values()), key=len)
-    return [name for name in folder.names() if name not in own or (folder / name).is_folder()]
+def replaced_by(output: Output, plan: OutputPlan, names: Sequence[str]) -> list[str]:
+    """Of the names in the destination's folder, those that go. Refuses where what stays cannot be the new model's."""
+    folder = output.destination
+    if not output.is_folder:
+        return _whole_folder(folder, names)
+    own = stored_as(output.format, folder, names)
+    if output.format.config_name is not None:
+        old = _files_of_the_old_model(output, plan, names, own)
+    elif own is not None:
+        _require_fitting_config(own, names, plan)
+        old = list(own.names)
+    else:
+        old = _files_of_the_only_checkpoint(folder, names, [file.name for file in plan.files])
+    written = {file.name for file in plan.files}
+    old += [name for name in names if name in written and name not in old]
+    for name in old:
+        if (folder / name).is_folder() and not (folder / name).is_link():
+            raise DestinationError(f"has a folder called {name}, where the output has a file", advice=_ANOTHER_PATH)
+    for name in names:
+        if name not in old and output.format.is_in_the_way(name):
+            cause = f"has {name}, which would stay, and which the format's own tool would take for the weights"
+            raise DestinationError(cause, advice="Move that out of the folder, or choose another path.")
+    return old
+
+
+def _whole_folder(folder: Location, names: Sequence[str]) -> list[str]:
+    """A file can take the place of a folder only if nothing but one checkpoint is lost with it."""
+    outputs = folder_outputs(folder, names)
+    old = outputs[0].names if len(outputs) == 1 and outputs[0].format.config_name is None else ()
+    for name in names:
+        if name not in old or (folder / name).is_folder():
+            cause = f"is a folder with more than a checkpoint in it, such as {name}"
+            raise DestinationError(cause, advice="Choose another path: the output is one file.")
+    return list(old)
+
+
+def _files_of_the_old_model(
+    output: Output, plan: OutputPlan, names: Sequence[str], own: StoredOutput | None
+) -> list[str]:
+    """Weights in another format stay, as in a published model's folder."""
+    folder, format = output.destination, output.format
+    rivals = [
+        other for other in folder_outputs(folder, names) if other.format.config_name not in (None, format.config_name)
+    ]
+    old_notes, rival_notes = own.notes() if own else Notes(), rivals[0].notes() if rivals else Notes()
+    side = side_files.replaced(folder, names, plan, old_notes, rival_notes)
+    if plan.content is not None and (gone := [name for name in side if name not in plan.side_files]):
+        plan.content.findings.notice(f"The older model's tokenizer or other files went with it: {listing(gone, None)}.")
+    described = [name for name in (format.config_name, *format.outdates) if name is not None and name in names]
+    return [*described, *(own.names if own else ()), *side]
+
+
+def _require_fitting_config(own: StoredOutput, names: Sequence[str], plan: OutputPlan) -> None:
+    """A config beside plain weights stays, so it has to describe the new ones as it did the old."""
+    for model in folder_outputs(own.folder, names):
+        if model.format.config_name not in names or set(model.names).isdisjoint(own.names):
+            continue
+        with contextlib.suppress(CheckpointError):
+            entries = [own.folder / name for name in model.format.entries(model.names)]
+            old = OpenSource(entries, alone=True).read(Reading(weights_only=True, tensor_parallel=plan.tensor_parallel))
+            is_ours = bool(model.notes().side_files)
+            if plan.content is not None and old.shapes == plan.content.shapes and not is_ours:
+                continue
+        raise DestinationError(
+            f"is a model's folder, and its {model.format.config_name} would stay beside other weights",
+            advice=f"Convert with {option('format', model.format.name)}, or choose another path.",
+        )
+
+
+def _files_of_the_only_checkpoint(folder: Location, names: Sequence[str], written: Sequence[str]) -> list[str]:
+    """An output of another plain format yields. Any other weights show that the folder is not for this checkpoint."""
+    plain = [output for output in folder_outputs(folder, names) if output.format.config_name is None]
+    old = list(plain[0].names) if len(plain) == 1 else []
+    for name in names:
+        if name not in old and name not in written and _holds_weights(folder / name):
+            raise DestinationError(
+                f"is a folder with another checkpoint in it, {name}, and readers could not tell which is meant",
+                advice="Give the output a folder of its own.",
+            )
+    return old
+
+
+def _holds_weights(file: Location) -> bool:
+    if not (assumptions.CHECKPOINT_SUFFIX.search(file.name) or file.suffix == ".bin") or not file.is_file():
+        return False
+    try:
+        return any(weights.is_certain for weights in OpenedFiles().open(file).weights.values())
+    except CheckpointError:
+        return False
 
 
 def may_be_a_source(destination: Location) -> bool:
@@ -57,5 +150,5 @@ def require_apart(destination: Location, sources: Iterable[Location]) -> None:
                 seen.add(place)
                 if place.is_same(destination):
                     cause = f"would replace the source {source}, and sources are never written to"
-                    raise DestinationError(cause, file=destination, advice="Choose another path.")
+                    raise DestinationError(cause, file=destination, advice=_ANOTHER_PATH)
                 place = place.parent

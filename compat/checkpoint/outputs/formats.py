@@ -1,15 +1,15 @@
 """The output formats, and which one a destination gets. A new one is a module with a `Format`, listed here."""
 
 import difflib
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
-from compat.checkpoint import limits, models
-from compat.checkpoint.contents import Checkpoint, Origin
+from compat.checkpoint import models
+from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.models.config import entries_of
-from compat.checkpoint.outputs import dcp, meta, pt, safetensors, transformers
-from compat.checkpoint.outputs.format import Format, Writing
+from compat.checkpoint.options import Writing, option, options_of
+from compat.checkpoint.outputs import dcp, loader_names, meta, pt, safetensors, transformers
+from compat.checkpoint.outputs.format import Format
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.stores import Location
 from compat.checkpoint.units import parse_size
@@ -18,63 +18,67 @@ FORMATS = {
     format.name: format for format in (pt.FORMAT, safetensors.FORMAT, dcp.FORMAT, transformers.FORMAT, meta.FORMAT)
 }
 _DEFAULT = dcp.FORMAT
+_FOR_EVERY_FORMAT = ("format", "overwrite")
 _OTHER_TOOLS_SUFFIXES = (".gguf", ".onnx")
 
 
 @dataclass(frozen=True)
 class Output:
-    """A destination, with its format and that format's options."""
+    """A destination, with its format and that format's options. `writing` has its size and config parsed."""
 
     destination: Location
     format: Format
     writing: Writing
+    is_bare_by_name: bool = False  # and not because the user asked for that
 
     @classmethod
-    def choose(
-        cls,
-        destination: Location,
-        format: str | None = None,
-        *,
-        keep_layout: bool = False,
-        max_shard_size: int | str | None = None,
-        bare: bool = False,
-        parts: int | None = None,
-        config: Any = None,
-    ) -> "Output":
+    def choose(cls, destination: Location, writing: Writing) -> "Output":
         """Raises ValueError for options that contradict each other."""
-        size = None if max_shard_size is None else parse_size(max_shard_size)
-        if parts is not None and (type(parts) is not int or not 0 < parts <= limits.RANKS):
-            raise ValueError(f"--parts must be a number from 1 to {limits.RANKS:,}")
-        writing = Writing(
-            keep_layout=keep_layout, max_shard_size=size, bare=bare, parts=parts, config=entries_of(config)
-        )
-        given = [option.name for option in fields(writing) if getattr(writing, option.name)]
-        chosen = _named(format) if format else _implied(destination, given)
-        for option in given:
-            if option not in chosen.options:
-                takers = listing([own.name for own in FORMATS.values() if option in own.options], None)
-                raise ValueError(f"--{option.replace('_', '-')} is for {takers}, and the format is {chosen.name}")
-        if keep_layout and bare:
-            raise ValueError("--bare leaves out the envelope that --keep-layout keeps")
-        if parts is not None and not keep_layout and "keep_layout" in chosen.options:
-            raise ValueError("--parts needs --keep-layout or --format meta.")
-        return cls(destination, chosen, writing)
+        size = None if writing.max_shard_size is None else parse_size(writing.max_shard_size)
+        writing = replace(writing, max_shard_size=size, config=entries_of(writing.config))
+        given = [declared.name for declared in options_of(Writing) if getattr(writing, declared.name)]
+        given = [name for name in given if name not in _FOR_EVERY_FORMAT]
+        format = format_named(writing.format) if writing.format else _implied(destination, given)
+        for name in given:
+            if name not in format.options:
+                takers = listing([other.name for other in FORMATS.values() if name in other.options], None)
+                raise ValueError(f"{option(name)} is for {takers}, and the format is {format.name}")
+        if writing.parts is not None and not writing.keep_layout and "keep_layout" in format.options:
+            raise ValueError(f"{option('parts')} needs {option('keep_layout')} or {option('format', 'meta')}.")
+        return cls(destination, format, writing).at(destination)
+
+    def at(self, destination: Location) -> "Output":
+        """The output at a destination, whose name may call for a bare state dict."""
+        asks_for_bare = self.writing.bare and not self.is_bare_by_name
+        is_plain_pt = self.format is pt.FORMAT and not asks_for_bare and not self.writing.keep_layout
+        is_bare_by_name = is_plain_pt and loader_names.loader_of(destination.name) is not None
+        writing = replace(self.writing, bare=asks_for_bare or is_bare_by_name)
+        return Output(destination, self.format, writing, is_bare_by_name)
+
+    @property
+    def is_folder(self) -> bool:
+        return self.format.is_folder(self.writing)
 
     @property
     def holds_only_weights(self) -> bool:
         return self.format.holds_only_weights or self.writing.bare
 
+    def require_fit_for_its_name(self, checkpoint: Checkpoint) -> None:
+        """Refuse what the loader that opens a file of this name would take, and load nothing from."""
+        if self.is_bare_by_name:
+            loader_names.require_its_names(self.destination, checkpoint)
+        elif self.writing.keep_layout and not self.is_folder:
+            loader_names.require_no_envelope(self.destination, checkpoint)
+
     def plan(self, checkpoint: Checkpoint) -> OutputPlan:
-        self.format.review_name(self.destination.name, checkpoint, self.writing)
-        if self.format.keeps_names:
+        if self.format.config_name is None:
             models.notice_next_step(checkpoint)
         elif not checkpoint.origin.files:
             advice = "Save as pt, safetensors or dcp, and convert that."
             raise UnsupportedError(f"cannot be saved as {self.format.name} from a running model", advice=advice)
         if self.holds_only_weights:
             checkpoint = self._only_weights(checkpoint)
-        plan = self.format.plan(checkpoint, self.writing)
-        return replace(plan, carried=lambda: self._other_names(plan))
+        return self.format.plan(checkpoint, self.writing)
 
     def _only_weights(self, checkpoint: Checkpoint) -> Checkpoint:
         state = {} if self.format.holds_only_weights else checkpoint.module_state
@@ -83,22 +87,13 @@ class Output:
         for left_out in ([name for name in checkpoint.module_state if name not in state], checkpoint.extra):
             if left_out:
                 checkpoint.findings.drop(listing(left_out, None), why)
-        extra = {} if self.format.keeps_names else checkpoint.extra  # a model's config is derived from it
-        return replace(checkpoint, module_state=state, extra=extra, optimizer=None)
-
-    def _other_names(self, plan: OutputPlan) -> list[str]:
-        if self.format.replaces is None or not self.destination.is_folder():
-            return []
-        replaced = {*self.format.replaces(self.destination), *plan.outdates, *(file.name for file in plan.files)}
-        return [name for name in self.destination.names() if name not in replaced]
+        if checkpoint.rank_extras is not None:
+            checkpoint.findings.drop("the other ranks' extra", why)
+        extra = checkpoint.extra if self.format.config_name else {}  # a model's config is derived from it
+        return replace(checkpoint, module_state=state, extra=extra, rank_extras=None, optimizer=None)
 
 
-def format_of(destination: Location, origin: Origin) -> Format:
-    """The format of an output that was read. The later formats are the more particular ones."""
-    return next((format for format in reversed(FORMATS.values()) if format.recognise(destination, origin)), pt.FORMAT)
-
-
-def _named(name: str) -> Format:
+def format_named(name: str) -> Format:
     if name not in FORMATS:
         raise ValueError(f"unknown format {name!r}: choose from {', '.join(FORMATS)}")
     return FORMATS[name]
@@ -116,7 +111,7 @@ def _implied(destination: Location, options: list[str]) -> Format:
 def _refuse_misleading_suffix(destination: Location) -> None:
     """Any unknown suffix means dcp, so that a folder's name may have a dot. These were meant as something else."""
     suffix = destination.suffix.lower()
-    advice = "Or pass --format to keep this name."
+    advice = f"Or pass {option('format')} to keep this name."
     if suffix in _OTHER_TOOLS_SUFFIXES:
         advice = f"Convert to safetensors, and give that to the tool that writes {suffix}. {advice}"
         raise UnsupportedError(f"ends in {suffix}, which is not a format of ours", file=destination, advice=advice)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from compat.checkpoint.containers.any_file import Container
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents import RANK_EXTRAS, Checkpoint
 from compat.checkpoint.errors import CheckpointError, UnsupportedError
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.plan import OutputPlan
@@ -27,7 +27,7 @@ def require_loadable(plan: OutputPlan, containers: list[Container]) -> None:
     try:
         for container in containers:
             source.files.add(container)
-        found = source.read(reading, keep_steps=True)
+        found = source.read(reading)
         problem = None if plan.key is not None else next(_losses(content, found, not reading.weights_only), None)
     except CheckpointError as error:
         problem = f"it {error.cause}"
@@ -53,6 +53,7 @@ def _losses(content: Checkpoint, found: Checkpoint, with_optimizer: bool) -> Ite
     yield from _changes(content.weights, found.weights, "model")
     yield from _changes(content.module_state, found.module_state, "model")
     yield from _changes(content.extra, found.extra, "extra")
+    yield from _changes(content.rank_extras, found.rank_extras, RANK_EXTRAS)
     if with_optimizer and (found.optimizer is None or found.optimizer.names is None):
         yield "the optimizer state would be lost"
 

@@ -10,6 +10,7 @@ from compat.checkpoint.containers.array_bytes import ArrayBytes
 from compat.checkpoint.containers.objects import Foreign, Global, Size, StateDict
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.limits import past_limit
+from compat.checkpoint.options import option
 from compat.checkpoint.tensors.boxes import row_major_strides
 from compat.checkpoint.tensors.lazy import LazyTensor
 
@@ -125,7 +126,9 @@ class _Pickler:
         if outer:  # protocol 2 has no nested names
             self._call("builtins", "getattr", Global(value.module, outer), inner)
         elif "\n" in value.module + value.name:
-            raise UnsupportedError(f"{value} is not the name of a class", advice="Convert without --keep-layout.")
+            raise UnsupportedError(
+                f"{value} is not the name of a class", advice=f"Convert without {option('keep_layout')}."
+            )
         else:
             self.out += pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
 

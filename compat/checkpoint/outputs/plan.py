@@ -1,7 +1,7 @@
 """What a format hands to the writer. Every offset is known before the first byte is read."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from compat.checkpoint.contents import Checkpoint
@@ -34,14 +34,14 @@ class PlannedFile:
 
 @dataclass
 class OutputPlan:
-    files: list[PlannedFile]
+    """All files of an output, and what they have to hold."""
+
+    files: list[PlannedFile]  # in an order in which they can appear: no reader opens the output without the last
     trees: dict[str, Any]  # what a reader must find in each file that it opens; the other files are reached from these
-    is_folder: bool
     content: Checkpoint | None = None  # what the reader of sources must make of the files
     key: str | None = None  # where the weights are, if they are in a foreign envelope
     tensor_parallel: dict[str, Any] | None = None  # the plan by which the files are parts of the content
-    outdates: Collection[str] = ()  # names in the destination that must not stay beside these files
-    carried: Callable[[], list[str]] = list  # the names in the destination that stay; asked just before the commit
+    side_files: dict[str, bytes] = field(default_factory=dict)  # of `files`: a model's config and its tokenizer
     # The same output with a number in the names of all files but its index, so that it can lie beside an older one.
     in_generation: "Callable[[int], OutputPlan] | None" = None
 

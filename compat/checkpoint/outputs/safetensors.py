@@ -1,22 +1,27 @@
 """safetensors: one file, or several with Hugging Face's index. The library's writer needs all tensors in memory."""
 
 import json
+import re
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from compat.checkpoint.containers import kinds
-from compat.checkpoint.containers.safetensors_file import INDEX_SUFFIX, METADATA_KEY, indexed_files
+from compat.checkpoint.containers.any_file import Container
+from compat.checkpoint.containers.notes import METADATA_ENTRY
+from compat.checkpoint.containers.safetensors_file import INDEX_SUFFIX, METADATA_KEY, header_shape, indexed_files
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import CheckpointError, UnsupportedError
-from compat.checkpoint.models.config import Entries
-from compat.checkpoint.outputs.format import Expected, Format, Writing
+from compat.checkpoint.errors import DamagedError, UnsupportedError
+from compat.checkpoint.options import Writing
+from compat.checkpoint.outputs.format import Format
 from compat.checkpoint.outputs.plan import Extent, OutputPlan, PlannedFile
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.lazy import LazyTensor, Span
 from compat.checkpoint.tensors.storage import SourceFile
 from compat.checkpoint.transforms import ties
 
-_NAME = "model.safetensors"
-_INDEX = _NAME + INDEX_SUFFIX
+NAME = "model.safetensors"
+_INDEX = NAME + INDEX_SUFFIX
+_SHARD = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors")
 
 
 def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
@@ -28,27 +33,30 @@ def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
     return plan_weights(checkpoint, writing.max_shard_size)
 
 
-def plan_weights(checkpoint: Checkpoint, max_shard_size: int | None) -> OutputPlan:
-    """One file, or with a size several files and their index."""
+def plan_weights(checkpoint: Checkpoint, max_shard_size: int | None, notes: str = "") -> OutputPlan:
+    """One file, or with a size several files and their index. Each file has the notes."""
     _require_storable(checkpoint.weights)
     # The format cannot share bytes, so each tied name gets its own.
     tensors: dict[str, LazyTensor] = {name: Span(tensor, tensor.shape) for name, tensor in checkpoint.weights.items()}
     if max_shard_size is None:
-        plan = OutputPlan([_plan_file(_NAME, tensors)], {_NAME: tensors}, is_folder=False)
+        plan = OutputPlan([_plan_file(NAME, tensors, notes)], {NAME: tensors})
     else:
-        plan = _plan_folder(tensors, max_shard_size)
-    return replace(plan, content=Checkpoint(checkpoint.weights, buffers=checkpoint.buffers))
+        plan = _plan_folder(tensors, max_shard_size, notes)
+    return replace(
+        plan, content=Checkpoint(checkpoint.weights, buffers=checkpoint.buffers, findings=checkpoint.findings)
+    )
 
 
 def _require_storable(weights: dict[str, LazyTensor]) -> None:
     if not weights:
         raise UnsupportedError("there are no weights, and safetensors holds nothing else", advice="Convert to pt.")
     for name, tensor in weights.items():
-        if tensor.dtype.safetensors is None or name == METADATA_KEY or not name.isprintable():
+        is_packed_number = tensor.dtype.values_per_element > 1 and not tensor.shape
+        if tensor.dtype.safetensors is None or is_packed_number or name == METADATA_KEY or not name.isprintable():
             raise UnsupportedError(f"safetensors cannot hold {name}, of dtype {tensor.dtype}", advice="Convert to pt.")
 
 
-def _plan_folder(tensors: dict[str, LazyTensor], max_shard_size: int) -> OutputPlan:
+def _plan_folder(tensors: dict[str, LazyTensor], max_shard_size: int, notes: str) -> OutputPlan:
     shards: list[dict[str, LazyTensor]] = []
     room = 0
     for name, tensor in tensors.items():
@@ -62,40 +70,43 @@ def _plan_folder(tensors: dict[str, LazyTensor], max_shard_size: int) -> OutputP
         "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
         "weight_map": {name: file for file, shard in files.items() for name in shard},
     }
-    planned = [_plan_file(file, shard) for file, shard in files.items()]
+    planned = [_plan_file(file, shard, notes) for file, shard in files.items()]
     planned.append(PlannedFile.of_bytes(_INDEX, json.dumps(index, indent=2).encode() + b"\n"))
-    return OutputPlan(planned, {_INDEX: tensors}, is_folder=True)
+    return OutputPlan(planned, {_INDEX: tensors})
 
 
-def _plan_file(name: str, tensors: dict[str, LazyTensor]) -> PlannedFile:
+def _plan_file(name: str, tensors: dict[str, LazyTensor], notes: str) -> PlannedFile:
     starts, size = {}, 0
     for key in sorted(tensors, key=lambda key: -tensors[key].dtype.itemsize):  # wide ones first, so all are aligned
         starts[key] = size
         size += tensors[key].nbytes
-    entries = {
-        key: {"dtype": t.dtype.safetensors, "shape": t.shape, "data_offsets": [starts[key], starts[key] + t.nbytes]}
-        for key, t in tensors.items()
-    }
-    header = json.dumps({METADATA_KEY: {"format": "pt"}, **entries}, separators=(",", ":")).encode()
+    entries: dict[str, Any] = {METADATA_KEY: {"format": "pt", **({METADATA_ENTRY: notes} if notes else {})}}
+    for key, tensor in tensors.items():
+        offsets = [starts[key], starts[key] + tensor.nbytes]
+        entries[key] = {"dtype": tensor.dtype.safetensors, "shape": header_shape(tensor), "data_offsets": offsets}
+    header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     header = len(header).to_bytes(8, "little") + header
     extents = [Extent(tensors[key], len(header) + start) for key, start in starts.items()]
     return PlannedFile(name, len(header) + size, extents, lambda checksums: [(0, header)])
 
 
-def _files_in(folder: Location) -> set[str]:
-    """The index and the files that it lists. Any other safetensors file is a checkpoint of its own."""
+def indexed_files_in(folder: Location, names: Sequence[str]) -> list[str]:
+    """The index and the files that it lists. Without a sound index, the files that are named as its would be."""
+    shards = list(filter(_SHARD.fullmatch, names))
+    if _INDEX not in names:
+        return shards
     try:
-        return {_INDEX, *(path.name for path in indexed_files(SourceFile(folder / _INDEX)).values())}
-    except CheckpointError:
-        return set()
+        listed = {path.name for path in indexed_files(SourceFile(folder / _INDEX)).values()}
+    except DamagedError:
+        return [_INDEX, *shards]
+    return [_INDEX, *(name for name in names if name in listed and name.endswith(".safetensors"))]
 
 
-def _expected(source: Checkpoint, output: Checkpoint, given: Entries) -> Expected:
+def _as_stored(source: Checkpoint, writing: Writing, stored: Container) -> tuple[Checkpoint, Writing]:
     """A bare output has no second name of any tie."""
-    source = ties.with_ties_of_the_model(replace(source, module_state={}, extra={}))
-    is_bare = source.ties.keys().isdisjoint(output.weights)
-    return Expected(ties.only_once(source, source.ties) if is_bare else source)
+    aliases = ties.with_ties_of_the_model(source).ties.keys()
+    return source, replace(writing, bare=bool(aliases) and aliases.isdisjoint(stored.tree))
 
 
 FORMAT = Format(
@@ -103,8 +114,9 @@ FORMAT = Format(
     suffixes=(".safetensors",),
     options=("max_shard_size", "bare"),
     plan=_plan,
+    is_folder=lambda writing: writing.max_shard_size is not None,
     holds_only_weights=True,
-    recognise=lambda destination, origin: origin.container == kinds.SAFETENSORS,
-    files_in=_files_in,
-    expected=_expected,
+    files_in=indexed_files_in,
+    is_in_the_way=lambda name: name == NAME,  # transformers prefers it to an index
+    as_stored=_as_stored,
 )

@@ -1,7 +1,7 @@
 """The files that were sent to a store, as the read-back sees them.
 
-A store shows a file only once it is committed, and would take a request for each header. So the same bytes are made
-again from the plan.
+The store has been checked to hold the bytes that were sent, and would take a request for each header. So the same bytes
+are made again from the plan.
 """
 
 import bisect
@@ -15,7 +15,8 @@ import numpy as np
 
 from compat.checkpoint.outputs.plan import PlannedFile
 from compat.checkpoint.outputs.writer import Checksums
-from compat.checkpoint.stores.store import Kind, Location, Reader, SequentialStage, Stage, Status, Store
+from compat.checkpoint.stores.stage import SequentialStage, Stage
+from compat.checkpoint.stores.store import Kind, Location, Reader, Status, Store
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 

@@ -1,31 +1,140 @@
-"""The config and the tokenizer that a model's folder holds beside its weights."""
+"""The files that a model's folder holds beside its weights: the config, the tokenizer, a chat template.
 
-from collections.abc import Iterator
+The weights' notes list those that were written with them. That tells them from the ones that the user put there.
+"""
 
-from compat.checkpoint.errors import CheckpointError
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from compat.checkpoint.containers.notes import Notes, digest_of
+from compat.checkpoint.errors import CheckpointError, DestinationError, listing
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.export import Export
-from compat.checkpoint.outputs.plan import PlannedFile
+from compat.checkpoint.models.tokenizer_files import TOKENIZER_FILES, token_count
+from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
 from compat.checkpoint.stores import Location
 
 
-def planned(export: Export, config_name: str) -> list[PlannedFile]:
-    files = {config_name: config_files.as_json(export.config), **export.tokenizer}
-    return [PlannedFile.of_bytes(name, data) for name, data in files.items()]
+def of_export(export: Export, config_name: str) -> dict[str, bytes]:
+    """The files by name, with the config last."""
+    return {**export.tokenizer, config_name: config_files.as_json(export.config)}
 
 
-def differences(export: Export, config_name: str, folder: Location) -> Iterator[str]:
-    """How the files in a folder differ from those of an export."""
-    found = config_files.read_object(folder / config_name)
-    for key, value in export.config.items():
-        if key not in found:
-            yield f"{config_name}: {key} is missing"
-        elif found[key] != value:
-            yield f"{config_name}: {key} is {found[key]!r}, not {value!r}"
-    yield from (f"{config_name}: {key} is not expected" for key in found if key not in export.config)
-    for name, data in export.tokenizer.items():
+def added_to(plan: OutputPlan, files: dict[str, bytes]) -> OutputPlan:
+    """The config appears after all else, because a model's tool opens no folder without it."""
+    *others, config = (PlannedFile.of_bytes(name, data) for name, data in files.items())
+    return replace(plan, files=[*others, *plan.files, config], side_files=files)
+
+
+def _tokenizer_names(plan: OutputPlan) -> Sequence[str]:
+    """The files that the format's tool takes for the tokenizer."""
+    return TOKENIZER_FILES if "config.json" in plan.side_files else ("tokenizer.model",)
+
+
+def replaced(folder: Location, names: Sequence[str], plan: OutputPlan, old_notes: Notes, rivals: Notes) -> list[str]:
+    """Of the side files in a folder, those that go when the plan's come. Refuses where the user's cannot stay.
+
+    `rivals` are the notes of an output of another format in the same folder, which needs its own files.
+    """
+    *written, _config = plan.side_files
+    tokenizer = [name for name in _tokenizer_names(plan) if name in names]
+    known = [name for name in names if name in {*written, *tokenizer, *old_notes.side_files} and name != _config]
+    contents = {name: config_files.read_bytes(folder / name) for name in known if (folder / name).is_file()}
+    users = []
+    for name, data in contents.items():
+        is_ours = data == plan.side_files.get(name) or digest_of(data) in (
+            old_notes.side_files.get(name),
+            rivals.side_files.get(name),
+        )
+        is_junk = name in written and token_count(name, data) is None
+        if not is_ours and not is_junk:
+            users.append(name)
+    if set(users) & set(tokenizer):  # the files of a tokenizer work only together
+        users = list(dict.fromkeys([*users, *tokenizer]))
+    has_tokenizer = not set(written).isdisjoint(_tokenizer_names(plan))
+    for name in users:
+        if name in written or (has_tokenizer and name in tokenizer):
+            raise DestinationError(
+                f"has {name} of a tokenizer or a model that this command did not write, and the source brings its own",
+                advice=f"Move {listing(users, None)} out of the folder, or choose another path.",
+            )
+    going = [name for name in contents if name not in users]
+    for name in [name for name in going if name in rivals.side_files]:
+        if name not in written:
+            going.remove(name)
+        elif digest_of(plan.side_files[name]) != rivals.side_files[name]:
+            cause = f"holds another model, which needs its own {name}"
+            raise DestinationError(cause, advice="Choose another path.")
+    for problem in _tokenizer_problems({name: contents[name] for name in tokenizer if name not in going}, plan):
+        advice = "Move the tokenizer's files out of the folder, or choose another path."
+        raise DestinationError(f"has a tokenizer that would stay, and cannot be this model's: {problem}", advice=advice)
+    return going
+
+
+def _tokenizer_problems(contents: Mapping[str, bytes], plan: OutputPlan) -> Iterator[str]:
+    rows = _vocabulary_of(plan)
+    for name, data in contents.items():
+        count = token_count(name, data)
+        if count is None:
+            yield f"{name} is not a tokenizer's file"
+        elif rows is not None and count > rows:
+            yield f"{name} has {count:,} tokens, and the model {rows:,}"
+
+
+def _vocabulary_of(plan: OutputPlan) -> int | None:
+    config = json.loads(list(plan.side_files.values())[-1])
+    size = config.get("vocab_size")
+    if size == -1 and plan.content is not None:  # Meta's code then asks the tokenizer
+        return plan.content.weights["tok_embeddings.weight"].shape[0]
+    return size if type(size) is int else None
+
+
+def differences(folder: Location, plan: OutputPlan, notes: Notes) -> Iterator[str]:
+    """How the side files in a folder differ from the plan's, and from those that were written with its weights."""
+    contents: dict[str, bytes] = {}
+    tokenizer = [name for name in _tokenizer_names(plan) if (folder / name).exists()]
+    for name in dict.fromkeys([*plan.side_files, *notes.side_files, *tokenizer]):
         try:
-            if config_files.read_bytes(folder / name) != data:
-                yield f"{name} differs"
+            contents[name] = config_files.read_bytes(folder / name)
         except CheckpointError as error:
             yield f"{name} {error.cause}"
+    has_tokenizer = not set(plan.side_files).isdisjoint(_tokenizer_names(plan))
+    for name, data in contents.items():
+        if name in plan.side_files:
+            texts = list(file_differences(name, plan.side_files[name], data))
+            # Where the plan's config was taken from the output, only the notes can show that it has changed.
+            is_as_written = notes.side_files.get(name) in (None, digest_of(data), digest_of(plan.side_files[name]))
+            yield from texts or ([] if is_as_written else [f"{name} has changed since it was written"])
+        elif name in notes.side_files:
+            if digest_of(data) != notes.side_files[name]:
+                yield f"{name} has changed since it was written"
+        elif has_tokenizer:
+            yield f"{name} is not expected, and would be part of the tokenizer"
+        else:
+            yield from _tokenizer_problems({name: data}, plan)
+
+
+def file_differences(name: str, expected: bytes, actual: bytes) -> Iterator[str]:
+    """JSON is compared entry by entry, and any other file as bytes."""
+    if expected == actual:
+        return
+    try:
+        wanted, stored = _object_in(expected), _object_in(actual)
+    except (RecursionError, ValueError):
+        yield f"{name} differs"
+        return
+    for key, value in wanted.items():
+        if key not in stored:
+            yield f"{name}: {key} is missing"
+        elif stored[key] != value:
+            yield f"{name}: {key} is {stored[key]!r:.80}, not {value!r:.80}"
+    yield from (f"{name}: {key} is not expected" for key in stored if key not in wanted)
+
+
+def _object_in(data: bytes) -> dict[str, Any]:
+    content = json.loads(data)
+    if not isinstance(content, dict):
+        raise ValueError("it is no object")
+    return content

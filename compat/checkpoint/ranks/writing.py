@@ -9,7 +9,7 @@ from zlib_ng.zlib_ng import crc32
 
 from compat.checkpoint.errors import DestinationError, writing_to
 from compat.checkpoint.outputs import readback, writer
-from compat.checkpoint.outputs.destination import stage_for
+from compat.checkpoint.outputs.destination import claim_of, replaced_by
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
 from compat.checkpoint.outputs.sent import staged_folder
@@ -18,50 +18,45 @@ from compat.checkpoint.outputs.writer import Block, Checksums
 from compat.checkpoint.progress import progress_bar, unobserved
 from compat.checkpoint.ranks.checks import check_storages_together
 from compat.checkpoint.ranks.team import Team, share
-from compat.checkpoint.stores.store import Manifest, SeekableStage, SequentialStage, Stage
+from compat.checkpoint.stores import stage_for
+from compat.checkpoint.stores.stage import Manifest, SeekableStage, SequentialStage, Stage
 from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 
 @contextlib.contextmanager
-def shared_stage(output: Output, overwrite: bool, team: Team) -> Iterator[Stage]:
+def shared_stage(output: Output, team: Team) -> Iterator[Stage]:
     """One stage for all ranks. The first of them claims it, commits it and clears it."""
-    stage = stage_for(output, overwrite)
+    stage = stage_for(claim_of(output))
 
     def join(token: str) -> None:
-        stage.join(token)
-        if not stage.is_shared():
-            raise DestinationError(
-                "is not the place where the first rank writes",
-                file=output.destination,
-                advice="Give every rank the same destination, on a file system that they share.",
-            )
-
-    def claim() -> str:
-        stack.enter_context(stage)
-        if team.size > 1:
-            stage.share()
-        return stage.token
+        with writing_to(output.destination):
+            if not stage.join(token):
+                advice = "Give every rank the same destination, on a file system that they share."
+                raise DestinationError("is not the place where the first rank writes", advice=advice)
 
     with contextlib.ExitStack() as stack:
-        token = team.on_first(claim)
+        token = team.on_first(lambda: stack.enter_context(stage).token)
         team.run(lambda: None if team.is_first else join(token))
-        if isinstance(stage, SequentialStage):
-            stack.callback(stage.abandon)
         yield stage
         team.on_first(stack.close)
     team.run(lambda: None if team.is_first else stage.see_commit())  # then any rank may look, delete or save again
 
 
 def write_plan(
-    plan: OutputPlan, stage: Stage, team: Team, sources: Callable[[], list[Storage]], progress: bool = False
-) -> OutputPlan:
-    """Return the plan as it was written. `sources` are checked before the commit, at no cost if all is read anyway."""
-    carried, numbered = plan.carried, plan.in_generation if stage.generation else None
+    output: Output,
+    plan: OutputPlan,
+    stage: Stage,
+    team: Team,
+    sources: Callable[[], list[Storage]],
+    progress: bool = False,
+) -> None:
+    """Write, read back and commit. `sources` are checked before the commit, at no cost if all is read anyway."""
+    numbered = plan.in_generation if stage.generation else None
     if numbered is not None:
         plan = team.run(functools.partial(numbered, stage.generation))
     reporting, is_shown = writing_to(stage.destination), progress and team.is_first
-    names = [file.name for file in (plan.files if numbered else _in_safe_order(plan.files))]
-    manifest = Manifest(names, list(plan.trees), plan.size, plan.is_folder, numbered is not None, carried)
+    names, replaced = [file.name for file in plan.files], functools.partial(replaced_by, output, plan)
+    manifest = Manifest(names, plan.size, replaced, is_numbered=numbered is not None)
 
     @reporting
     def finish() -> None:
@@ -75,12 +70,6 @@ def write_plan(
         checksums = team.run(reporting(lambda: write_alone(plan.files, stage, is_shown)) if team.is_first else list)
     check_storages_together(team.run(sources), team, is_shown)
     team.on_first(finish)
-    return plan
-
-
-def _in_safe_order(files: Sequence[PlannedFile]) -> list[PlannedFile]:
-    """An index comes first and the first part last, so that a reader of some files can tell that others are missing."""
-    return [file for file in files if not file.extents] + [file for file in reversed(files) if file.extents]
 
 
 def write_alone(files: Sequence[PlannedFile], stage: Stage, progress: bool = False) -> Checksums:

@@ -9,7 +9,7 @@ from compat.checkpoint.errors import MismatchError, blaming
 from compat.checkpoint.joining import Held
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout
-from compat.checkpoint.options import Reading
+from compat.checkpoint.options import Reading, option
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery import same_save
@@ -52,7 +52,9 @@ def _rank_weights(
     weights, layouts = part_weights(part, model), part_layouts(part)
     if layouts is not None and weights.values:
         if model is not None and _leaves_shards_out(layouts.first, weights.first, model):
-            findings.notice("The shard metadata covers only part of the model, so names and shapes come from --model.")
+            findings.notice(
+                f"The shard metadata covers only part of the model, so names and shapes come from {option('model')}."
+            )
             layouts = None
         else:
             same_save.require_same_layout(layouts)
@@ -72,7 +74,7 @@ def _state_prefixes(findings: Findings, prefixes: tuple[str, ...]) -> None:
     if doubtful := [prefix for prefix in prefixes if prefix not in assumptions.RESERVED_PREFIXES]:
         findings.assume(
             f"The prefix {'.'.join(prefixes)}. is taken for a wrapper's, and is off all names. If {doubtful[-1]} is a "
-            "real child of the model, pass --model.",
+            f"real child of the model, pass {option('model')}.",
             as_notice_too=len(doubtful) > 1,
         )
 
@@ -113,7 +115,7 @@ def _add_optimizer(
     if checkpoint.optimizer is not None and not joined.knows_order:
         checkpoint.findings.notice(
             "The files do not record the order of the parameters across wrappers, and Optimizer.load_state_dict "
-            "pairs by position. Pass --model to get the model's order, or load by name, as dcp does."
+            f"pairs by position. Pass {option('model')} to get the model's order, or load by name, as dcp does."
         )
 
 

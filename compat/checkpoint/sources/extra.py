@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents import RANK_EXTRAS, Checkpoint, RankExtras
 from compat.checkpoint.errors import listing
 from compat.checkpoint.layouts.experts import parse_expert
 from compat.checkpoint.layouts.fsdp import Layout
+from compat.checkpoint.options import option
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery.part_files import PartFiles
 from compat.checkpoint.sources.saved.envelope import Envelope
-from compat.checkpoint.sources.saved.keys import spelled
 from compat.checkpoint.sources.saved.plain_data import KeyPath, PlainData, dotted, prefixes
 from compat.checkpoint.sources.saved.rank_differences import differing_paths
 from compat.checkpoint.sources.saved.shard_signs import is_local
@@ -64,6 +64,7 @@ def read_extra(checkpoint: Checkpoint, part: PartFiles, shard_sizes: set[int], i
         return extra
     if not part.main.first.tree.get("model"):
         extra.pop("model", None)
+    checkpoint.rank_extras = RankExtras.parse(extra.pop(RANK_EXTRAS, None))
     return {**(extra.pop("extra", None) or {}), **extra}
 
 
@@ -81,7 +82,7 @@ class _Exclusions:
 
     def __call__(self, path: KeyPath, value: Any) -> str | None:
         envelope = self._envelope
-        if envelope.is_native and path[:1] == ("extra",) and not self._is_chosen(path):
+        if envelope.is_native and path[:1] in (("extra",), (RANK_EXTRAS,)) and not self._is_chosen(path):
             return None
         if path in envelope.optimizers and (path == self._optimizer_at or not envelope.is_in_native_extra(path)):
             return "" if path == self._optimizer_at else "this optimizer's state, which was not asked for"
@@ -92,7 +93,7 @@ class _Exclusions:
             return "" if path[-1] in chosen.tensors or path[-1] in chosen.others else None
         if path != self._weights_at and path in envelope.weights and self._is_shard(path):
             self.shard_paths.append(path)
-            return f"{_ONE_SHARD} is in a file; convert it with --key {spelled(path)}"
+            return f"{_ONE_SHARD} is in a file; convert it with {option('key', dotted(path))}"
         if isinstance(value, LazyTensor) and self._is_loose_shard(path, value):
             self.shard_paths.append(path)
             return f"{_ONE_SHARD} is in a file"

@@ -7,13 +7,12 @@ from compat.checkpoint import models
 from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedError
 from compat.checkpoint.layouts import names
 from compat.checkpoint.models.family import FlatPart
+from compat.checkpoint.options import option
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery.part_files import PartFiles, part_layouts, part_weights
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.weights.wrapping import layout_from_model
-
-_BUILD_IT_SO = "Leave out --model, or build it as the saving run did."
 
 
 def model_from_settings(parts: Ranked[PartFiles], given: PlainModel | None) -> PlainModel | None:
@@ -29,7 +28,7 @@ def model_from_settings(parts: Ranked[PartFiles], given: PlainModel | None) -> P
         return _stated(flat)
     for family in models.FAMILIES.values():
         if (cause := family.contradiction(flat.settings, given)) is not None:
-            raise MismatchError(cause, advice=_BUILD_IT_SO)
+            raise MismatchError(cause, advice=_build_it_as_saved())
     stated = None
     with contextlib.suppress(AmbiguousError, MismatchError, UnsupportedError):  # then the given model decides
         stated = _stated(flat)
@@ -48,7 +47,7 @@ def _require_same_cuts(weights: Ranked[Weights], stated: PlainModel, given: Plai
         is_elsewhere = pair[0].name != pair[1].name and pair[0].name in given.parameters
         if pair[0].shape != pair[1].shape or is_elsewhere:
             cause = f"has {pair[0].name} by its cfg, where the model that was given has {pair[1].name}"
-            raise MismatchError(cause, advice=_BUILD_IT_SO)
+            raise MismatchError(cause, advice=_build_it_as_saved())
 
 
 def _stated(flat: FlatPart) -> PlainModel | None:
@@ -61,3 +60,7 @@ def _with_training_of(stated: PlainModel, given: PlainModel) -> PlainModel:
         name: own._replace(trainable=given.parameters[name].trainable) for name, own in stated.parameters.items()
     }
     return replace(given, parameters=parameters, description=stated.description)
+
+
+def _build_it_as_saved() -> str:
+    return f"Leave out {option('model')}, or build it as the saving run did."

@@ -12,9 +12,8 @@ from typing import Any
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError
 from compat.checkpoint.layouts.optimizer import settings
+from compat.checkpoint.options import option
 from compat.checkpoint.plain_model import ModelParameter, PlainModel
-
-_SPEC_ADVICE = "Pass --model FILE.py:NAME or MODULE:NAME, where NAME() returns the plain model or (model, optimizer)."
 
 
 def plain_model(given: Any, findings: Findings) -> PlainModel | None:
@@ -47,9 +46,9 @@ def _resolve(spec: str) -> Callable[[], Any]:
 
     place, _, name = spec.rpartition(":")
     if not place or not name:
-        raise MissingError(f"--model {spec} names no callable", advice=_SPEC_ADVICE)
+        raise MissingError(f"{option('model')} {spec} names no callable", advice=_how_to_name_a_model())
     if place.endswith(".py") and not os.path.isfile(place):
-        raise MissingError("does not exist", file=place, advice=_SPEC_ADVICE)
+        raise MissingError("does not exist", file=place, advice=_how_to_name_a_model())
     try:
         scope = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
     except (Exception, SystemExit) as error:
@@ -61,7 +60,7 @@ def _resolve(spec: str) -> Callable[[], Any]:
     if isinstance(found, torch.nn.Module):
         return lambda: found
     if not callable(found):
-        raise MissingError(f"has no callable named {name}", file=place, advice=_SPEC_ADVICE)
+        raise MissingError(f"has no callable named {name}", file=place, advice=_how_to_name_a_model())
     return found
 
 
@@ -74,13 +73,15 @@ def _build(factory: Callable[[], Any], findings: Findings) -> Any:
         try:
             built = factory()
         except (Exception, SystemExit) as error:
-            raise _failure("--model failed", error, None) from error
+            raise _failure(f"{option('model')} failed", error, None) from error
     findings.notice("The model cannot be built on the meta device, so it was built on the CPU and took memory.")
     return built
 
 
 def _failure(what: str, error: BaseException, file: str | None) -> CheckpointError:
-    return CheckpointError(f"{what}: {type(error).__name__}: {str(error)[:300]}", file=file, advice=_SPEC_ADVICE)
+    return CheckpointError(
+        f"{what}: {type(error).__name__}: {str(error)[:300]}", file=file, advice=_how_to_name_a_model()
+    )
 
 
 def _describe(built: Any) -> PlainModel:
@@ -88,7 +89,7 @@ def _describe(built: Any) -> PlainModel:
 
     module, optimizer = built if isinstance(built, tuple | list) and len(built) == 2 else (built, None)
     if not isinstance(module, torch.nn.Module) or not (optimizer is None or hasattr(optimizer, "param_groups")):
-        raise MismatchError(f"--model gave a {type(built).__name__}", advice=_SPEC_ADVICE)
+        raise MismatchError(f"{option('model')} gave a {type(built).__name__}", advice=_how_to_name_a_model())
     owners: dict[int, str] = {}
     parameters = {
         name: ModelParameter(tuple(p.shape), p.requires_grad, owners.setdefault(id(p), name))
@@ -100,6 +101,13 @@ def _describe(built: Any) -> PlainModel:
         return PlainModel(parameters, buffers, list(state))
     if any(id(p) not in owners for group in optimizer.param_groups for p in group["params"]):
         advice = "Return one module that holds all of them, or the model alone."
-        raise MismatchError("the optimizer from --model has parameters that its model lacks", advice=advice)
+        raise MismatchError(f"the optimizer from {option('model')} has parameters that its model lacks", advice=advice)
     groups = [[owners[id(p)] for p in group["params"]] for group in optimizer.param_groups]
     return PlainModel(parameters, buffers, list(state), groups, [settings(g) for g in optimizer.param_groups])
+
+
+def _how_to_name_a_model() -> str:
+    return (
+        f"Pass {option('model', 'FILE.py:NAME')} or MODULE:NAME, where NAME() returns the plain model or (model, "
+        f"optimizer)."
+    )

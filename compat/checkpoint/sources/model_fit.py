@@ -2,6 +2,7 @@
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError, listing
+from compat.checkpoint.options import option
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.tensors.compare import same_value
 
@@ -15,13 +16,15 @@ def compare_with_model(checkpoint: Checkpoint, model: PlainModel, keep_experts: 
     if missing or misshapen:
         problem = f"it lacks {listing(missing)}" if missing else listing(misshapen, 2)
         advice = "Pass the model exactly as the saving run built it, without its wrappers."
-        raise MismatchError(f"does not fit the model from --model: {problem}", advice=advice)
+        raise MismatchError(f"does not fit the model from {option('model')}: {problem}", advice=advice)
     if surplus := [name for name in held if name not in shapes and name not in model.buffers]:
         checkpoint.findings.notice(
-            f"The output has tensors that the model from --model lacks: {listing(surplus, None)}."
+            f"The output has tensors that the model from {option('model')} lacks: {listing(surplus, None)}."
         )
     if lacking := [name for name in model.buffers if name not in held]:
-        checkpoint.findings.notice(f"The files lack buffers that the model from --model has: {listing(lacking, None)}.")
+        checkpoint.findings.notice(
+            f"The files lack buffers that the model from {option('model')} has: {listing(lacking, None)}."
+        )
     checkpoint.findings.check(lambda: _notice_broken_ties(checkpoint, model))
 
 

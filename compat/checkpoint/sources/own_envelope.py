@@ -9,6 +9,7 @@ from compat.checkpoint.contents import Checkpoint, OptimizerState, step_of
 from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, exchange_leaves
+from compat.checkpoint.options import option
 from compat.checkpoint.sources.discovery.part_files import PartFiles, part_layouts, part_weights
 from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer
@@ -48,7 +49,7 @@ def _changes(part: PartFiles, checkpoint: Checkpoint) -> dict[KeyPath, Any]:
         at = part.optimizer.at if is_inside else ("optimizer",)
         changes[at] = _optimizer(checkpoint.optimizer, part.optimizer.saved_optimizer, part, layout)
     else:
-        why = "a bare state dict has no place for it; convert without --keep-layout"
+        why = f"a bare state dict has no place for it; convert without {option('keep_layout')}"
         checkpoint.findings.drop("the optimizer state", why)
     return changes
 
@@ -92,7 +93,9 @@ def _gathered(optimizer: OptimizerState, layout: Layout) -> dict[str, Any]:
     state = dict(zip(optimizer.names or (), optimizer.entries, strict=False))
     if len(optimizer.groups) != 1 or not state.keys() <= {name for name, _ in members} or optimizer.names is None:
         cause = "gathered optimizer state has one group and no experts, and this optimizer does not fit that"
-        raise UnsupportedError(cause, advice="Convert without --keep-layout, or pass --weights-only.")
+        raise UnsupportedError(
+            cause, advice=f"Convert without {option('keep_layout')}, or pass {option('weights_only')}."
+        )
     entries = [state.get(name, {}) for name, _ in members]
     entries = [entry | {"step": int(step)} if (step := step_of(entry)) is not None else entry for entry in entries]
     return {

@@ -8,7 +8,7 @@ from compat.checkpoint.errors import MismatchError, MissingError, blaming
 from compat.checkpoint.layouts.splits import REPLICATED, Split
 from compat.checkpoint.models.part_rules import PartRules
 from compat.checkpoint.models.split_rules import Shapes
-from compat.checkpoint.options import Reading
+from compat.checkpoint.options import Reading, option
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked, first_difference
 from compat.checkpoint.sources.assembly import assemble
@@ -37,7 +37,9 @@ def read_parts(parts: Ranked[PartFiles], model: PlainModel | None, reading: Read
         else:
             checkpoint = assembled.first
             if model is None and not is_ours and (count := models.part_count(checkpoint.shapes)) > 1:
-                raise parts.incomplete(count, " If this is a whole model with such shapes, say so with --model.")
+                raise parts.incomplete(
+                    count, f" If this is a whole model with such shapes, say so with {option('model')}."
+                )
     if len(parts) == 1 and reading.tensor_parallel is not None:  # it may say how to cut the output
         known = PartRules.find(reading.tensor_parallel, checkpoint.shapes)
         checkpoint.origin.splits = known.own_rules_for(checkpoint.shapes)
@@ -81,7 +83,7 @@ def _refuse_surplus_parts(parts: Ranked[Checkpoint], count: int) -> None:
     raise MismatchError(
         f"has the shapes of {shown}, and is named like one of {len(parts)} tensor-parallel parts",
         advice="If the files are from different runs, name one, and rename it if its name calls it a part. If they are "
-        "the parts of a model with such shapes, say so with --tensor-parallel or --model.",
+        f"the parts of a model with such shapes, say so with {option('tensor_parallel')} or {option('model')}.",
     )
 
 
@@ -96,8 +98,8 @@ def _model_of_one_part(parts: Ranked[PartFiles], model: PlainModel | None, readi
     if is_bare and model is None:
         raise MissingError(
             "is a flat tensor-parallel part without metadata, so it has no names or shapes",
-            advice="Pass --model for the whole model. Each part's shapes then follow from the plan: OPT's and Llama's "
-            "are built in, and others come from --tensor-parallel PLAN.json.",
+            advice=f"Pass {option('model')} for the whole model. Each part's shapes then follow from the plan: OPT's "
+            f"and Llama's are built in, and others come from {option('tensor_parallel', 'PLAN.json')}.",
         )
     return model
 
@@ -134,7 +136,7 @@ def _share_of(model: PlainModel, known: PartRules, count: int, held: Shapes) -> 
         if isinstance(rule, Split):
             if shape[rule.dim] % (count * rule.blocks):
                 cause = f"the model's {name} of shape {shape} does not divide into {count} parts on dim {rule.dim}"
-                raise MismatchError(cause, advice="Check for missing parts, --model and the plan.")
+                raise MismatchError(cause, advice=f"Check for missing parts, {option('model')} and the plan.")
             shape[rule.dim] //= count
         parameters[name] = model.parameters[name]._replace(shape=tuple(shape))
     return replace(model, parameters=parameters)

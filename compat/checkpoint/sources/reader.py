@@ -19,9 +19,10 @@ from compat.checkpoint.sources.model_fit import compare_with_model
 from compat.checkpoint.sources.own_envelope import tree_in_own_envelope
 from compat.checkpoint.sources.parts import read_parts
 from compat.checkpoint.sources.saved.opened_files import OpenedFiles
-from compat.checkpoint.sources.saved.saved_optimizer import as_torch_wants
+from compat.checkpoint.sources.saved.saved_optimizer import separate_entries
 from compat.checkpoint.stores import Location
 from compat.checkpoint.stores.store import by_store
+from compat.checkpoint.transforms import steps
 
 
 class OpenSource:
@@ -36,8 +37,7 @@ class OpenSource:
         self._place = paths[0].parent if paths[1:] and paths[0].is_file() else paths[0]
         self.files = OpenedFiles(advance)
 
-    def read(self, reading: Reading, *, keep_steps: bool = False) -> Checkpoint:
-        """With `keep_steps`, the step counts of state that was saved by name keep their type."""
+    def read(self, reading: Reading) -> Checkpoint:
         findings = Findings()
         model = plain_model(reading.model, findings)
         with blaming(self._place), owning_up(), collector_paused():
@@ -46,9 +46,10 @@ class OpenSource:
             checkpoint = read_parts(parts, model, reading, findings)
             if model is not None and model.must_match and checkpoint.weights:
                 compare_with_model(checkpoint, model, reading.keep_experts)
-            stays_as_saved = keep_steps and checkpoint.origin.optimizer_form is OptimizerForm.BY_NAME
-            if checkpoint.optimizer is not None and not stays_as_saved:
-                as_torch_wants(checkpoint.optimizer, findings)
+            if checkpoint.optimizer is not None:
+                separate_entries(checkpoint.optimizer)
+            if parts.first.main.first.notes.has_int_steps:
+                checkpoint = steps.as_ints(checkpoint)
             _record_origin(checkpoint, parts, catalog.found)
             checkpoint = transforms.as_asked(checkpoint, reading)
         for store, paths in by_store([*checkpoint.origin.files, *checkpoint.origin.members]):

@@ -7,9 +7,11 @@ from typing import Any
 
 from compat.checkpoint.stores import urls
 from compat.checkpoint.stores.local import LOCAL
+from compat.checkpoint.stores.local_stage import LocalStage
+from compat.checkpoint.stores.stage import Claim, Stage
 from compat.checkpoint.stores.store import Location
 
-__all__ = ["Location", "Spelling", "StorageOptions", "locate", "locate_all"]
+__all__ = ["Location", "Spelling", "StorageOptions", "locate", "locate_all", "stage_for"]
 
 Spelling = str | os.PathLike[str] | Location
 StorageOptions = Mapping[str, Any] | None  # for fsspec's driver
@@ -48,3 +50,15 @@ def _local_path(url: str) -> str:
     from fsspec.implementations.local import LocalFileSystem
 
     return LocalFileSystem._strip_protocol(url)
+
+
+def stage_for(claim: Claim) -> Stage:
+    """The stage for one output. The destination is a location that `locate` gave."""
+    store = claim.destination.store
+    if not store.is_remote:
+        return LocalStage(claim)
+    from compat.checkpoint.stores.remote import RemoteStore
+    from compat.checkpoint.stores.remote_stage import RemoteStage
+
+    assert isinstance(store, RemoteStore)
+    return RemoteStage(claim, store.driver)

@@ -1,6 +1,7 @@
 """An fsspec file system: how it spells paths, the requests that reading needs, and what their failures mean."""
 
 import contextlib
+import email.utils
 import errno
 import functools
 import threading
@@ -24,6 +25,7 @@ _VERSION_KEYS = (
     *("mtime", "LastModified", "Last-Modified", "last_modified", "updated", "modify", "modificationTime", "created"),
 )
 _PAUSES = (0.2, 1.0)  # in seconds, before a request is repeated
+_LONGEST_WAIT = 600  # seconds in all that one request waits for a store that asks for time
 _BROKEN = ("Connect", "Timeout", "Payload", "Incomplete", "Streaming", "EOFError", "HTTPClientError", "ClientOSError")
 _DENIED = ("Credential", "Authentication", "Unauthorized", "Forbidden", "PermissionError")
 _MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
@@ -35,27 +37,32 @@ class DeniedError(PermissionError):
     """The store refused a request. As on a disk, a search passes over what it may not see."""
 
 
+class BusyError(UnreachableError):
+    """The store answered with Retry-After."""
+
+
 class Driver:
     """Paths are absolute and POSIX, below a root such as `s3://` or `https://host`."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self._url, self._options, self._query = url, _options_for(url, options), urls.query_of(url)
+        self._url, self._options, self.query = url, _options_for(url, options), urls.query_of(url)
         self.fs, own_path = self._connect()
         self.is_web = "://" in own_path
         if self.is_web:
             parts = urlsplit(own_path)
             self._own_root, text = f"{parts.scheme}://{parts.netloc}/", parts.path
         else:
-            self._own_root, text = "/" * own_path.startswith("/"), own_path.replace(self._query, "")
+            self._own_root, text = "/" * own_path.startswith("/"), own_path.replace(self.query, "")
         self.path = PurePosixPath("/", text.strip("/"))
         self._before, self._after = _around(urls.without_credentials(url), text.strip("/"))
         self.is_chain = "::" in self._before + self._after
         self.identity = type(self.fs), self._before.partition("://")[2], self._after  # s3a:// is s3://
-        self.session = self.fs._fs_token, self._own_root, self._query, self._before, self._after
+        self.session = self.fs._fs_token, self._own_root, self.query, self._before, self._after
         self.is_concurrent = bool(getattr(self.fs, "async_impl", False))  # the others may have a single connection
         self._turn = contextlib.nullcontext() if self.is_concurrent else threading.RLock()
         self.has_buckets = self.has_protocol("s3", "gs", "abfs", "oss")  # making a folder there would make a bucket
         self._has_answered = False
+        self._busy_until = 0.0
         self.failure: UnreachableError | None = None
 
     def _connect(self) -> tuple[Any, str]:
@@ -76,16 +83,26 @@ class Driver:
     def spell(self, path: PurePath) -> str:
         return f"{self._before}{str(path).lstrip('/')}{self._after}"
 
-    def own(self, path: PurePath) -> str:
-        """The path as the file system takes it."""
-        return f"{self._own_root}{str(path).lstrip('/')}{self._query}"
+    def own(self, path: PurePath, *, as_folder: bool = False) -> str:
+        """The path as the file system takes it. Many web servers know a folder only with a slash at its end."""
+        slash = "/" if as_folder and path.name else ""
+        return f"{self._own_root}{str(path).lstrip('/')}{slash}{self.query}"
 
     def has_protocol(self, *names: str) -> bool:
         own = self.fs.protocol
         return not set(names).isdisjoint([own] if isinstance(own, str) else own)
 
+    def info(self, path: PurePath) -> dict[str, Any]:
+        """All that the driver tells of a file."""
+        try:
+            return self.repeating(path, lambda: self._uncached(self.fs.info, path))
+        except FileNotFoundError:
+            if not self.is_web:
+                raise
+        return self.repeating(path, lambda: self._uncached(self.fs.info, path, as_folder=True))
+
     def status(self, path: PurePath) -> Status:
-        info = self._repeating(path, lambda: self._uncached(self.fs.info, path))
+        info = self.info(path)
         if self.is_web and info.get("mimetype") == "text/html":
             return Status(Kind.FOLDER, 0, None)
         if (status := _status_in(info)) is None:
@@ -95,7 +112,13 @@ class Driver:
 
     def entries(self, folder: PurePath) -> dict[str, Status | None]:
         """What a folder holds, with the status where the listing has it."""
-        listed = self._repeating(folder, lambda: self._uncached(functools.partial(self.fs.ls, detail=True), folder))
+        request = functools.partial(self.fs.ls, detail=True)
+        try:
+            listed = self.repeating(folder, lambda: self._uncached(request, folder, as_folder=self.is_web))
+        except FileNotFoundError:
+            if not self.is_web:
+                raise
+            listed = self.repeating(folder, lambda: self._uncached(request, folder))
         entries = {}
         for info in listed:
             text = urlsplit(info["name"]).path if self.is_web else info["name"]
@@ -109,6 +132,9 @@ class Driver:
         own = self.own(path)
 
         def request() -> bytes:
+            if self.has_protocol("sftp") and not self.is_concurrent:
+                with self.fs.open(own) as file:  # paramiko's `read` waits for an answer to every 32 KiB
+                    return b"".join(file.readv([(start, stop - start)]))
             if not self.is_web:
                 options = {} if self.is_concurrent else {"cache_type": "none"}
                 return self.fs.cat_file(own, start=start, end=stop, **options)
@@ -119,7 +145,7 @@ class Driver:
                 except ValueError:
                     raise self._without_ranges(path) from None
 
-        data = self._repeating(path, request)
+        data = self.repeating(path, request)
         if len(data) > stop - start:
             raise self._without_ranges(path)
         return data
@@ -128,22 +154,31 @@ class Driver:
         advice = "Download it and name the copy, or use a server that takes range requests."
         return UnsupportedError("is on a server that sends only whole files", file=self.spell(path), advice=advice)
 
-    def _uncached(self, request: Callable[[str], T], path: PurePath) -> T:
+    def _uncached(self, request: Callable[[str], T], path: PurePath, *, as_folder: bool = False) -> T:
         """fsspec keeps listings for as long as the process lives, whoever changes the store."""
         self.fs.invalidate_cache(self.own(path))
         self.fs.invalidate_cache(self.own(path.parent))
         try:
-            return request(self.own(path))
+            return request(self.own(path, as_folder=as_folder))
         finally:
             self.fs.invalidate_cache(self.own(path))
 
-    def _repeating(self, path: PurePath, request: Callable[[], T]) -> T:
-        """A failure is final for all later requests: code that passes over one unreadable file must not go on."""
+    def repeating(self, path: PurePath, request: Callable[[], T]) -> T:
+        """Make a request that may be made twice, and repeat it if it fails on the way or the store is busy.
+
+        A failure is final for all later requests: code that passes over one unreadable file must not go on.
+        """
         pauses = list(_PAUSES) if self._has_answered else []
+        deadline = time.monotonic() + _LONGEST_WAIT
         while self.failure is None:
+            if self._busy_until <= deadline:
+                time.sleep(max(self._busy_until - time.monotonic(), 0))  # all threads wait, whichever was told to
             try:
                 with self.asking(path):
                     return request()
+            except BusyError as error:
+                if self._busy_until > deadline:
+                    self.failure = error
             except UnreachableError as error:
                 if pauses:
                     time.sleep(pauses.pop(0))
@@ -180,11 +215,32 @@ class Driver:
             return OSError(error.errno, told)
         is_broken = any(word in kinds for word in _BROKEN)
         cause = "the connection to the store failed" if is_broken else "a request to the store failed"
+        if (seconds := _retry_after(error)) is not None:
+            self._busy_until = max(self._busy_until, time.monotonic() + seconds)
+            advice = "Run this again when the store is less busy."
+            return BusyError(f"the store asks to wait {seconds:,.0f} s ({told})", file=self.spell(path), advice=advice)
         return UnreachableError(f"{cause} ({told})", file=self.spell(path))
 
     def _told(self, error: BaseException) -> str:
         message = urls.without_secrets(str(error), self._url, self._options)
         return f"{type(error).__name__}: {message[:200]}".removesuffix(": ")
+
+
+def _retry_after(error: BaseException | None) -> float | None:
+    """The seconds that the answer behind a driver's exception asks for. It is at least one, so that requests pause."""
+    while error is not None:
+        response = getattr(error, "response", error)  # aiohttp's exception has the headers itself
+        if isinstance(response, Mapping):  # botocore's
+            headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+        else:
+            headers = getattr(response, "headers", None)
+        text = headers.get("retry-after", "").strip() if isinstance(headers, Mapping) else ""
+        if text.isascii() and text.isdecimal():
+            return max(float(text), 1)
+        if (date := email.utils.parsedate_tz(text)) is not None:
+            return max(email.utils.mktime_tz(date) - time.time(), 1)
+        error = error.__cause__
+    return None
 
 
 def _options_for(url: str, options: Mapping[str, Any]) -> dict[str, Any]:

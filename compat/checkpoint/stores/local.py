@@ -2,13 +2,12 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from compat.checkpoint.stores.local_file import LocalFile, status_of
-from compat.checkpoint.stores.local_stage import LocalStage
-from compat.checkpoint.stores.store import Location, Status
+from compat.checkpoint.stores.store import Status
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,6 @@ class LocalStore:
 
     def changed_files(self, files: Sequence[PurePath]) -> list[PurePath]:
         return []
-
-    def stage(self, destination: Location, require_free: Callable[[], None]) -> LocalStage:
-        return LocalStage(destination, require_free)
 
 
 def _stamps(status: os.stat_result) -> tuple[int, ...]:

@@ -1,201 +1,218 @@
-"""Output is staged beside its destination and renamed into place, so a failure leaves the destination as it was.
+"""The stage on a local disk or a mount.
 
-.NAME.partial/lock          held by one run at a time, where the file system has locks
-.NAME.partial/TOKEN/new/    one run's output
-.NAME.partial/TOKEN/old     the previous output, between the two renames that replace a folder
+A file, or a folder that does not exist yet, is built beside its destination and renamed into place whole. A folder that
+exists stays where it is: the stage is inside it, and `commit.py` brings the files in.
 """
 
 import contextlib
 import ctypes
-import hashlib
 import os
-import secrets
 import shutil
 import sys
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from compat.checkpoint.errors import DestinationError, listing, writing_to
-from compat.checkpoint.stores import mounts
+from compat.checkpoint.errors import DestinationError, writing_to
+from compat.checkpoint.stores import commit, local_home, mounts
 from compat.checkpoint.stores.local_file import LocalFile
-from compat.checkpoint.stores.store import Location, Manifest
+from compat.checkpoint.stores.stage import HOME_INSIDE, Manifest, SeekableStage, home_beside, new_run_number
+from compat.checkpoint.stores.store import Location
 from compat.checkpoint.units import in_bytes
 
 _AT_CURRENT_FOLDER, _NO_REPLACE, _EXCHANGE = -100, 1, 2
-_LOCK = "lock"
+_DISPLACED = "displaced"  # a file that yields to a folder, or the reverse, between the two renames that this takes
+_INSIDE, _BESIDE = "inside", "beside"
 
 
-class LocalStage:
-    """A hidden folder beside the destination. It is the run's own, so that no result depends on a lock."""
+def _path(location: Location) -> Path:
+    return Path(location.path)
 
-    generation = 0
 
-    def __init__(self, destination: Location, require_free: Callable[[], None]) -> None:
-        """It looks at nothing yet: a mount would remember that a name is missing, which another rank then makes."""
-        self.destination, self._require_free = destination, require_free
-        self.notices: list[str] = []
-        self._exit = contextlib.ExitStack()
+class LocalStage(SeekableStage):
+    """The scratch folder is the run's own, so that no result depends on a lock."""
 
-    def _place(self, target: Path, token: str) -> None:
-        name = target.name
-        name = name if len(os.fsencode(name)) < 200 else hashlib.sha256(os.fsencode(name)).hexdigest()
-        self._target, self.token = target, token
-        self._home = target.with_name(f".{name}.partial") if target.name else target
-        self._own = self._home / token
-        self._new = self._own / "new"
-        self.folder = self.scratch = Location(self.destination.store, self._new)
+    def _place(self, target: Location, side: str, number: int) -> None:
+        self.target, self._side = target, side
+        self._home = target / HOME_INSIDE if side == _INSIDE else home_beside(target)
+        self.scratch = self._home / str(number)
+        self.folder = self.staged
+        self.generation = number if side == _INSIDE else 0
 
-    def share(self) -> None:
-        """Entering has made the folder that other ranks look for."""
+    @property
+    def token(self) -> str:
+        return f"{self._side} {self.scratch.name}"
 
-    def is_shared(self) -> bool:
-        return self._new.is_dir()
-
-    def join(self, token: str) -> None:
+    def join(self, token: str) -> bool:
+        side, number = token.split()
         for spelling in (self.destination.absolute, self.destination.resolved):  # only a link needs the second
-            self._place(Path(spelling().path), token)
-            if not self._new.is_dir():
-                mounts.look_again(self._new)
-            if self._new.is_dir():
-                return
+            self._place(spelling(), side, int(number))
+            if not self.folder.is_folder():
+                mounts.look_again(_path(self.folder))
+            if self.folder.is_folder():
+                return True
+        return False
 
     def see_commit(self) -> None:
-        mounts.look_again(self._target)
-        mounts.look_again_inside(self._target)
+        mounts.look_again(_path(self.target))
+        mounts.look_again_inside(_path(self.target))
 
     def __enter__(self) -> "LocalStage":
-        self._place(Path(self.destination.resolved().path), secrets.token_hex(6))  # a link is written through
-        self._require_free()
+        target = self.destination.resolved()  # a link is written through
+        self._place(target, _INSIDE if self.claim.is_folder and target.is_folder() else _BESIDE, new_run_number())
         with writing_to(self.destination), contextlib.ExitStack() as stack:
-            for folder in reversed([folder for folder in self._target.parents if not folder.exists()]):
+            if not self._home.exists():
+                self._require_free()  # before anything is written
+            for folder in reversed([folder for folder in _path(target).parents if not folder.exists()]):
                 folder.mkdir(exist_ok=True)
                 stack.callback(_remove_if_empty, folder)
-            descriptor, is_locked = self._lock()
-            stack.callback(self._leave, descriptor)
-            self._handle_leftovers(is_locked)
+            if self._side == _INSIDE and target.name and home_beside(target).exists():
+                self._clear_home_beside()
+            if stack.enter_context(local_home.entered(_path(self._home))):
+                self._clear_dead_runs(self._home)
+            commit.notice_other_runs(self)
             self._require_free()
-            self._new.mkdir(parents=True)
+            stack.callback(self._leave)
+            _path(self.scratch).mkdir(mode=0o700)  # the file that it replaces may be private
+            _path(self.folder).mkdir()
             self._exit = stack.pop_all()
         return self
 
     def __exit__(self, *failure: object) -> None:
         self._exit.close()
 
-    def _lock(self) -> tuple[int, bool]:
-        """The descriptor of the lock file, and whether it could be locked. The system releases a killed run's lock."""
-        while True:
-            self._home.mkdir(exist_ok=True)
-            if self._home.is_symlink():
-                raise DestinationError(f"cannot be staged, because {self._home} is a link", advice="Remove that link.")
-            try:
-                descriptor = os.open(self._home / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-            except FileNotFoundError:
-                continue  # another run has just finished
-            try:
-                import fcntl
+    def _require_free(self) -> None:
+        is_empty_folder = self.claim.is_folder and self.target.is_folder() and not commit.standing_names(self)
+        if self.target.exists() and not is_empty_folder:
+            self.claim.require_free()
 
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(descriptor)
-                raise DestinationError("is being written by another run", advice="Wait for it to finish.") from None
-            except (ImportError, OSError):
-                return descriptor, False  # Windows and some network file systems have no locks
-            if os.fstat(descriptor).st_nlink:
-                return descriptor, True
-            os.close(descriptor)
+    def other_runs(self) -> list[Location]:
+        names = commit.names_in(self._home)
+        return [self._home / name for name in names if name not in (local_home.LOCK, self.scratch.name)]
 
-    def _handle_leftovers(self, is_locked: bool) -> None:
-        leftovers = [path for path in sorted(self._home.iterdir()) if path.name != _LOCK]
-        if leftovers and not is_locked:
-            self.notices.append(
-                f"Another run is writing here too, or was killed and left {listing(leftovers, None)}. This file system "
-                "has no locks to tell which, so that stays. Delete it once no run is left."
-            )
-        elif leftovers:
-            for run in (self._home, *leftovers):  # release 0.5.0 staged in the home itself
-                self._restore_previous(run)
-            self._own.mkdir()
-            for path in filter(os.path.lexists, leftovers):
-                # Some locks hold on one machine only. A run that lives after all then loses its folder whole.
-                os.rename(path, self._own / f"left-{path.name}")
-            shutil.rmtree(self._own)
+    def _clear_home_beside(self) -> None:
+        """A run that began before the folder was there has its home beside it. A live one comes inside to commit."""
+        home = home_beside(self.target)
+        with contextlib.suppress(DestinationError, PermissionError), local_home.entered(_path(home)) as is_locked:
+            if is_locked:
+                self._clear_dead_runs(home)
 
-    def _restore_previous(self, run: Path) -> None:
-        """Undo the first of the two renames of `_replace`, if a run stopped between them."""
-        if os.path.lexists(run / "old") and not os.path.lexists(self._target):
-            os.rename(run / "old", self._target)
+    def _clear_dead_runs(self, home: Location) -> None:
+        for position, name in enumerate(commit.names_in(home)):
+            if name == local_home.LOCK:
+                continue
+            # Some locks hold on one machine only. A run that lives after all then loses its folder whole.
+            run = home / f"{self.scratch.name}-found-{position}"
+            os.rename(_path(home / name), _path(run))
+            commit.finish_or_undo(self, run)
+            self._clear(run)
 
-    def _clear(self) -> None:
-        self._restore_previous(self._own)
-        if self._own.exists():
-            shutil.rmtree(self._own)
+    def _clear(self, run: Location) -> None:
+        displaced = _path(run / _DISPLACED)
+        if os.path.lexists(displaced) and not self.target.exists():
+            os.rename(displaced, _path(self.target))
+        if run.is_folder() and not run.is_link():
+            shutil.rmtree(_path(run))
+        else:
+            self.remove(run)
 
-    def _leave(self, lock: int) -> None:
+    def _leave(self) -> None:
+        """A commit that could not be undone keeps its folder, which has the older files."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as steps:
-            steps.callback(self._home.rmdir)
-            steps.callback((self._home / _LOCK).unlink)
-            steps.callback(os.close, lock)  # before it is deleted, or NFS would keep it under another name
-            steps.callback(self._clear)  # what is left, if Ctrl-C comes while large files are deleted
-            self._clear()
+            if not commit.is_committing(self.scratch):
+                steps.callback(self._clear, self.scratch)  # what is left, if Ctrl-C comes while large files are deleted
+                self._clear(self.scratch)
 
     def prepare(self, manifest: Manifest) -> None:
+        if self.target.is_folder():
+            commit.replaced_names(self, manifest)
         with contextlib.suppress(AttributeError, OSError):  # not every system or mount can tell
-            usage = shutil.disk_usage(self._home)
+            usage = shutil.disk_usage(_path(self._home))
             if usage.total and manifest.size > usage.free:
                 needed, free = in_bytes(manifest.size), in_bytes(usage.free)
                 cause = f"needs {needed} of space, and the disk is too full: {free} are free"
                 raise DestinationError(cause, advice="Free some space, or choose another disk.")
-        mounts.require_abilities(self._own / "trial", manifest.is_folder or self._target.is_dir())
+        renames_a_folder = self._side == _BESIDE and (self.claim.is_folder or self.target.is_folder())
+        mounts.require_abilities(_path(self.scratch / "trial"), renames_a_folder)
 
     def open(self, name: str, *, create: bool = False) -> LocalFile:
-        return LocalFile(self._new / name, "x+b" if create else "r+b")
-
-    def _carry(self, names: Sequence[str]) -> None:
-        for name in names:
-            source = self._target / name
-            if source.is_dir() and not source.is_symlink():
-                shutil.copytree(source, self._new / name, symlinks=True, copy_function=_link_or_copy)
-            else:
-                _link_or_copy(source, self._new / name)
+        return LocalFile(_path(self.folder / name), "x+b" if create else "r+b")
 
     def commit(self, manifest: Manifest) -> None:
-        staged = self._new if manifest.is_folder else self._new / manifest.names[0]
         with writing_to(self.destination):
-            self._carry(manifest.carried())
-            _sync_folder(self._new)
-            self._require_free()
-            if os.path.lexists(self._target):
-                self._replace(staged)
-            elif not _rename_with(_NO_REPLACE, staged, self._target):
-                self._require_free()
-                os.rename(staged, self._target)
-            _sync_folder(self._target.parent)
+            _sync_folder(self.folder)
+            if self._side == _INSIDE:
+                self._commit_in_place(manifest)
+            elif self.claim.is_folder and self.target.is_folder():  # it was made meanwhile
+                with LocalStage(self.claim) as inside:
+                    os.replace(_path(self.folder), _path(inside.folder))
+                    inside.commit(manifest)
+                self.notices += inside.notices
+            else:
+                self._commit_whole(manifest)
+                _sync_folder(self.target.parent)
 
-    def _replace(self, staged: Path) -> None:
-        if staged.is_file() and self._target.is_file():
-            os.replace(staged, self._target)
-        elif not _rename_with(_EXCHANGE, staged, self._target):
-            os.rename(self._target, self._own / "old")
-            os.rename(staged, self._target)
+    def _commit_in_place(self, manifest: Manifest) -> None:
+        old = commit.replaced_names(self, manifest)
+        for name in manifest.names if old else ():
+            _copy_permissions(self.target / (name if name in old else old[0]), self.folder / name)
+        commit.commit_in_place(self, manifest)
+
+    def _commit_whole(self, manifest: Manifest) -> None:
+        staged = self.folder if self.claim.is_folder else self.folder / manifest.names[0]
+        if not self.target.exists() and _rename_with(_NO_REPLACE, staged, self.target):
+            return
+        self._require_free()
+        if not self.target.exists():
+            os.rename(_path(staged), _path(self.target))
+        elif staged.is_file() and self.target.is_file():
+            _copy_permissions(self.target, staged)
+            os.replace(_path(staged), _path(self.target))
+        else:
+            if self.target.is_folder():
+                commit.replaced_names(self, manifest)  # it refuses a folder with more than one checkpoint in it
+            if not _rename_with(_EXCHANGE, staged, self.target):
+                os.rename(_path(self.target), _path(self.scratch / _DISPLACED))
+                os.rename(_path(staged), _path(self.target))
+
+    def publish(self, name: str) -> None:
+        os.replace(_path(self.folder / name), _path(self.target / name))
+        _sync_folder(self.target)
+
+    def is_published(self, name: str) -> bool:
+        return not (self.folder / name).exists()
+
+    def move(self, source: Location, target: Location) -> None:
+        _path(target.parent).mkdir(exist_ok=True)
+        os.rename(_path(source), _path(target))
+        _sync_folder(source.parent)
+
+    def put(self, file: Location, data: bytes) -> None:
+        with LocalFile(_path(file), "xb") as handle:
+            handle.write(0, memoryview(data))
+            handle.sync()
+        _sync_folder(file.parent)
+
+    def remove(self, file: Location) -> None:
+        _path(file).unlink(missing_ok=True)
 
 
-def _link_or_copy(source: str | Path, target: str | Path) -> None:
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except (NotImplementedError, OSError):  # not every file system has hard links
-        shutil.copy2(source, target, follow_symlinks=False)
+def _copy_permissions(old: Location, new: Location) -> None:
+    """Whoever could read the old file, and nobody else, can read the new one."""
+    with contextlib.suppress(OSError):  # not every file system has permissions
+        shutil.copymode(_path(old), _path(new))
+        if hasattr(os, "chown"):
+            os.chown(_path(new), -1, _path(old).stat().st_gid)
 
 
-def _rename_with(flag: int, source: Path, target: Path) -> bool:
+def _rename_with(flag: int, source: Location, target: Location) -> bool:
     """Linux's renameat2. False where the system or the file system lacks it, or where it fails."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     here = _AT_CURRENT_FOLDER
-    return rename is not None and rename(here, os.fsencode(source), here, os.fsencode(target), flag) == 0
+    return rename is not None and rename(here, os.fsencode(source.path), here, os.fsencode(target.path), flag) == 0
 
 
-def _sync_folder(folder: Path) -> None:
+def _sync_folder(folder: Location) -> None:
     with contextlib.suppress(OSError):  # not every file system can
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(folder.path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

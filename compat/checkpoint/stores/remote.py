@@ -3,15 +3,14 @@
 import contextlib
 import errno
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath, PurePosixPath
 
 from compat.checkpoint.errors import CheckpointError
 from compat.checkpoint.stores import patterns
 from compat.checkpoint.stores.driver import CREDENTIALS_ADVICE, DeniedError, Driver
 from compat.checkpoint.stores.read_cache import ReadCache
-from compat.checkpoint.stores.remote_stage import RemoteStage
-from compat.checkpoint.stores.store import Kind, Location, Status
+from compat.checkpoint.stores.store import Kind, Status
 
 
 class RemoteStore:
@@ -120,9 +119,6 @@ class RemoteStore:
                 raise _denied(self.spell(path), error) from None
 
         return [path for path in seen if now(path) != self._statuses[path]]
-
-    def stage(self, destination: Location, require_free: Callable[[], None]) -> RemoteStage:
-        return RemoteStage(destination, require_free, self.driver)
 
 
 class _RemoteFile:

@@ -1,206 +1,199 @@
-"""A store shows one file at a time, and has no locks. So all files wait, and nothing opens until the last is shown.
+"""The stage at a URL.
 
-NAME/__0_GENERATION.distcp           beside the old data, until the new index is in place
-.NAME.partial/GENERATION/running     says that files with this number may belong to a live run
-.NAME.partial/GENERATION/...         what the ranks hand to each other, and files that wait to be renamed
+A file is uploaded into the run's scratch folder and checked there. The commit then lets the store rename it, or copy it
+where it cannot rename. Only files with the run's number in their names go straight to the destination.
+
+A store has no locks. So a marker says that a run may be live, and that files with its number have to stay.
 """
 
 import contextlib
+import errno
 import itertools
-import re
-import secrets
-from collections.abc import Callable, Iterator
-from pathlib import PurePath, PurePosixPath
+from collections.abc import Iterator, Sequence
 
-from compat.checkpoint.errors import CheckpointError, DestinationError, listing, writing_to
-from compat.checkpoint.stores import uploads
+from compat.checkpoint.errors import CheckpointError, DestinationError, writing_to
+from compat.checkpoint.stores import commit, uploads
 from compat.checkpoint.stores.driver import CREDENTIALS_ADVICE, DeniedError, Driver
-from compat.checkpoint.stores.store import Kind, Location, Manifest, Pieces, UnreachableError
-from compat.checkpoint.stores.uploads import Upload
+from compat.checkpoint.stores.stage import OLD, Claim, Manifest, Pieces, SequentialStage, home_beside, new_run_number
+from compat.checkpoint.stores.store import Kind, Location, UnreachableError
 
 _MARKER = "running"
-_LEAST_GENERATION = 10**11  # random, because no lock keeps two runs from taking the same next number
-_IN_PLACE = "it can neither rename a file nor hold one back until it is whole"
-_ELSEWHERE = "Choose a URL that is free, or delete what is at this one first."
+_COPIES = 3
 
 
-class RemoteStage:
-    """A `SequentialStage`."""
+class RemoteStage(SequentialStage):
+    def __init__(self, claim: Claim, driver: Driver) -> None:
+        super().__init__(claim)
+        self.target = self.folder = claim.destination
+        self._driver, self._forget = driver, claim.destination.store.forget
+        self._sent: dict[str, uploads.Digests] = {}
+        self._numbered: Sequence[str] = ()  # the files that all ranks send straight to the destination
+        self._may_be_committed = False
+        self._is_committed = False
 
-    def __init__(self, destination: Location, require_free: Callable[[], None], driver: Driver) -> None:
-        self.destination = self.folder = destination
-        self._require_free, self._driver, self._forget = require_free, driver, destination.store.forget
-        self.notices: list[str] = []
-        self._home = destination.with_name(f".{destination.name}.partial")
-        self._manifest: Manifest | None = None
-        self._waiting: dict[str, tuple[Upload, int]] = {}
-        self._published: list[PurePath] = []
-        self._new_folders: list[PurePath] = []
-        self._is_committing = self._is_committed = False
+    @property
+    def token(self) -> str:
+        return str(self.generation)
 
-    def join(self, token: str) -> None:
-        generation, way = token.split()
-        self.token, self.generation, self._way = token, int(generation), uploads.WAYS[way]
-        self.scratch = self._home / generation
+    def _place(self, number: int) -> None:
+        self.generation, self._home = number, home_beside(self.target)
+        self.scratch = self._home / str(number)
 
-    def is_shared(self) -> bool:
-        self._forget()
-        return (self.scratch / _MARKER).is_file()
-
-    def share(self) -> None:
-        with self._reporting():
-            uploads.put(self._driver, self.scratch.path / _MARKER, b"A run is writing here, or was killed.\n")
+    def join(self, token: str) -> bool:
+        self._place(int(token))
+        return _MARKER in commit.names_in(self.scratch)
 
     def see_commit(self) -> None:
         self._forget()
 
     def __enter__(self) -> "RemoteStage":
-        generation = _LEAST_GENERATION + secrets.randbelow(9 * _LEAST_GENERATION)
-        self.join(f"{generation} {Upload.__name__}")
         with contextlib.ExitStack() as stack, self._reporting():
             self._require_writable()
-            self._look()
-            if self._present or not self._leftovers:
-                self._require_free()
+            self._place(new_run_number())
+            commit.notice_other_runs(self)
+            self._require_free()
             self._new_folders = self._missing_folders()
             stack.callback(self.__exit__)
-            self.join(f"{generation} {uploads.best_way(self._driver, self.scratch.path).__name__}")
-            self._require_replaceable()
-            self._name_leftovers()
+            self.put(self.scratch / "trial", b"A run is writing here, or was killed.\n")
+            self._try_a_move(self.scratch / "trial", self.scratch / _MARKER)
             stack.pop_all()
         return self
+
+    def _try_a_move(self, source: Location, target: Location) -> None:
+        try:
+            self.move(source, target)
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:
+                raise
+            cause = "is on a store that can neither rename nor copy a file, so no output can appear there in one step"
+            raise DestinationError(cause, advice="Write to a disk, and upload that.") from None
 
     def _require_writable(self) -> None:
         if self._driver.is_web or self._driver.is_chain:
             advice = "Give a local path, or the URL of a store that takes uploads, such as s3://bucket/name."
             raise DestinationError("is a web address or a chain of URLs, and these are only read", advice=advice)
-        if len(self.destination.path.parts) <= (2 if self._driver.has_buckets else 1):
+        if self._driver.query:
+            advice = "Leave it out, and give the driver its options through fsspec's configuration or storage_options."
+            raise DestinationError("has a query, which would go into the names of the files", advice=advice)
+        if len(self.target.path.parts) <= (2 if self._driver.has_buckets else 1):
             raise DestinationError("is the top of its store", advice="Add a name for the output to the URL.")
 
-    def _missing_folders(self) -> list[PurePath]:
-        paths = [] if self._driver.has_buckets else [self.destination.path, *self.destination.path.parents]
-        return list(itertools.takewhile(lambda path: not Location(self.destination.store, path).exists(), paths))
-
-    def _look(self) -> None:
-        """See what is at the destination now. The files of other runs that have not ended do not count."""
+    def _require_free(self) -> None:
         self._forget()
         try:
-            names = self.destination.names() if self.destination.status().kind is Kind.FOLDER else []
+            is_folder = self.target.status().kind is Kind.FOLDER
         except FileNotFoundError:
-            names = []
-        try:  # after the files, because a run makes its marker before them
-            self._other_runs = [name for name in self._home.names() if name != str(self.generation)]
-        except FileNotFoundError:
-            self._other_runs = []
-        runs = {*self._other_runs, str(self.generation)}
-        self._leftovers = [name for name in names if not runs.isdisjoint(re.findall("[0-9]+", name))]
-        own = () if self._way.keeps_older_file else self._waiting
-        self._present = [name for name in names if name not in self._leftovers and name not in own]
+            return
+        if is_folder and not commit.standing_names(self):
+            return
+        self.claim.require_free()
+        if is_folder != self.claim.is_folder:
+            cause = "cannot be replaced in one step on this store: a file and a folder cannot take each other's place"
+            raise DestinationError(cause, advice="Choose a URL that is free, or delete what is at this one first.")
 
-    def _require_replaceable(self) -> None:
-        if not self._way.keeps_older_file and self.destination.is_file():
-            raise _not_atomic(_IN_PLACE)
+    def _missing_folders(self) -> list[Location]:
+        paths = [self.target.path, *self.target.path.parents]
+        places = [Location(self.target.store, path) for path in paths if len(path.parts) > 1 + self._driver.has_buckets]
+        return list(itertools.takewhile(lambda place: not place.exists(), places))
 
-    def _name_leftovers(self) -> None:
-        if self._other_runs:
-            left = [*(self._home / name for name in self._other_runs), *self._leftovers]
-            self.notices.append(
-                f"Another run is writing here too, or was killed and left {listing(left, None)}. A store has no locks "
-                f"to tell which, so that stays. Once no run is left, delete {self._home}: the next run clears the rest."
-            )
+    def other_runs(self) -> list[Location]:
+        runs = [self._home / name for name in commit.names_in(self._home) if name != self.scratch.name]
+        return [run for run in runs if _MARKER in commit.names_in(run)]
 
     def prepare(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        with self._reporting():
-            self._replaced(manifest)
-        if manifest.is_numbered:
-            self.share()
+        self._numbered = manifest.names[:-1] if manifest.is_numbered else ()
+        if self.claim.is_folder:
+            with self._reporting():
+                commit.replaced_names(self, manifest)
 
-    def _replaced(self, manifest: Manifest) -> list[str]:
-        """The files that go when this output is in place. Refuses if a reader could find a mixture meanwhile."""
-        if self.destination.is_file() if manifest.is_folder else self.destination.is_folder():
-            raise _not_atomic("a file and a folder cannot take each other's place")
-        kept = set(manifest.carried())
-        old = [name for name in self._present if name not in kept]
-        if old and not manifest.is_numbered:
-            raise _not_atomic(f"its files, such as {old[0]}, would be replaced one by one")
-        suffixes = {PurePosixPath(name).suffix for name in manifest.names if name not in manifest.entries}
-        if foreign := [name for name in old if PurePosixPath(name).suffix not in suffixes]:
-            if not set(manifest.entries) <= set(foreign):
-                raise _not_atomic(f"{foreign[0]} is of another format, and would lie beside the new files")
-            if not self._way.keeps_older_file:
-                raise _not_atomic(_IN_PLACE)
-        return [name for name in old if name not in manifest.names]
+    def _is_numbered(self, name: str) -> bool:
+        return str(self.generation) in name
 
     def upload(self, name: str, size: int, pieces: Pieces) -> None:
-        is_whole_output = self._manifest is not None and not self._manifest.is_folder
-        self._send(name, self.destination.path if is_whole_output else self.destination.path / name, size, pieces)
+        file = self.target / name if self._is_numbered(name) else self.staged / name
+        with self._reporting():
+            self._sent[name] = uploads.send(self._driver, file.path, size, pieces)
+            if not uploads.is_stored(self._driver, file.path, self._sent[name]):
+                raise uploads.damaged(name)
+        self._forget()
 
     def hand_over(self, name: str, size: int, pieces: Pieces) -> None:
-        self._send(name, self.scratch.path / name, size, pieces)
-        self.publish(name)
-
-    def _send(self, name: str, target: PurePath, size: int, pieces: Pieces) -> None:
-        upload = self._way(self._driver, target, self.scratch.path / f"new-{name}")
-        self._waiting[name] = upload, size
-        try:
-            with self._reporting():
-                upload.send(size, pieces)
-        except BaseException:
-            self._waiting.pop(name)[0].discard()
-            raise
-
-    def publish(self, name: str) -> None:
-        upload, size = self._waiting[name]
         with self._reporting():
-            upload.publish()
-            del self._waiting[name]
-            self._published.append(upload.target)
-            uploads.require_size(self._driver, upload.target, size)
-        self._forget()
+            uploads.send(self._driver, (self.staged / name).path, size, pieces)  # its reader compares checksums
 
     def commit(self, manifest: Manifest) -> None:
         with self._reporting():
-            self._look()
-            if self._present or (self._way.keeps_older_file and self.destination.is_file()):
-                self._require_free()
-            replaced = self._replaced(manifest)
-        *others, last = (name for name in manifest.names if name in self._waiting)
-        for name in others:
-            self.publish(name)
-        self._is_committing = True
-        try:
-            self.publish(last)
-        except UnreachableError as error:
-            error.advice = f"The store has the old output or the whole new one. {error.advice}"
-            raise
+            self._require_free()
+            try:
+                if self.claim.is_folder:
+                    commit.commit_in_place(self, manifest)
+                else:
+                    self.publish(manifest.names[0])
+            except UnreachableError as error:
+                if manifest.is_numbered or not self.claim.is_folder:
+                    error.advice = f"The store has the old output or the whole new one. {error.advice}"
+                raise
         self._is_committed = True
-        if stuck := [name for name in replaced if not uploads.remove(self._driver, self.destination.path / name)]:
-            self.notices.append(f"Could not delete {listing(stuck, None)}, which belonged to the older checkpoint.")
 
-    def abandon(self) -> None:
-        while self._waiting:
-            self._waiting.popitem()[1][0].discard()
+    def _published(self, name: str) -> Location:
+        return self.target / name if self.claim.is_folder else self.target
+
+    def publish(self, name: str) -> None:
+        if self._is_numbered(name):
+            return
+        staged, published = (self.staged / name).path, self._published(name).path
+        self._may_be_committed = True
+        if uploads.can_rename(self._driver):
+            return uploads.rename(self._driver, staged, published)
+        for _ in range(_COPIES):  # a copy may be damaged, or another run's file may have taken its place at once
+            is_alone = not self.other_runs()
+            uploads.copy(self._driver, staged, published)
+            if uploads.is_stored(self._driver, published, self._sent[name]):
+                return
+        if not is_alone:
+            raise DestinationError("is being written by another run", advice="Wait for it to finish.")
+        self.remove(self._published(name))
+        raise uploads.damaged(name)
+
+    def is_published(self, name: str) -> bool:
+        self.remove(self.staged / name)  # so that no late request can still publish it
+        self._may_be_committed = uploads.is_stored(self._driver, self._published(name).path, self._sent[name])
+        return self._may_be_committed
+
+    def move(self, source: Location, target: Location) -> None:
+        if uploads.can_rename(self._driver):
+            return uploads.rename(self._driver, source.path, target.path)
+        uploads.copy(self._driver, source.path, target.path)
+        self.remove(source)
+
+    def put(self, file: Location, data: bytes) -> None:
+        uploads.send(self._driver, file.path, len(data), [data])
+
+    def remove(self, file: Location) -> None:
+        self._driver.failure = None  # a failure is final for reading, and each removal is worth a try
+        uploads.remove(self._driver, file.path)
 
     def __exit__(self, *failure: object) -> None:
-        """After a commit that got no answer, the new files may be in use. So they stay, and their marker too."""
-        self.abandon()
-        self._forget()
         with contextlib.suppress(CheckpointError, OSError):
-            is_clear = self._is_committed or (not self._is_committing and self._withdraw())
-            for name in self._driver.entries(self.scratch.path):
-                if is_clear or name != _MARKER:
-                    uploads.remove(self._driver, self.scratch.path / name)
-        uploads.remove_if_empty(self._driver, [self.scratch.path, self._home.path, *self._new_folders])
+            self._clear()
         self._forget()
 
-    def _withdraw(self) -> bool:
-        """Delete what any rank has published, and return whether all of it is gone."""
-        paths, manifest = dict.fromkeys(reversed(self._published)), self._manifest
-        if manifest is not None and manifest.is_numbered:
-            numbered = [name for name in manifest.names if name not in manifest.entries]
-            paths |= dict.fromkeys(self.destination.path / name for name in numbered)
-        return all(uploads.remove(self._driver, path) for path in paths)
+    def _clear(self) -> None:
+        if commit.is_committing(self.scratch):
+            return  # it could not be undone, and the older files are here
+        is_in_doubt = bool(self._numbered) and self._may_be_committed and not self._is_committed
+        if not self._may_be_committed:
+            for name in self._numbered:
+                self.remove(self.target / name)
+        inner = [self.staged, self.scratch / OLD]
+        for folder in (*inner, self.scratch):
+            for name in commit.names_in(folder):
+                if name != _MARKER and folder / name not in inner:
+                    self.remove(folder / name)
+        if not is_in_doubt:  # or the numbered files may be in use, and stay with their marker
+            self.remove(self.scratch / _MARKER)
+        for folder in (*inner, self.scratch, self._home, *(() if self._is_committed else self._new_folders)):
+            uploads.remove_empty_folder(self._driver, folder.path)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -209,7 +202,3 @@ class RemoteStage:
                 yield
             except DeniedError as error:
                 raise DestinationError(f"cannot be written: {error.strerror}", advice=CREDENTIALS_ADVICE) from None
-
-
-def _not_atomic(reason: str) -> DestinationError:
-    return DestinationError(f"cannot be replaced in one step on this store: {reason}", advice=_ELSEWHERE)

@@ -1,17 +1,15 @@
-"""What the converter needs of a place that keeps files: list, stat, read a range, write and commit."""
+"""What the converter needs of a place that keeps files: list, stat and read a range. `stage.py` has the writing."""
 
 import copy
 import enum
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 from compat.checkpoint.errors import CheckpointError
-
-Pieces = Iterable[bytes | memoryview]  # of a file, in order; one is valid until the next is asked for
 
 
 class UnreachableError(CheckpointError):
@@ -44,87 +42,6 @@ class Reader(Protocol):
 
     def status(self) -> Status:
         """The status of the very file that is open."""
-
-
-class StagedFile(Reader, Protocol):
-    """A file of an output that is not committed yet. Several threads may use it at once."""
-
-    def resize(self, size: int) -> None:
-        """Give the file its final size."""
-
-    def write(self, offset: int, data: memoryview) -> None:
-        """Write all of `data`."""
-
-    def release(self, offset: int, count: int) -> None:
-        """Say that these bytes will not be touched again, so that they can go to the disk."""
-
-    def sync(self) -> None:
-        """Wait until what was written would survive a crash."""
-
-
-class Manifest(NamedTuple):
-    """What a stage has to know of an output."""
-
-    names: Sequence[str]  # of its files, in an order in which they can appear without a part of them opening
-    entries: Sequence[str]  # those that a reader opens first; the others are reached from these
-    size: int
-    is_folder: bool
-    is_numbered: bool = False  # all names but the entries have the stage's generation in them
-    carried: Callable[[], list[str]] = list  # the files and folders in the destination that stay
-
-
-class Stage(AbstractContextManager["Stage"], Protocol):
-    """The place where one run builds its output. Entering claims it, and leaving removes whatever is left in it."""
-
-    destination: "Location"
-    folder: "Location"  # where readers find the staged files, once they are published
-    scratch: "Location"  # for what the ranks hand to each other
-    token: str  # tells this run's place from any other's
-    generation: int  # the number for the names of files that must lie beside an older output's, or 0 for none
-    notices: list[str]
-
-    def share(self) -> None:
-        """Let other ranks join."""
-
-    def join(self, token: str) -> None:
-        """Write into the place that another rank has entered. That rank commits and clears it."""
-
-    def is_shared(self) -> bool:
-        """Whether this rank sees the place that it has joined."""
-
-    def prepare(self, manifest: Manifest) -> None:
-        """Refuse an output that is known not to fit, or that could not be committed."""
-
-    def commit(self, manifest: Manifest) -> None:
-        """Put the output in the destination's place. Its files must be synced and closed."""
-
-    def see_commit(self) -> None:
-        """Let this rank see what another has committed."""
-
-
-@runtime_checkable
-class SeekableStage(Stage, Protocol):
-    """A stage whose files can be filled in any order, and by several ranks."""
-
-    def open(self, name: str, *, create: bool = False) -> AbstractContextManager[StagedFile]:
-        """Open a file for writing. Some mounts upload all of it each time that it is closed."""
-
-
-@runtime_checkable
-class SequentialStage(Stage, Protocol):
-    """A stage that takes each file from its start to its end."""
-
-    def upload(self, name: str, size: int, pieces: Pieces) -> None:
-        """Send a file of the output. No reader sees it before it is published or committed."""
-
-    def publish(self, name: str) -> None:
-        """Show a file that this rank has sent, and check that it arrived. It must be of no use without the entry."""
-
-    def hand_over(self, name: str, size: int, pieces: Pieces) -> None:
-        """Put a file into `scratch`."""
-
-    def abandon(self) -> None:
-        """Drop what this rank has sent and not published."""
 
 
 class Store(Protocol):
@@ -169,9 +86,6 @@ class Store(Protocol):
 
     def changed_files(self, files: Sequence[PurePath]) -> list[PurePath]:
         """Those that have changed since they were read, where their readers could not tell."""
-
-    def stage(self, destination: "Location", require_free: Callable[[], None]) -> Stage:
-        """A stage for one output. `require_free` refuses a destination that may not be replaced."""
 
 
 @functools.total_ordering

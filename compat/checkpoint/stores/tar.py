@@ -7,10 +7,9 @@ import tarfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
-from typing import NoReturn
 
 from compat.checkpoint import limits
-from compat.checkpoint.errors import DamagedError, DestinationError, UnsupportedError, blaming
+from compat.checkpoint.errors import DamagedError, UnsupportedError, blaming
 from compat.checkpoint.stores import patterns
 from compat.checkpoint.stores.range_stream import RangeStream
 from compat.checkpoint.stores.store import Kind, Location, Reader, Status
@@ -171,9 +170,6 @@ class TarStore:
 
     def _holders(self, files: Sequence[PurePath]) -> list[PurePath]:
         return [path if self._name(path) is None else self._archive.path for path in files]
-
-    def stage(self, destination: Location, require_free: Callable[[], None]) -> NoReturn:
-        raise DestinationError("is in a tar archive", file=destination, advice="Choose a path outside it.")
 
 
 class _MemberFile:

@@ -1,182 +1,149 @@
-"""The ways to make a remote file appear all at once, and to find out which of them a store offers."""
+"""Send a file to a store, check that the store has those bytes, and give the file another name there."""
 
+import base64
 import contextlib
+import hashlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePath
-from typing import Any, ClassVar
+from typing import Any
 
 import fsspec
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from compat.checkpoint.errors import CheckpointError, DestinationError
+from compat.checkpoint.errors import DestinationError
 from compat.checkpoint.stores.driver import DeniedError, Driver
-from compat.checkpoint.stores.store import Pieces, UnreachableError
+from compat.checkpoint.stores.stage import Pieces
+from compat.checkpoint.threads import in_parallel
 
 _LEAST_PART = 16 * 2**20
 _PART_STEP = 2**20  # GCS takes only multiples of 256 KiB
-_OLD = b"old"
 _MOST_PARTS = 9000  # S3 takes 10,000
+_READ_BYTES = 8 * 2**20
 
 
-class Upload:
-    """A file on its way to `target`, where it is seen once it is published. `spare` is a name that no reader looks at.
+class Digests:
+    """The checksums of a file that is being sent: our own, and the one that its store will state, if any."""
 
-    This one needs nothing of a store. The file lacks its last byte until then, but it takes an older one's place.
-    """
+    def __init__(self, driver: Driver) -> None:
+        self.size = self.crc = 0
+        self._md5_of_parts: list[bytes] | None = [] if driver.has_protocol("s3") else None
+        self._md5 = hashlib.md5(usedforsecurity=False) if driver.has_protocol("gs") else None
 
-    keeps_older_file: ClassVar[bool] = False
+    def add(self, part: bytes) -> None:
+        self.size, self.crc = self.size + len(part), crc32(part, self.crc)
+        if self._md5_of_parts is not None:
+            self._md5_of_parts.append(hashlib.md5(part, usedforsecurity=False).digest())
+        if self._md5 is not None:
+            self._md5.update(part)
 
-    def __init__(self, driver: Driver, target: PurePath, spare: PurePath) -> None:
-        self._driver, self.target, self._spare = driver, target, spare
-        self._file: Any = None
-        self._last = b""
-
-    def send(self, size: int, pieces: Pieces) -> None:
-        self._open(self.target, size)
-        self._write(self._all_but_the_end(size, pieces))
-
-    def publish(self) -> None:
-        self._write([self._last])
-        self._close()
-
-    def discard(self) -> None:
-        """Leave nothing of a file that was not published."""
-        if self._file is not None:
-            self._abort()
-            remove(self._driver, self.target)
-
-    def _open(self, path: PurePath, size: int, **options: Any) -> None:
-        make_folder(self._driver, path.parent)
-        part = max(_LEAST_PART, math.ceil(size / _MOST_PARTS / _PART_STEP) * _PART_STEP)
-        with self._driver.asking(self.target):
-            self._file = self._driver.fs.open(self._driver.own(path), "wb", block_size=part, **options)
-
-    def _write(self, pieces: Pieces) -> None:
-        for piece in filter(len, pieces):  # outside `asking`, because making a piece reads the source
-            with self._driver.asking(self.target):
-                self._file.write(bytes(piece))
-
-    def _all_but_the_end(self, size: int, pieces: Pieces) -> Iterator[bytes | memoryview]:
-        for piece in filter(len, pieces):
-            size -= len(piece)
-            self._last = b"" if size else bytes(piece[-1:])
-            yield piece if size else piece[:-1]
-
-    def _close(self) -> None:
-        with self._driver.asking(self.target):
-            self._file.close()
-
-    def _abort(self) -> None:
-        """fsspec would finish a buffered file when it is closed or collected, however little it holds."""
-        file, self._file = self._file, None
-        if isinstance(file, fsspec.spec.AbstractBufferedFile):
-            file.forced = True
-        for step in ("discard", "close") if file is not None else ():
-            with contextlib.suppress(Exception):
-                getattr(file, step)()
+    def are_stated_in(self, info: dict[str, Any]) -> bool:
+        """Whether the store's own checksum is that of these bytes. An encrypted bucket states another."""
+        if self._md5 is not None:
+            return info.get("md5Hash") == base64.b64encode(self._md5.digest()).decode()
+        if not self._md5_of_parts:
+            return False
+        joined = hashlib.md5(b"".join(self._md5_of_parts), usedforsecurity=False).hexdigest()
+        tags = [f"{joined}-{len(self._md5_of_parts)}"]
+        if len(self._md5_of_parts) == 1:
+            tags.append(self._md5_of_parts[0].hex())
+        return str(info.get("ETag")).strip('"') in tags
 
 
-class ShownOnClose(Upload):
-    """The store shows a file only when it is closed."""
-
-    keeps_older_file = True
-
-    def discard(self) -> None:
-        self._abort()
-
-
-class Deferred(ShownOnClose):
-    """The store shows a file only when it is committed, as S3 does with a multipart upload."""
-
-    def send(self, size: int, pieces: Pieces) -> None:
-        fs = self._driver.fs
-        make_folder(self._driver, self.target.parent)
-        # Some drivers defer only within a transaction. That belongs to all users of the driver, so we leave it at once.
-        was_in_transaction, fs._intrans = fs._intrans, True
-        try:
-            self._open(self.target, size, autocommit=False)
-        finally:
-            fs._intrans = was_in_transaction
-            with contextlib.suppress(ValueError):
-                fs.transaction.files.remove(self._file)
-        self._write(pieces)
-        self._close()
-
-    def publish(self) -> None:
-        with self._driver.asking(self.target):
-            self._file.commit()
-            self._driver.fs.invalidate_cache(self._driver.own(self.target))
-
-
-class Renamed(Upload):
-    """The store can rename a file over another."""
-
-    keeps_older_file = True
-
-    def send(self, size: int, pieces: Pieces) -> None:
-        self._open(self._spare, size)
-        self._write(pieces)
-        self._close()
-        require_size(self._driver, self._spare, size)
-
-    def publish(self) -> None:
-        make_folder(self._driver, self.target.parent)
-        with self._driver.asking(self.target):
-            self._driver.fs.mv(self._driver.own(self._spare), self._driver.own(self.target))
-
-    def discard(self) -> None:
-        self._abort()
-        remove(self._driver, self._spare)
-
-
-WAYS = {way.__name__: way for way in (Renamed, Deferred, ShownOnClose, Upload)}
-
-
-def best_way(driver: Driver, scratch: PurePath) -> type[Upload]:
-    """Try the ways on a small file: fsspec lets a driver accept a request, such as to defer, and then ignore it."""
-    if driver.has_protocol("s3"):
-        return Deferred
-    renames = type(driver.fs).mv is not fsspec.AbstractFileSystem.mv  # which copies, and can stop halfway
-    ways = [Renamed] if renames and not driver.has_buckets else []
-    trial = scratch / "trial"
-    try:
-        put(driver, trial, _OLD)
-        return next((way for way in (*ways, Deferred, ShownOnClose) if _replaces(way, driver, trial)), Upload)
-    finally:
-        remove(driver, trial)
-
-
-def _replaces(way: type[Upload], driver: Driver, trial: PurePath) -> bool:
-    """Whether the trial file stays as it is through an upload that is given up, and yields to one that is published."""
-    size = _LEAST_PART + 2 if way is ShownOnClose else 1  # less would only fill the driver's buffer
-    given_up, published = (way(driver, trial, trial.with_name("spare")) for _ in range(2))
-    try:
-        given_up.send(size, [bytes(size)])
-        sizes = [driver.status(trial).size]
-        given_up.discard()
-        sizes.append(driver.status(trial).size)
-        published.send(1, [b"1"])
-        published.publish()
-        if [*sizes, driver.status(trial).size] == [len(_OLD), len(_OLD), 1]:
-            return True
-    except (OSError, UnreachableError):
-        driver.failure = None
-        given_up.discard()
-        published.discard()
-    put(driver, trial, _OLD)
-    return False
-
-
-def put(driver: Driver, path: PurePath, data: bytes) -> None:
+def send(driver: Driver, path: PurePath, size: int, pieces: Pieces) -> Digests:
+    """Write a file from its start to its end, with one part in memory at a time."""
     make_folder(driver, path.parent)
-    with driver.asking(path), driver.fs.open(driver.own(path), "wb") as file:
-        file.write(data)
+    part_size = max(_LEAST_PART, math.ceil(size / _MOST_PARTS / _PART_STEP) * _PART_STEP)
+    digests = Digests(driver)
+    with driver.asking(path):
+        file = driver.fs.open(driver.own(path), "wb", block_size=part_size)
+    try:
+        if driver.has_protocol("sftp") and hasattr(file, "set_pipelined"):
+            file.set_pipelined()  # or paramiko waits for an answer to every 32 KiB
+        for part in _in_parts(pieces, part_size):  # outside `asking`, because making a piece reads the source
+            digests.add(part)
+            with driver.asking(path):
+                file.write(part)
+        with driver.asking(path):
+            file.close()
+    except BaseException:
+        _abort(file)
+        raise
+    return digests
 
 
-def require_size(driver: Driver, path: PurePath, size: int) -> None:
-    if (stored := driver.status(path).size) != size:
-        cause = f"does not read back as it was written: the store has {stored:,} of the {size:,} bytes of {path.name}"
-        raise DestinationError(cause, advice="Check the store, and run this again.")
+def _in_parts(pieces: Pieces, part_size: int) -> Iterator[bytes]:
+    """Parts of exactly one size are sent as they are, so that the checksums of S3's parts are known."""
+    held = bytearray()
+    for piece in pieces:
+        held += piece
+        while len(held) >= part_size:
+            part = bytes(memoryview(held)[:part_size])
+            del held[:part_size]
+            yield part
+    if held:
+        yield bytes(held)
+
+
+def _abort(file: Any) -> None:
+    """fsspec would finish a buffered file when it is closed or collected, however little it holds."""
+    if isinstance(file, fsspec.spec.AbstractBufferedFile):
+        file.forced = True
+    for step in ("discard", "close"):
+        with contextlib.suppress(Exception):
+            getattr(file, step)()
+
+
+def is_stored(driver: Driver, path: PurePath, sent: Digests) -> bool:
+    """Whether the store has exactly the bytes that were sent. Its checksum shows that, or else they are read back."""
+    try:
+        info = driver.info(path)
+    except FileNotFoundError:
+        return False
+    if info.get("size") != sent.size:
+        return False
+    return sent.are_stated_in(info) or _stored_crc(driver, path, sent.size) == sent.crc
+
+
+def _stored_crc(driver: Driver, path: PurePath, size: int) -> int:
+    crcs: dict[int, int] = {}
+
+    def read(starts: Iterator[int]) -> None:
+        for start in starts:
+            crcs[start] = crc32(driver.fetch(path, size, start, min(start + _READ_BYTES, size)))
+
+    in_parallel(read, range(0, size, _READ_BYTES))
+    whole = 0
+    for start in sorted(crcs):
+        whole = crc32_combine(whole, crcs[start], min(_READ_BYTES, size - start))
+    return whole
+
+
+def damaged(name: str) -> DestinationError:
+    cause = f"does not read back as it was written: the store has other bytes in {name}"
+    return DestinationError(cause, advice="Check the store, and run this again.")
+
+
+def can_rename(driver: Driver) -> bool:
+    """fsspec's own `mv` copies and deletes, and so does that of a bucket's driver."""
+    return type(driver.fs).mv is not fsspec.AbstractFileSystem.mv and not driver.has_buckets
+
+
+def rename(driver: Driver, source: PurePath, target: PurePath) -> None:
+    make_folder(driver, target.parent)
+    with driver.asking(target):
+        driver.fs.mv(driver.own(source), driver.own(target))
+
+
+def copy(driver: Driver, source: PurePath, target: PurePath) -> None:
+    """Let the store copy a file. A bucket shows the copy all at once."""
+    make_folder(driver, target.parent)
+    options = {"preserve_etag": True} if driver.has_protocol("s3") and _has_parts(driver, source) else {}
+    driver.repeating(target, lambda: driver.fs.cp_file(driver.own(source), driver.own(target), **options))
+
+
+def _has_parts(driver: Driver, path: PurePath) -> bool:
+    return "-" in str(driver.info(path).get("ETag"))
 
 
 def make_folder(driver: Driver, folder: PurePath) -> None:
@@ -190,22 +157,14 @@ def make_folder(driver: Driver, folder: PurePath) -> None:
             return  # it may need no folders
 
 
-def remove(driver: Driver, path: PurePath) -> bool:
-    """Whether the file is gone."""
-    try:
-        with driver.asking(path):
-            try:
-                driver.fs.rm_file(driver.own(path))
-            except NotImplementedError:
-                driver.fs.rm(driver.own(path))
-    except (CheckpointError, OSError) as error:
-        return isinstance(error, FileNotFoundError)
-    return True
+def remove(driver: Driver, path: PurePath) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        driver.repeating(path, lambda: driver.fs.rm_file(driver.own(path)))
 
 
-def remove_if_empty(driver: Driver, folders: Iterable[PurePath]) -> None:
-    for folder in () if driver.has_buckets else folders:
-        with contextlib.suppress(CheckpointError, OSError):
-            if not driver.entries(folder):
-                with driver.asking(folder):
-                    driver.fs.rmdir(driver.own(folder))
+def remove_empty_folder(driver: Driver, folder: PurePath) -> None:
+    """Most buckets have no folders. In those that do, a folder is deleted as a file is."""
+    with contextlib.suppress(OSError):
+        if not driver.entries(folder):
+            with driver.asking(folder):
+                (driver.fs.rm_file if driver.has_buckets else driver.fs.rmdir)(driver.own(folder))

@@ -13,10 +13,12 @@ class DType:
     itemsize: int
     storage_class: str | None = None  # None for dtypes that torch saves in untyped storage
     safetensors: str | None = None
+    values_per_element: int = 1
 
     @property
     def is_floating_point(self) -> bool:
-        return "float" in self.name
+        """Whether each element is one floating-point number. torch cannot compute with those that are packed."""
+        return "float" in self.name and self.values_per_element == 1
 
     @cached_property
     def bits(self) -> np.dtype:
@@ -50,9 +52,10 @@ DTYPES = {
         DType("bfloat16", 2, "BFloat16Storage", "BF16"),
         DType("float8_e4m3fn", 1, None, "F8_E4M3"),
         DType("float8_e5m2", 1, None, "F8_E5M2"),
-        DType("float8_e4m3fnuz", 1),
-        DType("float8_e5m2fnuz", 1),
-        DType("float8_e8m0fnu", 1),
+        DType("float8_e4m3fnuz", 1, None, "F8_E4M3FNUZ"),
+        DType("float8_e5m2fnuz", 1, None, "F8_E5M2FNUZ"),
+        DType("float8_e8m0fnu", 1, None, "F8_E8M0"),
+        DType("float4_e2m1fn_x2", 1, None, "F4", values_per_element=2),
         DType("complex128", 16, "ComplexDoubleStorage"),
         DType("complex64", 8, "ComplexFloatStorage", "C64"),
         DType("complex32", 4),

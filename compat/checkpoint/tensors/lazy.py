@@ -258,6 +258,9 @@ class Span(LazyTensor):
             return self.base.storages_of(self._start, self._start + self.numel)
         return self.base.storages()
 
+    def item(self) -> Any:
+        return super().item() if self._start else self.base.item()
+
     def fill(self, start: int, out: np.ndarray) -> None:
         self.base.fill(self._start + start, out)
 

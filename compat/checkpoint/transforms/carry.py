@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from compat.checkpoint.advice import WEIGHTS_ONLY, ask_for_model
+from compat.checkpoint.advice import ask_for_model, or_weights_only
 from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedError
 from compat.checkpoint.layouts.optimizer import Entry
@@ -142,5 +142,5 @@ def _carried_state(name: str, key: str, value: LazyTensor, weight: LazyTensor, c
         return change.values(name, value)
     if value.numel > 1:
         cause = f"the optimizer state {key} of {name} is not elementwise, so it cannot follow its parameter"
-        raise UnsupportedError(cause, advice=WEIGHTS_ONLY)
+        raise UnsupportedError(cause, advice=or_weights_only())
     return [Span(value, value.shape) for _ in change.names(name)]  # a shared step would be counted twice

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.layouts.splits import Rule, Split
+from compat.checkpoint.options import option
 from compat.checkpoint.tensors.lazy import LazyTensor, concatenate, narrow
 from compat.checkpoint.transforms.carry import Change, carried
 
@@ -14,7 +15,7 @@ def cut_into_parts(checkpoint: Checkpoint, rules: Mapping[str, Rule], count: int
         shape = checkpoint.weights[name].shape
         if isinstance(rule, Split) and shape[rule.dim] % (count * rule.blocks):
             cause = f"has {name} of shape {list(shape)}, which does not divide into {count} parts on dim {rule.dim}"
-            raise MismatchError(cause, advice="Pass another number to --parts.")
+            raise MismatchError(cause, advice=f"Pass another number to {option('parts')}.")
 
     def part(index: int) -> Checkpoint:
         return carried(checkpoint, Change(values=lambda name, tensor: [_share(tensor, rules[name], index, count)]))

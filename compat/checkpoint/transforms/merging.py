@@ -6,10 +6,11 @@ from operator import itemgetter
 from typing import Any
 
 from compat.checkpoint import assumptions, copies
-from compat.checkpoint.advice import ONE_SAVE, WEIGHTS_ONLY, ask_for_model
+from compat.checkpoint.advice import ONE_SAVE, ask_for_model, or_weights_only
 from compat.checkpoint.contents import Checkpoint, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError, UnsupportedError
 from compat.checkpoint.layouts.splits import REPLICATED, Rule, Split
+from compat.checkpoint.options import option
 from compat.checkpoint.ranked import Ranked, first_difference, require_distinct, show
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.lazy import LazyTensor, concatenate
@@ -32,7 +33,7 @@ def merge_parts(parts: Ranked[Checkpoint], rules: dict[str, Rule]) -> Checkpoint
 
 
 def _not_replicated(name: str, file: Location, first: Location) -> CheckpointError:
-    advice = f"If it is split, give it a dim in a plan for --tensor-parallel. Otherwise: {ONE_SAVE}"
+    advice = f"If it is split, give it a dim in a plan for {option('tensor_parallel')}. Otherwise: {ONE_SAVE}"
     return MismatchError(f"{name} should be replicated, and differs from its copy in {first}", file=file, advice=advice)
 
 
@@ -77,7 +78,7 @@ def _merged_state(values: Ranked[Any], rule: Rule, shape: Iterable[int], label: 
         return value
     if value.shape != shape:
         cause = f"the optimizer state {label} is not elementwise, so its parts cannot be merged"
-        raise UnsupportedError(cause, file=values.files[0], advice=WEIGHTS_ONLY)
+        raise UnsupportedError(cause, file=values.files[0], advice=or_weights_only())
     if rule == REPLICATED:
         copied = values.map(lambda tensor: {label: tensor})
         copies.compare_weights(copied, [label], parts.first.findings, float("inf"), _not_replicated)

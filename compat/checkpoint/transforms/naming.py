@@ -2,11 +2,11 @@
 
 import fnmatch
 import re
-import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, listing
+from compat.checkpoint.options import option
 from compat.checkpoint.transforms.carry import Change, carried
 
 _PIPE = re.compile(r"(?P<outer>.*\.)?partitions\.[0-9]+\.")
@@ -14,10 +14,12 @@ _PIPE = re.compile(r"(?P<outer>.*\.)?partitions\.[0-9]+\.")
 
 def choose(checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[str]) -> Checkpoint:
     names = [*checkpoint.weights, *checkpoint.module_state]
-    kept = _matching(include, names, "--include") if include else set(names)
-    kept -= _matching(exclude, names, "--exclude")
+    kept = _matching(include, names, f"{option('include')}") if include else set(names)
+    kept -= _matching(exclude, names, f"{option('exclude')}")
     if kept.isdisjoint(checkpoint.weights):
-        raise MissingError("has no tensor that --include and --exclude leave", advice="Widen the patterns.")
+        raise MissingError(
+            f"has no tensor that {option('include')} and {option('exclude')} leave", advice="Widen the patterns."
+        )
     return without(checkpoint, set(names) - kept, "not chosen")
 
 
@@ -37,10 +39,14 @@ def rename(checkpoint: Checkpoint, rules: Mapping[str, str]) -> Checkpoint:
     for pattern in rules:
         if pattern not in used:
             is_shadowed = any(re.match(pattern, name) for name in names)
-            raise _no_match("--rename", pattern, names, " that an earlier pattern leaves" if is_shadowed else "")
+            raise _no_match(
+                f"{option('rename')}", pattern, names, " that an earlier pattern leaves" if is_shadowed else ""
+            )
     for name in names:
         if not new_name(name, rules):
-            raise MismatchError(f"would have no name left for {name}", advice="Correct the patterns of --rename.")
+            raise MismatchError(
+                f"would have no name left for {name}", advice=f"Correct the patterns of {option('rename')}."
+            )
     return renamed(checkpoint, lambda name: new_name(name, rules))
 
 
@@ -61,10 +67,10 @@ def notice_pipe(checkpoint: Checkpoint) -> None:
     model_has_them = checkpoint.model is not None and any(map(_PIPE.match, checkpoint.model.order))
     if matches and not model_has_them:
         is_nested = any(match["outer"] for match in matches)
-        rule = r"(.*\.)?partitions\.[0-9]+\.=\1" if is_nested else r"partitions\.[0-9]+\.="
+        rule = {r"(.*\.)?partitions\.[0-9]+\.": r"\1"} if is_nested else {r"partitions\.[0-9]+\.": ""}
         checkpoint.findings.notice(
             "The names have the partitions of fairscale's Pipe in them. "
-            f"For the plain model, pass --rename {shlex.quote(rule)}."
+            f"For the plain model, pass {option('rename', rule)}."
         )
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import listing
+from compat.checkpoint.options import option
 from compat.checkpoint.tensors.compare import recorded_checksum, same_value
 from compat.checkpoint.transforms.carry import Change, carried
 
@@ -48,5 +49,6 @@ def notice_equal_matrices(checkpoint: Checkpoint) -> None:
             by_checksum[tensor.shape, recorded_checksum(tensor)].append(name)
     if equal := [" and ".join(names) for names in by_checksum.values() if len(names) > 1]:
         checkpoint.findings.notice(
-            f"These seem equal, and are all stored: {listing(equal, None)}. If the model ties them, pass --model."
+            f"These seem equal, and are all stored: {listing(equal, None)}. If the model ties them, pass "
+            f"{option('model')}."
         )

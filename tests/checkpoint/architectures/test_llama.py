@@ -126,8 +126,8 @@ def test_verify_sees_a_changed_config_tokenizer_and_weight(tmp_path):
     config, _ = to_transformers(source, config={"max_position_embeddings": 99})
     assert verify(source, model, config={"max_position_embeddings": 99})
     assert verify(source, model).differences == [
+        "tokenizer_config.json: model_max_length is 99, not 4096",
         "config.json: max_position_embeddings is 99, not 4096",
-        "tokenizer_config.json differs",
     ]
     config, _ = to_transformers(source)
     (model / "config.json").write_text(json.dumps(config | {"rope_theta": 5e5}))
@@ -244,8 +244,10 @@ def test_overwriting_keeps_a_chat_template_and_other_checkpoints(tmp_path):
     torch.save({"head.weight": torch.ones(2, 2)}, model / "pytorch_model.bin")
     to_transformers(source)
     assert (model / "chat_template.jinja").read_text() == "{{ messages }}" and verify(source, model)
-    convert(other := support.case("llama3.1", tmp_path), model, format="meta", overwrite=True)
-    assert (model / "model.safetensors").exists() and verify(other, model)
+    other = support.case("llama3.1", tmp_path)
+    assert "needs its own tokenizer.model" in refusal(other, tmp_path, "model", format="meta", overwrite=True)
+    convert(source, model, format="meta", overwrite=True)
+    assert (model / "model.safetensors").exists() and verify(source, model)
     assert not verify(save_llama(tmp_path / "third", llama_weights()), model)
 
 

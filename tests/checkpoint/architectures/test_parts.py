@@ -219,4 +219,5 @@ def test_verify_sees_a_changed_copy_in_a_later_part(tmp_path):
     source = save_llama(tmp_path / "parts", llama_weights(), count=1)
     convert(source, tmp_path / "new", format="meta", parts=2)
     support.edit(tmp_path / "new/consolidated.01.pth", lambda saved: saved["norm.weight"].mul_(1.0001))
-    assert verify(source, tmp_path / "new").differences == ["norm.weight differs between the parts"]
+    (difference,) = verify(source, tmp_path / "new").differences
+    assert difference.startswith("consolidated.01.pth: model.norm.weight differs")

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from compat.checkpoint import DestinationError, load, save
+from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs import readback, writer
-from compat.checkpoint.outputs.destination import stage_for
+from compat.checkpoint.outputs.destination import claim_of
 from compat.checkpoint.outputs.formats import Output
-from compat.checkpoint.stores import locate
+from compat.checkpoint.stores import locate, stage_for
 from compat.checkpoint.stores.local_stage import LocalStage
 from compat.testing import RankError, run_ranks
 from tests.checkpoint.live.harness import assert_same, net, target, trained
@@ -21,10 +22,10 @@ MOMENTS = [
     ("saved", LocalStage, "prepare", False),
     ("saved", writer, "write_files", False),
     ("saved", readback, "require_as_planned", False),
-    ("saved", LocalStage, "_replace", True),
+    ("saved", LocalStage, "commit", True),
     ("saved.pt", writer, "_write_frames", False),
     ("saved.pt", writer, "sync_files", False),
-    ("saved.pt", LocalStage, "_replace", True),
+    ("saved.pt", LocalStage, "commit", True),
     ("saved.safetensors", writer, "write_blocks", False),
 ]
 
@@ -56,10 +57,10 @@ def test_a_kill(tmp_path, monkeypatch, name, owner, step, is_new):
     with pytest.raises(RankError, match=r"died|lost contact"):
         run_ranks(work, 2)
     assert_holds(tmp_path / name, seed=int(is_new))
-    assert len(os.listdir(tmp_path)) == 2
+    assert len(list(tmp_path.rglob("*.partial"))) == 1
     save(tmp_path / name, net(2))
     assert_holds(tmp_path / name, seed=2)
-    assert os.listdir(tmp_path) == [name]
+    assert os.listdir(tmp_path) == [name] and not list(tmp_path.rglob("*.partial"))
 
 
 def test_ctrl_c_on_one_rank(tmp_path):
@@ -107,7 +108,7 @@ def test_a_full_disk_under_one_rank(tmp_path):
 def test_a_file_that_did_not_arrive_is_noticed(tmp_path, monkeypatch):
     def lose_data(files, stage, advance):
         checksums = real(files, stage, advance)
-        os.truncate((stage.folder / "__0_0.distcp").path, 100)
+        os.truncate((stage.folder / files[0].name).path, 100)
         return checksums
 
     save(tmp_path / "saved", net(0))
@@ -121,9 +122,9 @@ def test_a_file_that_did_not_arrive_is_noticed(tmp_path, monkeypatch):
 def test_only_a_checkpoint_is_replaced(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(DestinationError, match="more than a checkpoint"):
-        save(tmp_path, net())
+        save(tmp_path, net(), format="pt")
     with (
-        stage_for(Output.choose(locate(tmp_path / "busy")), True),
+        stage_for(claim_of(Output.choose(locate(tmp_path / "busy"), Writing()))),
         pytest.raises(DestinationError, match="another run"),
     ):
         save(tmp_path / "busy", net())

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from compat.checkpoint import DamagedError, DestinationError, convert
 from compat.checkpoint.commands.conversion import convert_on
-from compat.checkpoint.options import Reading
+from compat.checkpoint.options import Reading, Writing
 from compat.checkpoint.outputs import writer
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.ranks.group_team import GroupTeam
@@ -36,7 +36,7 @@ def torchrun(*arguments):
 
 
 def convert_together(team, source, dest, overwrite=False, **options):
-    convert_on(team, source, Reading(), Output.choose(locate(dest), **options), overwrite)
+    convert_on(team, source, Reading(), Output.choose(locate(dest), Writing(overwrite=overwrite, **options)))
 
 
 def content(path):

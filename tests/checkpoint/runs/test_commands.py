@@ -110,14 +110,16 @@ def test_damaged_checkpoints_with_names_of_their_own(run, states):
     assert states(CONVERT)["a"] == "converted"
 
 
-def test_an_output_that_is_beyond_use_is_replaced(three, states):
+def test_a_damaged_output_is_replaced_only_with_overwrite(three, states):
     line = "convert run -o out/{name}.pt"
     states(line)
     sound = snapshot(Path("out"))
     os.truncate("out/step_1.pt", 0)
     os.truncate("out/step_2.pt", 500)
     flip("out/step_20.pt", saved_at(20)[0].embed.weight.detach().numpy().tobytes())
-    assert set(states(line).values()) == {"converted"}
+    damaged = snapshot(Path("out"))
+    assert set(states(line).values()) == {"refused"} and snapshot(Path("out")) == damaged
+    assert set(states(f"{line} --overwrite").values()) == {"converted"}
     assert snapshot(Path("out")) == sound
 
 

@@ -9,7 +9,7 @@ import fsspec
 
 
 class InPlace(fsspec.AbstractFileSystem):
-    """It writes into the very file that readers see, and cannot rename."""
+    """It writes into the very file that readers see, and can neither rename nor copy. So it is only read."""
 
     protocol, root_marker, cachable = "inplace", "/", False
     reads: ClassVar = []  # of all these drivers: path, start and stop
@@ -57,7 +57,7 @@ class Renaming(InPlace):
 
 
 class OnClose(InPlace):
-    """It shows a file when that is closed, even if it was asked to wait for a commit."""
+    """As a bucket: it shows a file when that is closed, and has a copy in place of a rename."""
 
     protocol = "onclose"
 
@@ -65,7 +65,14 @@ class OnClose(InPlace):
         InPlace.before_change()
         file.parts.append(file.buffer.getvalue())
         if final:
-            Path(file.path).write_bytes(b"".join(file.parts))
+            self.show(file.path, b"".join(file.parts))
+
+    def cp_file(self, source, target):
+        InPlace.before_change()
+        self.show(target, Path(source).read_bytes())
+
+    def show(self, path, data):
+        Path(path).write_bytes(data)
 
 
 class _File(fsspec.spec.AbstractBufferedFile):

@@ -27,7 +27,7 @@ from compat.checkpoint import (
     verify,
 )
 from compat.checkpoint.commands.conversion import convert_on
-from compat.checkpoint.options import Reading
+from compat.checkpoint.options import Reading, Writing
 from compat.checkpoint.outputs import readback, writer
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.ranks.group_team import GroupTeam
@@ -66,7 +66,7 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-@pytest.mark.parametrize("protocol", ["inplace", *REPLACING, "file"])
+@pytest.mark.parametrize("protocol", [*REPLACING, "file"])
 def test_an_output_has_the_bytes_of_a_local_one(saved, tmp_path, protocol):
     outputs = {"a.pt": {}, "b.safetensors": {}, "several": {"max_shard_size": 2000}}
     for name, options in outputs.items():
@@ -127,7 +127,7 @@ def test_a_stop_before_any_request(tmp_path, monkeypatch, protocol, name):
     assert name == "saved.pt" or len(os.listdir(live / name)) == 2
 
 
-@pytest.mark.parametrize("protocol", ["inplace", *REPLACING])
+@pytest.mark.parametrize("protocol", REPLACING)
 @pytest.mark.parametrize(("name", "options"), [("a.pt", {}), ("dcp", {}), ("several", {"max_shard_size": 300})])
 def test_a_new_output_opens_only_when_it_is_whole(tmp_path, monkeypatch, protocol, name, options):
     live, copies = tmp_path / "live", (tmp_path / str(number) for number in itertools.count())
@@ -143,7 +143,7 @@ def test_a_new_output_opens_only_when_it_is_whole(tmp_path, monkeypatch, protoco
             assert holds(copy / name, 1)
 
 
-@pytest.mark.parametrize("protocol", ["inplace", *REPLACING])
+@pytest.mark.parametrize("protocol", REPLACING)
 @pytest.mark.parametrize("name", ["out.pt", "dcp"])
 def test_a_late_refusal_leaves_nothing(saved, tmp_path, protocol, name):
     shutil.copytree(saved[0], tmp_path / "shards")
@@ -162,14 +162,12 @@ def test_what_cannot_be_replaced_in_one_step_is_refused_before_the_work(saved, t
     before = contents(tmp_path)
     monkeypatch.setattr("compat.checkpoint.ranks.writing.write_alone", None)
     for url, options, reason in [
-        (f"inplace://{tmp_path}/a.pt", {}, "neither rename"),
-        (f"inplace://{tmp_path}/dcp", {}, "neither rename"),
-        (f"onclose://{tmp_path}/several", several, "one by one"),
-        (f"onclose://{tmp_path}/several", {}, "another format"),
+        (f"inplace://{tmp_path}/a.pt", {}, "neither rename nor copy"),
+        (f"inplace://{tmp_path}/dcp", {}, "neither rename nor copy"),
         (f"onclose://{tmp_path}/dcp", {"format": "pt"}, "a file and a folder"),
         (f"onclose://{tmp_path}/a.pt", {"format": "dcp"}, "a file and a folder"),
     ]:
-        with pytest.raises(DestinationError, match=f"{url}: cannot be replaced in one step.*{reason}"):
+        with pytest.raises(DestinationError, match=f"{url}: .*{reason}"):
             convert(saved[0], url, overwrite=True, **options)
     assert contents(tmp_path) == before
 
@@ -205,18 +203,54 @@ def test_a_source_that_is_replaced_meanwhile(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["in.safetensors"]
 
 
-def test_a_store_that_loses_bytes_is_noticed(tmp_path, monkeypatch):
-    def lose_the_end(self, file, final):
-        real(self, file, final)
-        if final and file.path.endswith(".distcp"):
-            os.truncate(file.path, 100)
+@pytest.mark.parametrize(("name", "damaged"), [("saved", ".distcp"), ("saved", "new/.metadata"), ("saved.pt", ".pt")])
+@pytest.mark.parametrize("damage", [lambda data: data[:100], lambda data: data[:99] + b"?" + data[100:]])
+def test_a_damaged_upload_never_replaces_the_older_output(tmp_path, monkeypatch, name, damaged, damage):
+    def show(self, path, data):
+        real(self, path, damage(data) if path.endswith(damaged) else data)
 
-    save(url := f"onclose://{tmp_path}/saved", net(0))
-    before, real = contents(tmp_path), OnClose.store
-    monkeypatch.setattr(OnClose, "store", lose_the_end)
+    save(url := f"onclose://{tmp_path}/{name}", net(0))
+    before, real = contents(tmp_path), OnClose.show
+    monkeypatch.setattr(OnClose, "show", show)
     with pytest.raises(DestinationError, match="does not read back"):
         save(url, net(1))
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("bad_copies", [1, 100])
+def test_a_damaged_copy_is_made_again_or_removed(tmp_path, monkeypatch, bad_copies):
+    def show(self, path, data):
+        real(self, path, data[::-1] if path.endswith("/saved.pt") and next(counter) < bad_copies else data)
+
+    real, counter = OnClose.show, itertools.count()
+    monkeypatch.setattr(OnClose, "show", show)
+    with pytest.raises(DestinationError, match="does not read back") if bad_copies > 1 else contextlib.nullcontext():
+        save(f"onclose://{tmp_path}/saved.pt", net(1))
+    assert holds(tmp_path / "saved.pt", 1) if bad_copies == 1 else not os.listdir(tmp_path)
+
+
+def test_a_second_run_gives_way_to_a_commit_of_several_files(tmp_path, monkeypatch):
+    def convert_meanwhile():
+        if list(tmp_path.glob("out/model-*")) and not refusals:
+            with pytest.raises(DestinationError) as raised:
+                convert(tmp_path / "2.pt", url, **options)
+            refusals.append(raised.value)
+
+    url, options, refusals = f"onclose://{tmp_path}/out", {"max_shard_size": 300, "overwrite": True}, []
+    for seed in (1, 2):
+        save(tmp_path / f"{seed}.pt", net(seed))
+    monkeypatch.setattr(InPlace, "before_change", convert_meanwhile)
+    convert(tmp_path / "1.pt", url, **options)
+    assert "another run" in refusals[0].cause and f"delete onclose://{tmp_path}/.out.partial/" in refusals[0].advice
+    assert holds(url, 1)
+    convert(tmp_path / "2.pt", url, **options)
+    assert holds(url, 2) and sorted(os.listdir(tmp_path)) == ["1.pt", "2.pt", "out"]
+
+
+def test_a_query_never_goes_into_a_name(saved, memory):
+    with pytest.raises(DestinationError, match="has a query"):
+        convert(saved[0], f"{memory[1]}/out?region=here")
+    assert not memory[0].exists(memory[1])
 
 
 @pytest.mark.slow
@@ -251,7 +285,7 @@ def test_ranks_convert(saved, tmp_path):
     def work(rank):
         drivers.register()
         for name in ("out.pt", "dcp"):
-            output = Output.choose(locate(f"renaming://{tmp_path}/{name}"))
+            output = Output.choose(locate(f"renaming://{tmp_path}/{name}"), Writing())
             convert_on(GroupTeam([torch.distributed.group.WORLD]), f"inplace://{saved[0]}", Reading(), output)
 
     run_ranks(work, 2)

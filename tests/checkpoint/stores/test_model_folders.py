@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from compat.checkpoint import CheckpointError, DestinationError, convert, inspect, verify
+from compat.checkpoint import CheckpointError, convert, inspect, verify
 from tests.checkpoint.architectures.support import llama_weights, save_llama
 from tests.checkpoint.stores.drivers import InPlace
 from tests.checkpoint.stores.test_drivers import contents
@@ -32,10 +32,11 @@ def test_a_folder_opens_only_when_it_is_whole(tmp_path, monkeypatch, options):
     assert verify(source, url).ok
     for copy in taken:
         with contextlib.suppress(CheckpointError):
-            inspect(copy / "out")
+            assert inspect(copy / "out").weights == inspect(live / "out").weights
+        if any((copy / "out" / config).exists() for config in ("config.json", "params.json")):
             assert contents(copy / "out") == contents(live / "out")
-    with pytest.raises(DestinationError, match="would be replaced one by one"):
-        convert(source, url, overwrite=True, **options)
+    convert(source, url, overwrite=True, dtype="float64", **options)
+    assert verify(source, url, dtype="float64").ok
 
 
 def test_other_files_in_the_folder_stay(tmp_path):

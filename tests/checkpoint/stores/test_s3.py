@@ -100,7 +100,7 @@ def test_broken_connections(saved, shards, s3, bucket, server, tmp_path):
     for name in ("last", "last.pt"):
         save(f"{bucket}/{name}", net(0))
         before = keys(s3, bucket)
-        with server.fault("cut", "PUT .*partNumber"):
+        with server.fault("cut", r"PUT .*(distcp|checkpoint\.pt)"):
             assert "the connection to the store failed" in refusal(save, f"{bucket}/{name}", net(1))
         assert keys(s3, bucket) == before and not unfinished(s3, bucket)
         load(f"{bucket}/{name}", model := net(9))
@@ -110,7 +110,7 @@ def test_broken_connections(saved, shards, s3, bucket, server, tmp_path):
 @pytest.mark.slow
 def test_a_commit_whose_answer_is_lost(bucket, server):
     save(f"{bucket}/last", net(0))
-    with server.fault("lose_answer", r"POST .*\.metadata\?uploadId"):
+    with server.fault("lose_answer", r"PUT .*/last/\.metadata"):
         assert "the old output or the whole new one" in refusal(save, f"{bucket}/last", net(1))
     load(f"{bucket}/last", model := net(9))
     assert_same(model.state_dict(), net(1).state_dict())
@@ -119,7 +119,7 @@ def test_a_commit_whose_answer_is_lost(bucket, server):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "request_", "after"),
-    [("out.pt", "PUT .*partNumber", 1), ("dcp", "PUT .*partNumber", 1), ("dcp", r"POST .*\.metadata\?uploadId", 0)],
+    [("out.pt", "PUT .*partNumber", 1), ("dcp", "PUT .*partNumber", 1), ("dcp", r"PUT .*/dcp/\.metadata", 0)],
 )
 def test_a_kill_in_the_middle_of_an_upload(s3, bucket, server, tmp_path, name, request_, after):
     torch.save({"weight": torch.zeros(4)}, tmp_path / "old.pt")
@@ -134,10 +134,9 @@ def test_a_kill_in_the_middle_of_an_upload(s3, bucket, server, tmp_path, name, r
     assert verify(tmp_path / "old.pt", url).ok
     notices = convert(tmp_path / "new.pt", url, overwrite=True).notices
     assert verify(tmp_path / "new.pt", url).ok
-    if name == "dcp":
-        assert any(f"delete {bucket}/.dcp.partial" in notice for notice in notices)
-        s3.rm(f"{bucket}/.dcp.partial", recursive=True)
-        convert(tmp_path / "old.pt", url, overwrite=True)
+    assert any(f"left {bucket}/.{name}.partial" in notice for notice in notices)
+    s3.rm(f"{bucket}/.{name}.partial", recursive=True)
+    convert(tmp_path / "old.pt", url, overwrite=True)
     assert len(keys(s3, bucket)) == (2 if name == "dcp" else 1)
     s3.clear_multipart_uploads(bucket.removeprefix("s3://"))
 
@@ -157,7 +156,7 @@ def test_ranks_save_and_load(s3, bucket, server):
 
     run_ranks(work, 2)
     assert len(before := keys(s3, bucket)) == 4
-    with server.fault("deny", r"POST .*__1_.*uploadId"):
+    with server.fault("deny", "PUT .*__1_"):
         run_ranks(work_in_vain, 2)
     assert keys(s3, bucket) == before and not unfinished(s3, bucket)
 

@@ -6,6 +6,7 @@ import http.server
 import io
 import re
 import threading
+import types
 from pathlib import Path
 
 import fsspec
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 from compat.checkpoint import CheckpointError, DestinationError, UnsupportedError, convert, inspect
-from compat.checkpoint.stores import locate, urls
+from compat.checkpoint.stores import driver, locate, urls
 from compat.migrate.cli import main
 from tests.checkpoint import support
 
@@ -121,3 +122,39 @@ def test_spellings(tmp_path, monkeypatch):
     assert locate(f"file://{tmp_path}/a.pt") == locate(tmp_path / "a.pt")
     (tmp_path / "memory:").mkdir()
     assert locate(Path("memory://a")).path == Path("memory:/a")
+
+
+class WithoutRedirects(Ranges):
+    def send_head(self):
+        if not self.path.endswith("/") and Path(self.translate_path(self.path)).is_dir():
+            return self.send_error(404)
+        return super().send_head()
+
+
+def test_a_folder_that_is_known_only_with_its_slash(saved, tmp_path):
+    with serving(saved[0].parent, WithoutRedirects) as host:
+        for source in ("shards", "shards/", "shards/shard1.pt"):
+            support.assert_matches(support.converted(f"http://{host}/{source}", tmp_path)[0], *saved[1:])
+
+
+@pytest.mark.parametrize(("status", "wait"), [(429, "3"), (503, "3"), (503, "100000")])
+def test_a_busy_server_is_given_the_time_that_it_asks_for(saved, tmp_path, monkeypatch, status, wait):
+    class Busy(Ranges):
+        def send_head(self):
+            if sum(pauses) > 2:
+                return super().send_head()
+            self.send_response(status)
+            self.send_header("Retry-After", wait)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return None
+
+    pauses = []
+    clock = types.SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses))
+    monkeypatch.setattr(driver, "time", clock)
+    with serving(saved[0].parent, Busy) as host:
+        if wait == "3":
+            support.assert_matches(support.converted(f"http://{host}/shards/", tmp_path)[0], *saved[1:])
+            assert sum(pauses) == 3
+        else:
+            assert "asks to wait 100,000 s" in support.refusal(f"http://{host}/shards/", tmp_path)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from compat.checkpoint import keywords
+from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import CheckpointError, MismatchError, blaming
 from compat.checkpoint.integrity import require_unchanged
 from compat.checkpoint.live.load.fit import Fit, describe
@@ -22,13 +22,12 @@ from compat.checkpoint.live.view.log import log
 from compat.checkpoint.live.view.model import LiveModel
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.live.view.wrappers import team_of
-from compat.checkpoint.options import Reading
+from compat.checkpoint.options import Caller, Reading, called_from
 from compat.checkpoint.ranks import checks
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.sources.discovery.search import Source, source_paths
 from compat.checkpoint.stores import StorageOptions
-
-_MODEL_KEYWORD = "saved_model"
+from compat.checkpoint.transforms import casting
 
 
 def load(
@@ -54,12 +53,12 @@ def load(
     """
     reading, team = Reading(model=saved_model, **reading_options), team_of(model, optimizer, process_group)
     paths = team.run(lambda: source_paths(source, storage_options))
-    with blaming(paths[0]), keywords.in_refusals(_MODEL_KEYWORD):
+    with blaming(paths[0]), called_from(Caller.LOAD):
         job = team.run(lambda: _Job(paths, reading, model, None if reading.weights_only else optimizer, team))
         share = (team.index, team.size) if checks.reads_same_files(job.checkpoint, team) else (0, 1)
         _require_fit(team, lambda: job.fit, strict)  # at once, because the checks read everything
         fits = _require_fit(team, lambda: job.check(*share), strict)
-        extra = team.run(lambda: values.loaded(job.checkpoint.extra))
+        extra = team.run(lambda: values.loaded(_own_extra(job.checkpoint, team)))
         try:
             team.run(job.apply)
         except CheckpointError as error:
@@ -68,12 +67,32 @@ def load(
     if team.is_first:
         findings = job.checkpoint.findings
         notices = [notice for fit in fits for notice in fit.notices if notice not in findings.assumed]
+        notices += [notice for notice in findings.notices if notice not in findings.assumed]
         notices += [f"Assumed: {item}" for item in findings.assumed]
         notices += [f"Not in extra: {item}" for item in findings.not_kept]
-        log(paths[0], notices, _MODEL_KEYWORD)
+        log(paths[0], notices)
     if lines := describe(fits):
         warnings.warn(str(MismatchError("was loaded in part", file=paths[0], details=lines)), stacklevel=2)
     return extra
+
+
+def _own_extra(checkpoint: Checkpoint, team: Team) -> dict[Any, Any]:
+    """This rank's `extra`, where the saving ranks' differed and there are as many now. Otherwise the first rank's."""
+    saved = checkpoint.rank_extras
+    if saved is None:
+        return checkpoint.extra
+    is_same_job = dist.is_initialized() and dist.get_world_size() == saved.world_size
+    if team.size == len(saved.ranks):
+        extra = saved.extras[team.index]
+    elif team.size == 1 and is_same_job and dist.get_rank() in saved.ranks:  # each rank loads before it wraps
+        extra = saved.extras[saved.ranks.index(dist.get_rank())]
+    else:
+        checkpoint.findings.notice(
+            f"Each of {len(saved.ranks)} ranks saved an extra of its own. This is another number of ranks, so all get "
+            "the first one's."
+        )
+        extra = None
+    return checkpoint.extra if extra is None else extra
 
 
 def _require_fit(team: Team, own: Callable[[], Fit], strict: bool) -> list[Fit]:
@@ -106,6 +125,7 @@ class _Job:
         checks.check_share_of_storages(checkpoint, checkpoint.tensors(), self._unused_storages, index, count)
         self.fit.notices += checks.run_share_of_checks(checkpoint, index, count)
         self._weights.compare_ties(index, count, self.fit)
+        casting.try_casts(list(checkpoint.weights.values())[index::count])
         return self.fit
 
     def apply(self) -> None:

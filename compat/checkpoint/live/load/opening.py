@@ -23,7 +23,7 @@ from compat.checkpoint.stores import Location
 def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: LiveOptimizer | None) -> Checkpoint:
     files, reading = OpenSource(source), replace(reading, weights_only=optimizer is None)
     if reading.model is not None:
-        return files.read(reading, keep_steps=True)
+        return files.read(reading)
     groups = None if optimizer is None else [[tensor.name for tensor in group] for group in optimizer.groups]
     local = model.plain(groups, [] if optimizer is None else optimizer.settings)
     plain = local if reading.keep_experts else model.on_one_gpu(local)
@@ -35,7 +35,7 @@ def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: Live
         rules = {old: rule for name, rule in rules.items() for old in before.names(name)}
     helped, ungrouped = replace(reading, model=plain), replace(reading, model=replace(plain, groups=None))
     try:
-        checkpoint = files.read(helped, keep_steps=True)
+        checkpoint = files.read(helped)
     except (AmbiguousError, MismatchError):
         # The live model may differ from the saved one, so these rely on less of it.
         others = [] if groups is None else [ungrouped]
@@ -65,7 +65,7 @@ def _in_the_saved_order(as_live: Checkpoint, files: OpenSource, reading: Reading
 def _first_that_fits(files: OpenSource, readings: list[Reading]) -> Checkpoint | None:
     for reading in readings:
         with contextlib.suppress(CheckpointError):
-            return files.read(reading, keep_steps=True)
+            return files.read(reading)
     return None
 
 

@@ -77,6 +77,7 @@ class OptimizerLoading:
         for tensor, position in positions.items():
             if tensor not in weights.misshapen:
                 self._take(tensor, saved.entries[position], checkpoint.weights.get((saved.names or [])[position]))
+        self._live_step = _example_of_a_step(live.inner)
         self._scalar_keys = SCALAR_STATE | self._keys_of_0_dim_state()
         self._members = {id(holder): self._members_with_state(holder) for holder in live.holders}
 
@@ -198,9 +199,19 @@ class OptimizerLoading:
                 pieces.fill(entry[key], pieces.of_tensor(f"{key} of {first.name}", entry[key])[1], value)
             else:
                 entry[key] = values.loaded(value)
-        if isinstance(self._live.inner, torch.optim.SparseAdam):
-            entry["step"] = int(entry["step"])  # the one optimizer of torch that counts without a tensor
+        if "step" in entry:
+            entry["step"] = self._step(entry["step"])
         return entry
+
+    def _step(self, saved: Any) -> Any:
+        """A step count in the type that the live optimizer uses. Where nothing shows that, it stays as it was saved."""
+        example = self._live_step
+        is_count = isinstance(saved, int | float) or (isinstance(saved, torch.Tensor) and saved.numel() == 1)
+        if example is None or not is_count:
+            return saved
+        if isinstance(example, torch.Tensor):
+            return torch.as_tensor(saved, dtype=example.dtype, device="cpu").reshape(example.shape)
+        return type(example)(saved)
 
     def _dtype(self, tensor: LiveTensor, state: LazyTensor) -> torch.dtype:
         """torch's optimizers need the parameter's dtype. Others may keep float32 moments of a float16 parameter."""
@@ -208,6 +219,18 @@ class OptimizerLoading:
         follows = is_torchs or state.dtype == self._weight_dtypes[tensor]
         both_float = state.dtype.is_floating_point and tensor.holder.is_floating_point()
         return tensor.holder.dtype if follows and both_float else state.dtype.torch
+
+
+def _example_of_a_step(optimizer: torch.optim.Optimizer) -> torch.Tensor | int | float | None:
+    """A value of the type in which an optimizer counts: known for torch's, and otherwise seen in its state."""
+    for entry in optimizer.state.values():
+        if isinstance(entry, dict) and isinstance(entry.get("step"), torch.Tensor | int | float):
+            return entry["step"]
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        return 0  # the one optimizer of torch that counts without a tensor
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return None
+    return torch.zeros((), dtype=torch.float32, device="cpu")
 
 
 def _untied_hint(name: str, checkpoint: Checkpoint) -> str:

@@ -16,20 +16,21 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from compat.checkpoint import keywords
 from compat.checkpoint.containers.objects import tensors_in
-from compat.checkpoint.errors import CheckpointError, blaming
+from compat.checkpoint.errors import CheckpointError, blaming, listing
 from compat.checkpoint.integrity import require_unchanged
+from compat.checkpoint.live.load.group_settings import OF_THIS_RUN
 from compat.checkpoint.live.view import pieces, values
 from compat.checkpoint.live.view.log import log
 from compat.checkpoint.options import Reading
-from compat.checkpoint.outputs.dcp_items import dcp_items, dcp_tree
+from compat.checkpoint.outputs.dcp_items import KeyPath, dcp_items, dcp_tree
 from compat.checkpoint.ranks import checks
 from compat.checkpoint.sources.discovery.search import Source, source_paths
 from compat.checkpoint.sources.reader import read
 from compat.checkpoint.stores import StorageOptions, locate
 from compat.checkpoint.stores.tar import through_archive
 from compat.checkpoint.tensors.lazy import LazyTensor
+from compat.checkpoint.transforms import steps
 
 
 class FairscaleReader(StorageReader):
@@ -44,14 +45,13 @@ class FairscaleReader(StorageReader):
         self._storage_options = storage_options
         self._open()
 
-    @keywords.in_refusals()
     def _open(self) -> None:
         checkpoint = self._checkpoint = read(source_paths(self._source, self._storage_options), self._reading)
         self._is_used = False
         self._optimizer_refusal: CheckpointError | None = None
         try:
-            with blaming(checkpoint.origin.files[0]), keywords.in_refusals():
-                tree = dcp_tree(checkpoint)
+            with blaming(checkpoint.origin.files[0]):
+                tree = dcp_tree(steps.for_dcp(checkpoint))
         except CheckpointError as refusal:
             tree, self._optimizer_refusal = dcp_tree(replace(checkpoint, optimizer=None)), refusal
         self._items = dcp_items(tree)
@@ -87,7 +87,6 @@ class FairscaleReader(StorageReader):
         names = list(dict.fromkeys(item.storage_index.fqn for plan in plans for item in plan.items))
         return [replace(plan, storage_data=(names, index, len(plans))) for index, plan in enumerate(plans)]
 
-    @keywords.in_refusals()
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
         self._is_used = True
         names, index, count = plan.storage_data
@@ -97,9 +96,12 @@ class FairscaleReader(StorageReader):
         known = [] if index == 0 else list(findings.notices)
         notices = [own for own in checks.run_share_of_checks(self._checkpoint, index, count) if own not in known]
         notices += [f"Assumed: {item}" for item in findings.assumed if index == 0]
+        notices += self._dropped_by_torch(set(names)) if index == 0 else []
         log(self._checkpoint.origin.files[0], notices)
         for item in plan.items:
-            value = self._items[item.storage_index.fqn][1]
+            path, value = self._items[item.storage_index.fqn]
+            if self._stays_as_it_is(path):
+                continue
             if item.type == LoadItemType.BYTE_IO:
                 planner.load_bytes(item, _pickled_bytes(value))
             else:
@@ -110,6 +112,42 @@ class FairscaleReader(StorageReader):
         done: torch.futures.Future[None] = torch.futures.Future()
         done.set_result(None)
         return done
+
+    def _stays_as_it_is(self, path: KeyPath) -> bool:
+        """Whether this is a setting that chooses kernels, or one that is only listed because `dcp.load` demands it."""
+        optimizer = self._checkpoint.optimizer
+        if optimizer is None or len(path) != 4 or path[:2] != ("optimizer", "param_groups"):
+            return False
+        saved, key = optimizer.groups[int(path[2])].settings, path[3]
+        return key in OF_THIS_RUN or key not in (*saved, "params", "param_names")
+
+    def _dropped_by_torch(self, wanted: set[str]) -> list[str]:
+        """Warnings about optimizer state that no rank asks for. `dcp.load` fills only the keys that its target has."""
+        optimizer = self._checkpoint.optimizer
+        if optimizer is None or optimizer.names is None or not any(name.startswith("optimizer.") for name in wanted):
+            return []
+        has_state = {name for name, entry in zip(optimizer.names, optimizer.entries, strict=True) if entry}
+        parameters: dict[Any, None] = {}
+        settings: dict[Any, None] = {}
+        for name, (path, value) in self._items.items():
+            is_empty = isinstance(value, LazyTensor) and not value.numel
+            if path[0] != "optimizer" or name in wanted or is_empty or self._stays_as_it_is(path):
+                continue
+            if path[1] == "state" and path[2] in has_state:
+                parameters[path[2]] = None
+            elif path[1] == "param_groups" and path[3] != "param_names":
+                settings[path[3]] = None
+        advice = "compat.checkpoint.load keeps that."
+        warnings = []
+        if parameters:
+            warnings.append(
+                f"dcp.load drops saved optimizer state of {listing(parameters, None)}, as it does for a parameter that "
+                f"is frozen now. Unfreeze it for the load. {advice}"
+            )
+        if settings:
+            names = listing(settings, None)
+            warnings.append(f"dcp.load drops the saved settings {names}. Build the scheduler first. {advice}")
+        return warnings
 
 
 class _Entries(dict):

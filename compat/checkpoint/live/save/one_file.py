@@ -5,17 +5,18 @@ from collections.abc import Sequence
 
 from compat.checkpoint.errors import writing_to
 from compat.checkpoint.live.save.merging import Chunk
+from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import Extent, OutputPlan, PlannedFile
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.ranks.writing import hand_over, write_plan
-from compat.checkpoint.stores.store import Stage
+from compat.checkpoint.stores.stage import Stage
 from compat.checkpoint.tensors.lazy import Stored
 from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 
 class OneFile:
-    def __init__(self, plan: OutputPlan, chunks: Sequence[Chunk], team: Team) -> None:
-        self._plan, self._team = plan, team
+    def __init__(self, output: Output, plan: OutputPlan, chunks: Sequence[Chunk], team: Team) -> None:
+        self._output, self._plan, self._team = output, plan, team
         self._by_writer: list[list[Chunk]] = [[] for _ in range(team.size)]
         for chunk in chunks:
             self._by_writer[chunk.writer].append(chunk)
@@ -28,10 +29,11 @@ class OneFile:
             return [] if team.is_first else hand_over(self._file_of(team.index), stage)
 
         def join() -> None:
-            stage.scratch.store.expect_tensors([stage.scratch.path / _name_of(index) for index in range(1, team.size)])
+            stage.staged.store.forget()
+            stage.staged.store.expect_tensors([stage.staged.path / _name_of(index) for index in range(1, team.size)])
             others = (self._find_chunks(index, stage, checksums[index]) for index in range(1, team.size))
             storages = [storage for own in others for storage in own]
-            write_plan(self._plan, stage, Team(), lambda: storages)
+            write_plan(self._output, self._plan, stage, Team(), lambda: storages)
 
         checksums = team.gather(leave_chunks)
         team.on_first(join)
@@ -44,7 +46,7 @@ class OneFile:
 
     def _find_chunks(self, index: int, stage: Stage, checksums: Sequence[int]) -> list[Storage]:
         planned = self._file_of(index)
-        file = SourceFile(stage.scratch / planned.name)
+        file = SourceFile(stage.staged / planned.name)
         for chunk, extent, checksum in zip(self._by_writer[index], planned.extents, checksums, strict=True):
             chunk.values = Stored(Storage(file, extent.offset, chunk.nbytes, checksum), chunk.dtype, chunk.shape)
         return file.storages

@@ -1,5 +1,6 @@
 """Write a dcp folder, each rank its own chunks into a file of its own."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -9,18 +10,21 @@ from compat.checkpoint.errors import writing_to
 from compat.checkpoint.live.save.merging import Chunk
 from compat.checkpoint.outputs import dcp, readback
 from compat.checkpoint.outputs.dcp_items import dcp_tree, stored_items
+from compat.checkpoint.outputs.destination import replaced_by
+from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.outputs.sent import staged_folder
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.ranks.writing import write_alone
-from compat.checkpoint.stores.store import Manifest, SequentialStage, Stage
+from compat.checkpoint.stores.stage import Manifest, SequentialStage, Stage
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic
 
 
 class RankFiles:
     """One rank's view of the folder. Every rank knows all chunks, and the first one alone has `extra`."""
 
-    def __init__(self, checkpoint: Checkpoint, team: Team) -> None:
+    def __init__(self, output: Output, checkpoint: Checkpoint, team: Team) -> None:
+        self._output = output
         self._team, self._content = team, checkpoint if team.is_first else None
         self._items = stored_items(dcp_tree(checkpoint))
         turns = itertools.cycle(range(team.size))
@@ -33,19 +37,19 @@ class RankFiles:
         data = team.run(lambda: self._data_file(stage.generation))
         own = data.planned()
         sizes = dict(team.gather(lambda: (own.name, own.size)))
-        manifest = Manifest([*sizes, METADATA_NAME], [METADATA_NAME], sum(sizes.values()), True, bool(stage.generation))
+        replaced = functools.partial(replaced_by, self._output, OutputPlan([own], {}))
+        manifest = Manifest([*sizes, METADATA_NAME], sum(sizes.values()), replaced, bool(stage.generation))
         team.on_first(reporting(lambda: stage.prepare(manifest)))
         checksums = team.run(reporting(lambda: write_alone([own], stage)))
         is_sent = isinstance(stage, SequentialStage)
-        if isinstance(stage, SequentialStage):
-            team.run(lambda: stage.publish(own.name))
+        if is_sent:
             team.run(reporting(stage.folder.names))  # one listing tells the sizes of all ranks' files
         places = {key: place for theirs in team.gather(lambda: data.places) for key, place in theirs.items()}
         index = team.run(lambda: [dcp.planned_metadata(self._items, places)] if team.is_first or is_sent else [])
         team.on_first(reporting(lambda: write_alone(index, stage)))
         folder = staged_folder(stage, [own, *index], [*checksums, *([] for _ in index)])
         items = [item for item in self._items.values() if team.is_first or isinstance(item[1], LazyTensor)]
-        plan = OutputPlan([own], {METADATA_NAME: nested(items)}, is_folder=True, content=self._content)
+        plan = OutputPlan([own], {METADATA_NAME: nested(items)}, content=self._content)
         team.run(reporting(lambda: readback.require_as_planned(plan, folder, checksums)))
         team.on_first(lambda: stage.commit(manifest))
 

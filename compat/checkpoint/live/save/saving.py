@@ -9,19 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from compat.checkpoint import keywords
 from compat.checkpoint.errors import UnsupportedError, blaming
+from compat.checkpoint.live.save.extras import gather_extras
 from compat.checkpoint.live.save.merging import Merger
 from compat.checkpoint.live.save.offers import Holdings
 from compat.checkpoint.live.save.one_file import OneFile
 from compat.checkpoint.live.save.rank_files import RankFiles
-from compat.checkpoint.live.view import values
 from compat.checkpoint.live.view.log import log
 from compat.checkpoint.live.view.model import LiveModel
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.live.view.wrappers import team_of
+from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs.formats import Output
-from compat.checkpoint.protocol import as_wrapper
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.ranks.writing import shared_stage
 from compat.checkpoint.stores import StorageOptions, locate
@@ -37,7 +36,7 @@ def save(
     process_group: dist.ProcessGroup | None = None,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Save a model, its optimizer and the first rank's `extra` as `pt`, `safetensors` or `dcp`.
+    """Save a model, its optimizer and each rank's `extra` as `pt`, `safetensors` or `dcp`.
 
     The format follows the suffix of `dest`, and is `dcp` without a known one. Every rank of the model must make this
     call. `process_group` names those ranks where the model's own groups do not. `storage_options` go to the fsspec
@@ -47,9 +46,10 @@ def save(
     """
     team = team_of(model, optimizer, process_group)
     destination = team.run(lambda: locate(dest, storage_options))
-    with keywords.in_refusals():
-        output = Output.choose(destination, format)
-    if output.format.holds_only_weights:
+    output = Output.choose(destination, Writing(format=format, overwrite=True))
+    if output.is_bare_by_name:
+        team.run(lambda: _require_only_weights(output, optimizer, extra))
+    elif output.format.holds_only_weights:
         if optimizer is not None or (isinstance(extra, Mapping) and extra):
             message = f"{output.format.name} holds only weights. Save the optimizer and extra as pt or dcp."
             warnings.warn(f"{destination}: {message}", stacklevel=2)
@@ -60,31 +60,27 @@ def save(
         offers = team.gather(lambda: own.offer)
         merger = team.run(lambda: Merger(offers, own, team, spread=output.format.has_a_file_for_each_rank))
         checkpoint = merger.checkpoint
-        checkpoint.extra = team.run(lambda: _saved_extra(extra, optimizer) if team.is_first else {})
+        checkpoint.extra, checkpoint.rank_extras = gather_extras(extra, optimizer, team)
         files = team.run(lambda: _files(merger, output, team))
-        with shared_stage(output, True, team) as stage:
+        with shared_stage(output, team) as stage:
             files.write(stage)
     if team.is_first:
         log(destination, [*own.notices, *checkpoint.findings.notices, *checkpoint.findings.not_kept, *stage.notices])
 
 
+def _require_only_weights(output: Output, optimizer: Any, extra: Any) -> None:
+    if optimizer is not None or extra:
+        raise UnsupportedError(
+            "is a name that other tools open as a bare state dict, which has no place for the optimizer or extra",
+            file=output.destination,
+            advice="Choose another name, such as checkpoint.pt. Or save the model alone here.",
+        )
+
+
 def _files(merger: Merger, output: Output, team: Team) -> RankFiles | OneFile:
     if output.format.has_a_file_for_each_rank:
-        return RankFiles(merger.checkpoint, team)
-    return OneFile(output.plan(merger.checkpoint), merger.chunks, team)
-
-
-def _saved_extra(extra: Any, optimizer: Any) -> dict[Any, Any]:
-    if extra is not None and not isinstance(extra, Mapping):
-        raise UnsupportedError(f"extra is a {type(extra).__name__}", advice="Pass a dict.")
-    extra = extra or {}
-    if (wrapper := as_wrapper(optimizer)) is not None:  # where reading a fairscale file puts its state
-        beside = extra.get("optimizer", {})
-        if not isinstance(beside, Mapping):
-            cause = f'extra["optimizer"] is needed for the state of {type(optimizer).__name__}'
-            raise UnsupportedError(cause, advice="Give that entry another key.")
-        extra = {**extra, "optimizer": {**beside, **wrapper._wrapper_state()}}
-    return values.saved(extra, "extra")
+        return RankFiles(output, merger.checkpoint, team)
+    return OneFile(output, output.plan(merger.checkpoint), merger.chunks, team)
 
 
 def _holdings(model: nn.Module, optimizer: Any, team: Team) -> Holdings:

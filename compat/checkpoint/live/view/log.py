@@ -4,11 +4,10 @@ import logging
 from collections.abc import Iterable
 
 from compat.checkpoint.errors import abridged, printable
-from compat.checkpoint.keywords import with_keywords
 
 _logger = logging.getLogger("compat.checkpoint")
 
 
-def log(checkpoint: object, notices: Iterable[str], model_keyword: str = "model") -> None:
+def log(checkpoint: object, notices: Iterable[str]) -> None:
     for notice in dict.fromkeys(notices):
-        _logger.warning("%s: %s", printable(checkpoint), abridged(printable(with_keywords(notice, model_keyword))))
+        _logger.warning("%s: %s", printable(checkpoint), abridged(printable(notice)))

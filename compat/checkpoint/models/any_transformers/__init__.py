@@ -8,14 +8,11 @@ from compat.checkpoint.models.config import Config, Entries
 from compat.checkpoint.models.export import Export, exported
 from compat.checkpoint.models.llama import names as llama_names
 from compat.checkpoint.models.llama import translation as llama
+from compat.checkpoint.models.tokenizer_files import TOKENIZER_FILES
+from compat.checkpoint.options import option
 
 CONFIG = "config.json"
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
-    *("source.spm", "target.spm", "spm.model", "bpe.codes", "normalizer.json", "vocab-src.json", "vocab-tgt.json"),
-)
-_OTHER_FILES = (
+OTHER_FILES = (
     *("generation_config.json", "chat_template.jinja", "chat_template.json"),
     *("preprocessor_config.json", "processor_config.json"),
 )
@@ -29,7 +26,8 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
     if not isinstance(config["model_type"], str):
         raise MissingError(
             f"is no Llama, OPT or transformer of fairseq, and has no {CONFIG} with a model_type beside it",
-            advice="If it is a model of transformers, pass --config config.json. To take off a prefix, pass --rename.",
+            advice=f"If it is a model of transformers, pass {option('config', 'config.json')}. To take off a prefix, "
+            f"pass {option('rename')}.",
         )
     if is_llama(checkpoint, config.entries):
         checkpoint = llama.as_transformers_has_it(checkpoint, llama.config_of_transformers(checkpoint, config.entries))
@@ -40,7 +38,7 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
             "The config is from transformers 5, which has new names for the tensors of some architectures. If 4.57 "
             "reports missing keys, run the model on 5."
         )
-    paths = {name: config_files.beside(file, name) for name in (*TOKENIZER_FILES, *_OTHER_FILES)}
+    paths = {name: config_files.beside(file, name) for name in (*TOKENIZER_FILES, *OTHER_FILES)}
     files = config_files.copied(checkpoint.origin, paths)
     return exported(embeddings.each_once(checkpoint, config), config, files)
 

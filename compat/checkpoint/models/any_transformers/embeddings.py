@@ -9,6 +9,7 @@ from compat.checkpoint.models.any_transformers.outlines import Outline
 from compat.checkpoint.models.any_transformers.structure import outline_for, prefix_in
 from compat.checkpoint.models.config import Config
 from compat.checkpoint.models.export import HEAD, misfit
+from compat.checkpoint.options import option
 from compat.checkpoint.transforms import naming, ties
 
 _COPY = re.compile(r"embed|wte|shared|lm_head|decoder\.weight$|proj_out|vocab_projector")
@@ -31,7 +32,7 @@ def each_once(checkpoint: Checkpoint, config: Config) -> Checkpoint:
         return ties.only_once(checkpoint, copies[1:])
     if config["tie_word_embeddings"] or config["is_encoder_decoder"]:
         cause = f"has different values in {' and '.join(copies)}, and its config ties them"
-        raise MismatchError(cause, advice="Pass --config tie_word_embeddings=false.")
+        raise MismatchError(cause, advice=f"Pass {option('config', {'tie_word_embeddings': False})}.")
     if outline is None or outline.is_tied:
         checkpoint.findings.notice(f"{' and '.join(copies)} differ, so the config now says that they are not tied.")
     config.derive(tie_word_embeddings=False)

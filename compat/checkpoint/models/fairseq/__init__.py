@@ -18,5 +18,5 @@ FAMILY = replace(
     name="fairseq",
     recognise=_recognise,
     to_transformers=translation.to_transformers,
-    next_step="The output keeps fairseq's names. For a transformers model, pass --format transformers.",
+    trained_by="fairseq",
 )

@@ -76,5 +76,5 @@ FAMILY = Family(
     review=_refuse_codes,
     derived=("rope.freqs",),
     split_rules=SplitRules("llama", _RULES),
-    next_step="The output keeps Meta's names. For a transformers model, pass --format transformers.",
+    trained_by="Meta",
 )

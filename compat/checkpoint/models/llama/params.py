@@ -10,6 +10,7 @@ from compat.checkpoint.models.config import Config, Entries, unsupported
 from compat.checkpoint.models.export import require_tensors, rows_of
 from compat.checkpoint.models.family import shape_of
 from compat.checkpoint.models.split_rules import Shapes
+from compat.checkpoint.options import option
 from compat.checkpoint.stores import Location
 
 PARAMS = "params.json"
@@ -27,7 +28,6 @@ _ONLY_IN_TRANSFORMERS = {
     *_META_KEYS,
     *("max_position_embeddings", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "dtype"),
 }
-BRING_PARAMS = f"Put {PARAMS} beside the weights, or pass that file to --config."
 _LLAMA_1_65B_WIDTH = 8192  # with the norm_eps of Llama 2, whose model of this width shares its keys and values
 _LLAMA_2_THETA, _LLAMA_3_THETA, _CODE_LLAMA_THETA = 1e4, 5e5, 1e6
 _LLAMA_3_2_WIDTHS = (2048, 3072)  # 1B and 3B, which scale their positions by 32 and not by 8
@@ -78,7 +78,7 @@ def params_and_config(saved: Entries | None, given: Entries) -> tuple[Entries | 
     own = {key: value for key, value in given.items() if key in _KNOWN - _ALSO_IN_TRANSFORMERS}
     others = {key: value for key, value in given.items() if key not in own}
     if own and saved is None:
-        raise MismatchError(f"has no {PARAMS} in which to set {min(own)}", advice=BRING_PARAMS)
+        raise MismatchError(f"has no {PARAMS} in which to set {min(own)}", advice=ask_for_params())
     return saved and saved | own, others
 
 
@@ -91,7 +91,7 @@ def derive_architecture(config: Config, checkpoint: Checkpoint, params: Entries 
     if params is None and not config.given:
         raise MissingError(
             f"has no {PARAMS}, which says how many heads there are",
-            advice=f"{BRING_PARAMS} Without one, pass num_attention_heads and rope_theta there.",
+            advice=f"{ask_for_params()} Without one, pass num_attention_heads and rope_theta there.",
         )
     config.require("num_attention_heads", known.get("n_heads"), f"n_heads, in a {PARAMS} beside it")
     config.require(
@@ -120,7 +120,7 @@ def derive_architecture(config: Config, checkpoint: Checkpoint, params: Entries 
     for key in ("rope_theta", "rms_norm_eps"):
         if type(config[key]) not in (int, float) or not config[key] > 0:
             raise MismatchError(
-                f"cannot have {config[key]!r:.40} as its {key}", advice=f"Correct {PARAMS}, or --config."
+                f"cannot have {config[key]!r:.40} as its {key}", advice=f"Correct {PARAMS}, or {option('config')}."
             )
 
 
@@ -132,7 +132,7 @@ def derive_positions(config: Config, params: Entries | None) -> None:
             cause = (
                 f"has {key}={str(value)[:80]} in {PARAMS}, which Llama does not have, and which may change the logits"
             )
-            raise UnsupportedError(cause, advice=f"If it changes nothing, say so with --config {key}=null.")
+            raise UnsupportedError(cause, advice=f"If it changes nothing, say so with {option('config', {key: None})}.")
     if params is None:
         config.assume("rope_scaling", None, "as before Llama 3.1")
     elif known.get("use_scaled_rope"):
@@ -146,7 +146,9 @@ def derive_positions(config: Config, params: Entries | None) -> None:
     scaling = config.entries["rope_scaling"]
     if scaling and not (isinstance(scaling, dict) and scaling.keys() & {"rope_type", "type"}):
         cause = "has no rope scaling of its own, and the one in the config lacks a rope_type"
-        raise MismatchError(cause, advice="For that of Llama 3.1, also pass --config use_scaled_rope=true.")
+        raise MismatchError(
+            cause, advice=f"For that of Llama 3.1, also pass {option('config', {'use_scaled_rope': True})}."
+        )
     if known.get("max_seq_len"):
         config.derive(max_position_embeddings=known["max_seq_len"])
     else:
@@ -196,7 +198,7 @@ def require_fitting(given: Entries, params: Entries, config: Config) -> None:
     """Refuse the user's entries for params.json that Meta's code would ignore, or that give other shapes."""
     for key in sorted(given.keys() & _META_KEYS.keys()):
         cause = f"gets a {PARAMS}, which has no {key}"
-        raise MismatchError(cause, advice=f"Pass --config {_META_KEYS[key]}=VALUE.")
+        raise MismatchError(cause, advice=f"Pass {option('config', {_META_KEYS[key]: ...})}.")
     sizes = {own: config[key] for key, own in _META_KEYS.items() if own.startswith(("dim", "n_"))}
     sizes["vocab_size"] = -1 if given.get("vocab_size") == -1 else config["vocab_size"]
     wrong = [key for key, size in sizes.items() if given.get(key) not in (None, size)]
@@ -206,7 +208,7 @@ def require_fitting(given: Entries, params: Entries, config: Config) -> None:
         except (ArithmeticError, LookupError, TypeError, ValueError):
             wrong.append(key)
     if wrong:
-        raise MismatchError(f"does not have the {wrong[0]} of --config", advice="Leave that entry out.")
+        raise MismatchError(f"does not have the {wrong[0]} of {option('config')}", advice="Leave that entry out.")
 
 
 def _is_scaled(config: Config, checkpoint: Checkpoint) -> bool:
@@ -221,7 +223,8 @@ def _is_scaled(config: Config, checkpoint: Checkpoint) -> bool:
     elif stated != {**_SCALING, "factor": 8}:
         raise UnsupportedError(
             f"has rope_scaling={str(scaling)[:160]}, which {_META} cannot express",
-            advice="To accept other logits, pass --config use_scaled_rope=true, as in Llama 3.1, or false.",
+            advice=f"To accept other logits, pass {option('config', {'use_scaled_rope': True})}, as in Llama 3.1, or "
+            f"false.",
         )
     return True
 
@@ -235,3 +238,7 @@ def _giving_feed_forward_size(width: int, size: int) -> Entries:
         if feed_forward_size({"dim": width, **entries}) == size:
             return entries
     raise unsupported("intermediate_size", size, _META)
+
+
+def ask_for_params() -> str:
+    return f"Put {PARAMS} beside the weights, or pass that file to {option('config')}."

@@ -1,6 +1,5 @@
 """Llama's tokenizer.model: sentencepiece up to Code Llama, and tiktoken from Llama 3 on."""
 
-import re
 from typing import NamedTuple, NoReturn
 
 from compat.checkpoint.contents import Checkpoint
@@ -9,14 +8,13 @@ from compat.checkpoint.models import config_files
 from compat.checkpoint.models.config import Config
 from compat.checkpoint.models.export import OUR_TOKENIZER
 from compat.checkpoint.models.llama import params, tiktoken_file
+from compat.checkpoint.models.tokenizer_files import TIKTOKEN, count_lines, count_pieces
 from compat.checkpoint.stores import Location
 
 NAME = "tokenizer.model"
-_TIKTOKEN = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ 0\r?\n")
 _SPECIAL_TOKENS = 256
 _LLAMA_3_NAMES = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
 _LLAMA_3_1_NAMES = {**_LLAMA_3_NAMES, 4: "finetune_right_pad_id", 8: "eom_id", 10: "python_tag"}
-_PIECE = 0x0A  # the tag of a piece in sentencepiece's protocol buffer: field 1, with a length
 
 
 class Tokenizer(NamedTuple):
@@ -39,28 +37,15 @@ def find(checkpoint: Checkpoint, vocabulary: int) -> Tokenizer | None:
 
 def _read(path: Location) -> Tokenizer | None:
     data = config_files.read_bytes(path)
-    if _TIKTOKEN.match(data):
-        return Tokenizer(path, data, True, sum(map(bool, map(bytes.strip, data.splitlines()))) + _SPECIAL_TOKENS)
-    pieces = _count_pieces(data)
+    if TIKTOKEN.match(data):
+        return Tokenizer(path, data, True, count_lines(data) + _SPECIAL_TOKENS)
+    pieces = count_pieces(data)
     return Tokenizer(path, data, False, pieces) if pieces else None
 
 
 def _refuse(path: Location) -> NoReturn:
     cause = "is neither a sentencepiece model nor a tiktoken file, or is truncated"
     raise DamagedError(cause, file=path, advice="Get it again, or move it away to convert without a tokenizer.")
-
-
-def _count_pieces(data: bytes) -> int:
-    """The number of pieces at the start of a sentencepiece model. Its settings follow them."""
-    count = position = 0
-    while position < len(data) and data[position] == _PIECE:
-        length = shift = 0
-        for byte in data[position + 1 : position + 6]:
-            length, shift, position = length | (byte & 0x7F) << shift, shift + 7, position + 1
-            if byte < 0x80:
-                break
-        count, position = count + 1, position + 1 + length
-    return count if position < len(data) else 0
 
 
 def _checked(checkpoint: Checkpoint, vocabulary: int) -> Tokenizer | None:

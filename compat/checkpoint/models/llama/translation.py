@@ -11,6 +11,7 @@ from compat.checkpoint.models import config_files, releases
 from compat.checkpoint.models.config import Config, Entries, unsupported
 from compat.checkpoint.models.export import HEAD, Export, exported, require_shapes, tie_head
 from compat.checkpoint.models.llama import names, params, tokenizer
+from compat.checkpoint.options import option
 from compat.checkpoint.transforms import heads, naming, ties
 
 _MODEL = "a Llama"
@@ -83,14 +84,17 @@ def to_meta(checkpoint: Checkpoint, given: Entries, parts: int) -> Export:
     elif _META_EMBEDDING in checkpoint.weights:
         checkpoint, config, entries = _from_meta(checkpoint, given)
     else:
-        advice = "For another model, pass --keep-layout with --parts. To take off a prefix, pass --rename."
+        advice = (
+            f"For another model, pass {option('keep_layout')} with {option('parts')}. To take off a prefix, pass "
+            f"{option('rename')}."
+        )
         raise UnsupportedError(f"is no Llama: it has neither {_META_EMBEDDING} nor {names.EMBEDDING}", advice=advice)
     count, shared = config["num_attention_heads"], config["num_key_value_heads"]
     if count % parts or (parts < shared and shared % parts):
         fitting = [own for own in range(1, count + 1) if count % own == 0 and (own > shared or shared % own == 0)]
         raise MismatchError(
             f"has {count} heads, with {shared} for keys and values, so {parts} parts would cut inside a head",
-            advice=f"Pass one of these to --parts: {', '.join(map(str, fitting))}.",
+            advice=f"Pass one of these to {option('parts')}: {', '.join(map(str, fitting))}.",
         )
     if (times := math.lcm(parts, shared) // shared) > 1:
         checkpoint.findings.notice(f"There are more parts than key and value heads, so each is there {times} times.")
@@ -108,7 +112,9 @@ def to_meta(checkpoint: Checkpoint, given: Entries, parts: int) -> Export:
 def _from_meta(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Config, Entries]:
     saved = params.read_params(checkpoint)
     if saved is None and "n_heads" not in given:
-        raise MismatchError(f"has no {params.PARAMS}, which says how many heads there are", advice=params.BRING_PARAMS)
+        raise MismatchError(
+            f"has no {params.PARAMS}, which says how many heads there are", advice=params.ask_for_params()
+        )
     entries = {"rope_theta": 1e4, **(saved or {}), **given}  # Meta's newer code has another default
     config = Config({}, checkpoint.findings)
     params.derive_architecture(config, checkpoint, entries)
@@ -128,7 +134,7 @@ def _from_transformers(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoi
     elif path is not None:
         stated = config_files.read_object(config_files.taken(checkpoint.origin, path))
     else:
-        advice = "Put it beside the weights, or pass that file to --config."
+        advice = f"Put it beside the weights, or pass that file to {option('config')}."
         raise MismatchError("has no config.json, which says how many heads there are", advice=advice)
     if stated.get("model_type") != "llama":
         raise unsupported("model_type", stated.get("model_type"), "Meta's code")
@@ -155,7 +161,7 @@ def _embedding_rule(checkpoint: Checkpoint, entries: Entries, in_source: str = _
     dim = int(is_old if found is None else not found.is_tiktoken)
     checkpoint.findings.assume(
         f"The embedding is split on dim {dim}, as the code of {'Llama 1 and 2' if dim else 'Llama 3'} expects. For the "
-        f'other code, put {{"{in_source}": {1 - dim}}} into a file, and pass --tensor-parallel PLAN.json.'
+        f'other code, put {{"{in_source}": {1 - dim}}} into a file, and pass {option("tensor_parallel", "PLAN.json")}.'
     )
     return {_META_EMBEDDING: Split(dim)}
 

@@ -47,5 +47,5 @@ FAMILY = Family(
     head_counts=fairseq_settings.head_counts,
     part_count=lambda shapes: parts_of_square(shape_of(shapes, "self_attn.out_proj.weight")),
     split_rules=SplitRules("opt", _RULES),
-    next_step="The output keeps metaseq's names. For a transformers model, pass --format transformers.",
+    trained_by="metaseq",
 )

@@ -8,11 +8,11 @@ from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchEr
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import shard_size
 from compat.checkpoint.models.family import FlatPart
+from compat.checkpoint.options import option
 from compat.checkpoint.plain_model import ModelParameter, PlainModel
 
 Shapes = dict[str, tuple[int, ...]]
 
-_PASS_THE_MODEL = "Pass --model for the whole model, with its parameters in metaseq's order."
 _EMBEDDING, _PROJECTION = "decoder.embed_tokens.weight", "decoder.output_projection.weight"
 _SIZES = ("decoder_layers", "decoder_embed_dim", "decoder_ffn_embed_dim")
 _MOST_LAYERS = 10_000
@@ -73,7 +73,7 @@ def _refuse_other_layouts(settings: dict[Any, Any]) -> None:
         changed.append("decoder_layers")
     if changed:
         cause = f"is flat and has no metadata, and with {changed[0]}={settings[changed[0]]} its layout is not known"
-        raise UnsupportedError(cause, advice=_PASS_THE_MODEL)
+        raise UnsupportedError(cause, advice=_ask_for_the_model())
 
 
 def _is_fused(part: FlatPart) -> bool:
@@ -85,7 +85,9 @@ def _is_fused(part: FlatPart) -> bool:
         return True
     if "arch" in part.settings and _architecture(part.settings) == "transformer_lm_gpt":
         # The settings of the unfused model are a dataclass, which has no `arch`. From 2023 this name is fused too.
-        raise AmbiguousError("is flat, and its cfg does not say whether K, V and Q are fused", advice=_PASS_THE_MODEL)
+        raise AmbiguousError(
+            "is flat, and its cfg does not say whether K, V and Q are fused", advice=_ask_for_the_model()
+        )
     return False
 
 
@@ -141,7 +143,7 @@ class _Decoder:
     def _positions(self) -> int:
         positions = self._size("max_target_positions") or self._size("tokens_per_sample")
         if positions is None:
-            raise UnsupportedError("is flat, and its cfg lacks max_target_positions", advice=_PASS_THE_MODEL)
+            raise UnsupportedError("is flat, and its cfg lacks max_target_positions", advice=_ask_for_the_model())
         return positions
 
 
@@ -172,7 +174,7 @@ def _require_stated_part_count(part: FlatPart) -> None:
     """In one flat parameter, a missing part would pass for a smaller vocabulary."""
     count = part.settings.get("model_parallel_size")
     if type(count) is not int or count < 1:
-        raise UnsupportedError("is flat, and its cfg lacks model_parallel_size", advice=_PASS_THE_MODEL)
+        raise UnsupportedError("is flat, and its cfg lacks model_parallel_size", advice=_ask_for_the_model())
     if count != len(part.parts):
         raise part.parts.incomplete(count)
 
@@ -195,4 +197,8 @@ def _vocabulary(part: FlatPart, decoder: _Decoder, wrapped: list[str]) -> int:
 
 
 def _misfit(problem: str) -> CheckpointError:
-    return MismatchError(f"is flat, and does not fit its own cfg: {problem}", advice=_PASS_THE_MODEL)
+    return MismatchError(f"is flat, and does not fit its own cfg: {problem}", advice=_ask_for_the_model())
+
+
+def _ask_for_the_model() -> str:
+    return f"Pass {option('model')} for the whole model, with its parameters in metaseq's order."

@@ -18,6 +18,7 @@ from compat.checkpoint.models.export import (
     tie_head,
     within,
 )
+from compat.checkpoint.options import option
 from compat.checkpoint.transforms import cutting, naming
 
 _MODEL = "an OPT"
@@ -61,7 +62,7 @@ def _refuse_settings(checkpoint: Checkpoint, settings: fairseq.Settings, config:
         raise UnsupportedError(
             f"has self_attn_doc_sep={str(settings['self_attn_doc_sep'])[:80]}, which transformers cannot express",
             advice="It stops attention at that token, between documents. If each of your inputs is one document, pass "
-            "--config self_attn_doc_sep=null.",
+            f"{option('config', {'self_attn_doc_sep': None})}.",
         )
     if settings.get("decoder_input_dim") != settings.get("decoder_output_dim"):
         raise unsupported(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from compat.checkpoint import assumptions
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import AmbiguousError, MismatchError, listing
-from compat.checkpoint.options import Reading
+from compat.checkpoint.options import Reading, option
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.discovery import filenames
 from compat.checkpoint.sources.discovery.catalog import Catalog, Series
@@ -14,6 +14,7 @@ from compat.checkpoint.sources.discovery.filenames import FileSet
 from compat.checkpoint.sources.discovery.part_files import PartFiles, Place, ranks_as_parts
 from compat.checkpoint.sources.saved import keys
 from compat.checkpoint.sources.saved.envelope import Envelope
+from compat.checkpoint.sources.saved.plain_data import dotted
 from compat.checkpoint.sources.saved.shard_signs import without_wrappers
 
 _MOST_LISTED = 12
@@ -90,8 +91,8 @@ class Companions:
             raise AmbiguousError(
                 f"may belong to any of the models in {part.main.files[0]}",
                 file=holder.path,
-                advice=f"Confirm it with --optimizer-key {keys.spelled(next(iter(holder.optimizers), ()))}, or pass "
-                "--weights-only.",
+                advice=f"Confirm it with {option('optimizer_key', dotted(next(iter(holder.optimizers), ())))}, or pass "
+                f"{option('weights_only')}.",
             )
         at = keys.choose_optimizer(holder, key, part.weights_at if is_inside else None)
         return None if at is None else Place(envelopes, at)
@@ -113,7 +114,9 @@ class Companions:
             return ranks_as_parts(loaded.first).values
         if loaded.numbers != self.parts.numbers:
             cause = f"has {what} for {len(loaded)} tensor-parallel parts, and the weights have {len(self.parts)}"
-            raise MismatchError(cause, file=loaded.files[0], advice="Add the missing files, or pass --weights-only.")
+            raise MismatchError(
+                cause, file=loaded.files[0], advice=f"Add the missing files, or pass {option('weights_only')}."
+            )
         return loaded.values
 
     def _only(self, what: str, sets: list[FileSet]) -> FileSet:
@@ -133,7 +136,7 @@ class Companions:
             details=map(str, sets),
             most_shown=_MOST_LISTED,
             advice="Name the file that does as a second source"
-            + (", or pass --weights-only." if what != "metadata" else "."),
+            + (f", or pass {option('weights_only')}." if what != "metadata" else "."),
         )
 
     def _side_files(self, all_series: list[Series]) -> dict[str, Envelope]:

@@ -2,6 +2,7 @@
 
 import re
 
+from compat.checkpoint.containers.dcp_folder import METADATA_NAME
 from compat.checkpoint.sources.discovery.filenames import FileSet
 from compat.checkpoint.stores import Location
 
@@ -19,6 +20,9 @@ def opened_in(folder: Location) -> list[Location]:
 def chosen(rivals: list[FileSet], folder: Location) -> FileSet | None:
     """What `from_pretrained` opens, if all the others are the forms that are published beside it."""
     entry = opened_in(folder) if folder.is_folder() else []
+    for index in (folder / METADATA_NAME, folder / _ENTRIES[1]) if not entry else ():
+        if own := [found for found in rivals if found.paths == [index]]:
+            return own[0]
     others = [path for found in rivals if found.paths != entry for path in found.paths]
     are_published_forms = all(
         path.is_within(folder / _METAS_FORM) or (path.parent == folder and _OLDER_FORM.fullmatch(path.name))

@@ -57,9 +57,7 @@ class _Selection:
         loaded = loaded.map(join_key_files)
         for files in loaded.values:
             if len(files) == 1 < (files.total or 0) and files.numbers[0] > 0 and not files.first.optimizers:
-                if loaded.is_numbered:
-                    raise replace(files, word="file").incomplete(files.total or 0)
-                self.findings.notice(f"{files.files[0]} is read alone, and its name says that it is one of several.")
+                raise replace(files, word="file").incomplete(files.total or 0)
         return loaded
 
     def _are_parts(self, sample: Envelope | None) -> bool:
@@ -83,7 +81,8 @@ class _Selection:
             return [listed]
         if not self.catalog.named and (published := hub_folder.chosen(rivals, self.source)) is not None:
             self.findings.assume(
-                f"The weights are those that transformers opens: {published}. Name others to take them."
+                f"The weights are those that transformers or torch opens in this folder: {published}. Name others to "
+                f"take them."
             )
             return [published]
         raise AmbiguousError(

@@ -7,7 +7,7 @@ from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import CheckpointError, listing
 from compat.checkpoint.layouts.experts import parse_expert, partial_layers
 from compat.checkpoint.layouts.optimizer import state_shape
-from compat.checkpoint.options import Reading
+from compat.checkpoint.options import Reading, option
 from compat.checkpoint.sources.discovery.catalog import (
     Catalog,
     fingerprint,
@@ -67,7 +67,7 @@ class Siblings:
             others = listing((path for path in found.paths if path != name.path), None)
             self.findings.assume(
                 f"{name.path} is taken for a whole model. If it is a tensor-parallel part, with {others}, pass "
-                "--tensor-parallel."
+                f"{option('tensor_parallel')}."
             )
         return Choice(alone, found if self._are_replicas(found, name, own) else alone, name.path)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from compat.checkpoint.advice import ONE_SAVE, WEIGHTS_ONLY
+from compat.checkpoint.advice import ONE_SAVE, or_weights_only
 from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
 from compat.checkpoint.errors import listing
 from compat.checkpoint.layouts.optimizer import Entry
@@ -37,7 +37,7 @@ def join_ranks(checkpoint: Checkpoint, ranks: Ranked[OptimizerState], experts: E
     states = ranks.map(lambda own: dict(zip(own.names or (), own.entries, strict=True)))
     shared = states.map(lambda own: {name: entry for name, entry in own.items() if name not in experts})
     checkpoint.findings.check(
-        lambda: shared.require_same(dict, lambda *_: "its optimizer state differs", f"{ONE_SAVE} {WEIGHTS_ONLY}")
+        lambda: shared.require_same(dict, lambda *_: "its optimizer state differs", f"{ONE_SAVE} {or_weights_only()}")
     )
     state: dict[str, Entry] = dict(shared.first)
     for name in experts.keys() & states.first.keys():

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from compat.checkpoint import assumptions
-from compat.checkpoint.advice import ONE_SAVE, WEIGHTS_ONLY, ask_for_model
+from compat.checkpoint.advice import ONE_SAVE, ask_for_model, or_weights_only
 from compat.checkpoint.contents import Checkpoint, OptimizerForm, OptimizerOrigin, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, MismatchError
 from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, Unit
 from compat.checkpoint.layouts.optimizer import parameter_ids, state_shape
+from compat.checkpoint.options import option
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.optimizer import (
     expert_optimizer,
@@ -78,7 +79,7 @@ def _of_torch_fsdp(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -
         return Outcome(torch_fsdp_optimizer.in_the_models_order(checkpoint, named.state, weights), named.origin)
     if is_keyed_by_name:
         cause = "has optimizer state under names or in shapes that the weights do not have"
-        raise MismatchError(cause, file=saved.files[0], advice=f"Check that it is this model's. {WEIGHTS_ONLY}")
+        raise MismatchError(cause, file=saved.files[0], advice=f"Check that it is this model's. {or_weights_only()}")
     state = oss_optimizer.by_position(checkpoint, saved.first.plain, saved.files[0], around.is_alone)
     return Outcome(state, OptimizerOrigin(OptimizerForm.BY_POSITION))
 
@@ -185,7 +186,7 @@ def _beside_shards(checkpoint: Checkpoint, saved: Saved, around: Surroundings) -
     if len(saved) == 1 < len(ranks) and any(placed.held is not Held.COPIED for placed in units):
         return _never_held(checkpoint, saved)
     if len(saved) > 1 and saved.numbers != ranks.numbers:
-        raise saved.incomplete(len(ranks), " Or pass --weights-only.")
+        raise saved.incomplete(len(ranks), f" Or pass {option('weights_only')}.")
     return _joined(checkpoint, saved, unit_ids.units_by_id(checkpoint, saved, units), len(ranks))
 
 
@@ -227,7 +228,7 @@ def _beside_whole_weights(checkpoint: Checkpoint, saved: Saved, around: Surround
         return Outcome(state, OptimizerOrigin(OptimizerForm.FSDP_SHARDS))
     if len(saved) == 1 and _is_too_small(checkpoint, saved.first):
         is_certain = around.wrappers or checkpoint.model is not None
-        hint = "" if is_certain else " If it is flat state of part of the model, pass --model."
+        hint = "" if is_certain else f" If it is flat state of part of the model, pass {option('model')}."
         return _never_held(checkpoint, saved, hint)
     raise AmbiguousError(
         f"has flat optimizer state of {counted(len(saved), 'rank')}, which does not fit the weights in exactly one way",
@@ -279,7 +280,9 @@ def _of_whole_parameters(checkpoint: Checkpoint, saved: Saved, around: Surroundi
         return Outcome(state, OptimizerOrigin(OptimizerForm.OSS_SHARES, len(saved)))
     _require_replicas(checkpoint, saved)
     if is_share:
-        hint = "" if first.is_one_rank else " If the optimizer had only these parameters, say so with --model."
+        hint = (
+            "" if first.is_one_rank else f" If the optimizer had only these parameters, say so with {option('model')}."
+        )
         return _never_held(checkpoint, saved, hint)
     if len(around.wrappers) > 1 and len(first.plain["param_groups"]) == 1:
         _refuse_wrapper_order(checkpoint, saved, around.wrappers)
@@ -314,7 +317,9 @@ def _require_replicas(checkpoint: Checkpoint, saved: Saved) -> None:
     def check() -> None:
         if found := saved.odd_one(lambda rank: rank.ranks):
             cause = f"has whole optimizer state that differs from that in {saved.files[found[1]]}"
-            raise MismatchError(cause, file=saved.files[found[0]], advice=f"{ONE_SAVE} Or pass --weights-only.")
+            raise MismatchError(
+                cause, file=saved.files[found[0]], advice=f"{ONE_SAVE} Or pass {option('weights_only')}."
+            )
 
     if len(saved) > 1:
         checkpoint.findings.check(check)
@@ -336,7 +341,8 @@ def _refuse_wrapper_order(checkpoint: Checkpoint, saved: Saved, wrappers: list[s
         raise AmbiguousError(
             "seems to have optimizer state in the order of FSDP's wrappers, but no param_id_map that says so",
             file=saved.files[0],
-            advice="Use the whole dict that gather_full_optim_state_dict() returned, or pass --weights-only.",
+            advice=f"Use the whole dict that gather_full_optim_state_dict() returned, or pass "
+            f"{option('weights_only')}.",
         )
 
 

@@ -5,12 +5,13 @@ from operator import itemgetter
 from typing import Any
 
 from compat.checkpoint import copies
-from compat.checkpoint.advice import ONE_SAVE, WEIGHTS_ONLY
+from compat.checkpoint.advice import ONE_SAVE, or_weights_only
 from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts.fsdp import shard_padding
 from compat.checkpoint.layouts.optimizer import Entry
+from compat.checkpoint.options import option
 from compat.checkpoint.ranked import Ranked, first_difference, require_distinct, show
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
 from compat.checkpoint.sources.weights.world_size import require_zero_padding
@@ -83,15 +84,17 @@ def _values(checkpoint: Checkpoint, placed: Placed, key: str, ranks: Ranked[Any]
             copies.compare_weights(copied, [label], checkpoint.findings, 0, copies.expert_refusal)
         elif key in _ZERO_IN_PADDING and shard_padding(unit.numel, len(ranks), len(ranks) - 1):
             shards = ranks.map(lambda tensor: {unit.key: tensor})
-            checkpoint.findings.check(lambda: require_zero_padding(shards, [unit], f" {WEIGHTS_ONLY}"))
+            checkpoint.findings.check(lambda: require_zero_padding(shards, [unit], f" {or_weights_only()}"))
         return placed.unflatten(ranks.values)
     if (len(ranks) > 1 or len(unit.members) > 1) and _describes_the_shard(value):
         cause = f"the optimizer state {label} is not elementwise, so it has no per-parameter form"
-        raise UnsupportedError(cause, file=ranks.files[0], advice="Pass --weights-only to convert the weights.")
+        raise UnsupportedError(
+            cause, file=ranks.files[0], advice=f"Pass {option('weights_only')} to convert the weights."
+        )
     ranks.require_same(
         lambda scalar: scalar,
         lambda odd, usual: f"{label} is {show(odd)} here and {show(usual)} there",
-        ONE_SAVE if key == "step" else f"{ONE_SAVE} {WEIGHTS_ONLY}",
+        ONE_SAVE if key == "step" else f"{ONE_SAVE} {or_weights_only()}",
     )
     return dict.fromkeys(placed.names, value)
 

@@ -3,12 +3,13 @@
 import itertools
 import math
 
-from compat.checkpoint.advice import WEIGHTS_ONLY, ask_for_model
+from compat.checkpoint.advice import ask_for_model, or_weights_only
 from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, DamagedError, MismatchError, blaming, listing
 from compat.checkpoint.layouts.fsdp import Layout, Member
 from compat.checkpoint.layouts.gathered import gathered_entries
 from compat.checkpoint.layouts.optimizer import Entry, settings, state_shape
+from compat.checkpoint.options import option
 from compat.checkpoint.sources.optimizer.fsdp_optimizer import in_plain_order
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer
 from compat.checkpoint.sources.weights import parameters, wrapping
@@ -58,18 +59,12 @@ def _only_shares(
         shares = _shares(checkpoint, [state_shape(entry) for entry in entries], labels, layout, wrappers)
     except Undecided:
         cause = "the gathered optimizer state fits the parameters in more than one way"
-        advice = ask_for_model(checkpoint) if checkpoint.model is None or wrappers else _NO_WRAPPING
+        advice = ask_for_model(checkpoint) if checkpoint.model is None or wrappers else _ask_for_the_wrapping()
         raise AmbiguousError(cause, file=file, advice=advice) from None
     if shares is None:
         cause = "the gathered optimizer state does not fit the parameters of these weights"
         raise MismatchError(cause, file=file, advice=f"Check that it is this model's. {ask_for_model(checkpoint)}")
     return shares
-
-
-_NO_WRAPPING = (
-    "The files do not record the wrapping. Add a file with the wrapped model's local_metadata_dict(), or save its "
-    f"state_dict() without copying it. {WEIGHTS_ONLY}"
-)
 
 
 def _fits(shape: tuple[int, ...] | None, member: Member) -> bool:
@@ -155,7 +150,7 @@ def _refiled(checkpoint: Checkpoint, shares: list[list[Member]], labels: list, f
         f"has no optimizer state for the last wrapper, around {shares[-1][0].name}. Either that one was not trained, "
         "or an earlier one was frozen and fairscale filed the state under the wrong wrappers",
         file=file,
-        advice=f"Pass --model, with the same parameters frozen as in the saving run. {WEIGHTS_ONLY}",
+        advice=f"Pass {option('model')}, with the same parameters frozen as in the saving run. {or_weights_only()}",
     )
 
 
@@ -200,5 +195,12 @@ def _refuse_shared_buffer(entries: list[Entry], file: Location) -> None:
             start = Span(first, [min(first.numel, 64)]), Span(second, [min(second.numel, 64)])
             if (view_of(first) == view_of(second) or same_value(*start)) and not is_constant(start[0]):
                 cause = "exp_avg holds the values of exp_avg_sq: fairscale overwrites it when it gathers on a CPU"
-                raise DamagedError(cause, file=file, advice=f"Convert the run's per-rank files. {WEIGHTS_ONLY}")
+                raise DamagedError(cause, file=file, advice=f"Convert the run's per-rank files. {or_weights_only()}")
             return
+
+
+def _ask_for_the_wrapping() -> str:
+    return (
+        "The files do not record the wrapping. Add a file with the wrapped model's local_metadata_dict(), or save its "
+        f"state_dict() without copying it. {or_weights_only()}"
+    )

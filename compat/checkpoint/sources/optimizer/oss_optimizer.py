@@ -11,6 +11,7 @@ from compat.checkpoint.errors import AmbiguousError, MismatchError, MissingError
 from compat.checkpoint.layouts import oss
 from compat.checkpoint.layouts.fsdp import Member
 from compat.checkpoint.layouts.optimizer import Entry, entries, state_fits, state_shape
+from compat.checkpoint.options import option
 from compat.checkpoint.ranked import Ranked, first_difference, require_distinct
 from compat.checkpoint.sources.discovery.same_save import require_same_step
 from compat.checkpoint.sources.optimizer.oss_replay import replay
@@ -161,7 +162,7 @@ def by_position(checkpoint: Checkpoint, saved: dict[str, Any], file: Location, i
                 f"the state for {misfits[0]} has another shape" if sizes == list(map(len, model.groups)) else problem
             )
             raise MismatchError(
-                f"is not the optimizer from --model: {problem}", file=file, advice=ask_for_model(checkpoint)
+                f"is not the optimizer from {option('model')}: {problem}", file=file, advice=ask_for_model(checkpoint)
             )
         return optimizer
     if model is not None:
@@ -212,7 +213,7 @@ def _compare_with_weights(checkpoint: Checkpoint, optimizer: OptimizerState, fil
         checkpoint.findings.notice(
             f"The optimizer has {counted(len(optimizer.entries), 'parameter')}, fewer than the model. Its state is "
             "kept by position: load it into an optimizer over the same ones. If the script saved OSS's inner `.optim` "
-            "on one rank, this is only that rank's share, which --model with the optimizer would show."
+            f"on one rank, this is only that rank's share, which {option('model')} with the optimizer would show."
         )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
-from compat.checkpoint.advice import ONE_SAVE, WEIGHTS_ONLY
+from compat.checkpoint.advice import ONE_SAVE, or_weights_only
 from compat.checkpoint.contents import Checkpoint, Findings, OptimizerState
 from compat.checkpoint.errors import DamagedError, blaming
 from compat.checkpoint.layouts import names
@@ -40,7 +40,9 @@ def as_one_optimizer(saved: Ranked[SavedOptimizer], findings: Findings) -> Ranke
     saved = saved.map(_with_plain_names)
     for listed in (parameter_ids(saved.first.plain), saved.first.listed_names or []):
         if len(set(listed)) < len(listed):
-            raise DamagedError("has optimizer groups with a parameter twice", file=saved.files[0], advice=WEIGHTS_ONLY)
+            raise DamagedError(
+                "has optimizer groups with a parameter twice", file=saved.files[0], advice=or_weights_only()
+            )
     return saved
 
 
@@ -87,7 +89,7 @@ def whole_item(label: str, values: Ranked[Any], findings: Findings) -> Any:
         values.require_same(
             lambda value: value,
             lambda odd, usual: f"{label} is {show(odd)} here and {show(usual)} there",
-            f"{ONE_SAVE} {WEIGHTS_ONLY}",
+            f"{ONE_SAVE} {or_weights_only()}",
         )
     return values.first
 

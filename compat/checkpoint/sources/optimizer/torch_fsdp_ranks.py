@@ -4,7 +4,7 @@ from dataclasses import replace
 from operator import itemgetter
 
 from compat.checkpoint import assumptions
-from compat.checkpoint.advice import ONE_SAVE, WEIGHTS_ONLY, ask_for_model
+from compat.checkpoint.advice import ONE_SAVE, ask_for_model, or_weights_only
 from compat.checkpoint.contents import Checkpoint, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedError, blaming
 from compat.checkpoint.joining import Held, Placed
@@ -33,7 +33,7 @@ _RANKS_BY_NAME = "The optimizer's files record no rank, so each is taken for the
 def join_ranks(checkpoint: Checkpoint, saved: Saved, weights: Ranked[Weights]) -> OptimizerState:
     """`weights` are the state dicts of the same ranks. Only they record which shard a rank holds."""
     if saved.numbers != weights.numbers:
-        raise saved.incomplete(max(saved.numbers[-1], weights.numbers[-1]) + 1, f" {WEIGHTS_ONLY}")
+        raise saved.incomplete(max(saved.numbers[-1], weights.numbers[-1]) + 1, f" {or_weights_only()}")
     if saved.files != weights.files and len(saved) > 1:
         checkpoint.findings.assume(_RANKS_BY_NAME)
     saved, weights = _one_replica(checkpoint, saved, weights)
@@ -51,7 +51,7 @@ def join_ranks(checkpoint: Checkpoint, saved: Saved, weights: Ranked[Weights]) -
             raise MismatchError(cause, advice=f"Check that the files are from one save. {ask_for_model(checkpoint)}")
         if units is not None:
             cause = "has optimizer state that fits both the flat parameters and the original ones"
-            raise AmbiguousError(cause, advice=f"Save it with FSDP.optim_state_dict. {WEIGHTS_ONLY}")
+            raise AmbiguousError(cause, advice=f"Save it with FSDP.optim_state_dict. {or_weights_only()}")
         _assume_order(model, checkpoint, [checkpoint.weights[name].numel for name in listed])
         return runs.joined(listed)
 
@@ -102,7 +102,7 @@ def _one_replica(checkpoint: Checkpoint, saved: Saved, weights: Ranked[Weights])
         raise UnsupportedError(
             "has each rank's own optimizer state, for a model that is sharded over more than one group of ranks",
             file=saved.files[0],
-            advice=f"Save it with FSDP.optim_state_dict. {WEIGHTS_ONLY}",
+            advice=f"Save it with FSDP.optim_state_dict. {or_weights_only()}",
         )
     pieces: Ranked = tensors.map(itemgetter(*keys.values()))
     shards = replicas_by_shard(pieces)
@@ -111,7 +111,7 @@ def _one_replica(checkpoint: Checkpoint, saved: Saved, weights: Ranked[Weights])
         for first, other in ((shard[0], other) for shard in shards for other in shard[1:]):
             if not same_value(saved.values[first].entries, saved.values[other].entries):
                 cause = f"has optimizer state that differs from that of its replica, {saved.files[first]}"
-                raise MismatchError(cause, file=saved.files[other], advice=f"{ONE_SAVE} {WEIGHTS_ONLY}")
+                raise MismatchError(cause, file=saved.files[other], advice=f"{ONE_SAVE} {or_weights_only()}")
 
     checkpoint.findings.check(compare_replicas)
     kept = [shard[0] for shard in shards]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from operator import itemgetter
 from typing import Any
 
-from compat.checkpoint.advice import WEIGHTS_ONLY, ask_for_model
+from compat.checkpoint.advice import ask_for_model, or_weights_only
 from compat.checkpoint.contents import Checkpoint, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedError
 from compat.checkpoint.layouts import names
@@ -149,4 +149,4 @@ def _is_run(value: object) -> bool:
 
 def _not_elementwise(name: str) -> UnsupportedError:
     cause = f"the optimizer state of {name} is not elementwise, so the ranks' runs of it cannot be joined"
-    return UnsupportedError(cause, advice=f"Resume it on the ranks that saved it. {WEIGHTS_ONLY}")
+    return UnsupportedError(cause, advice=f"Resume it on the ranks that saved it. {or_weights_only()}")

@@ -8,7 +8,7 @@ from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, Member, Unit
-from compat.checkpoint.options import Reading
+from compat.checkpoint.options import Reading, option
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved.envelope import Envelope
 from compat.checkpoint.sources.saved.keys import normalised
@@ -45,7 +45,7 @@ def only_child(envelopes: Ranked[Envelope], child: Child, reading: Reading, find
     """The envelopes as if the child were the model."""
     if not reading.weights_only and any(envelope.optimizers for envelope in envelopes.values):
         cause = f"has one optimizer for the whole model, of which {child.path} is only a child"
-        raise UnsupportedError(cause, file=envelopes.files[0], advice="Pass --weights-only.")
+        raise UnsupportedError(cause, file=envelopes.files[0], advice=f"Pass {option('weights_only')}.")
     if others := [name for name in envelopes.first.weights[child.weights_at].tensors if not child.holds(name)]:
         findings.drop(listing(others, None), f"only {child.path} was asked for", in_any_envelope=True)
     return envelopes.map(lambda envelope: _narrowed(envelope, child))

@@ -6,7 +6,9 @@ from typing import Any
 from compat.checkpoint import assumptions, frameworks
 from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.containers.kinds import ContainerKind
+from compat.checkpoint.containers.notes import Notes
 from compat.checkpoint.containers.objects import Foreign, as_dict
+from compat.checkpoint.contents import RANK_EXTRAS
 from compat.checkpoint.errors import CheckpointError, UnsupportedError, blaming
 from compat.checkpoint.frameworks.other_systems import refuse_other_systems
 from compat.checkpoint.layouts import names
@@ -59,19 +61,20 @@ class Envelope:
     joined: list[Location] = field(default_factory=list)  # other files whose content is part of this one
 
     is_native: bool = False  # the container is ours, so `extra` holds whatever a user put there
+    notes: Notes = field(default_factory=Notes)
     is_slim: bool = False
     differs_at: list[KeyPath] = field(default_factory=list)  # from the first rank's, noted before it became slim
 
     @property
     def has_native_keys(self) -> bool:
         top = self.tree if isinstance(self.tree, dict) else {}
-        return isinstance(top.get("extra"), dict) and top.keys() <= {"model", "optimizer", "extra"}
+        return isinstance(top.get("extra"), dict) and top.keys() <= {"model", "optimizer", "extra", RANK_EXTRAS}
 
     def is_in_native_extra(self, path: KeyPath) -> bool:
         """What a user put into `extra` beside whole weights is only carried along."""
         weights = self.weights.get(("model",))
         is_whole = weights is not None and not self.layouts and not any(map(names.is_flat_key, weights.tensors))
-        return path[:1] == ("extra",) and self.has_native_keys and is_whole
+        return path[:1] in (("extra",), (RANK_EXTRAS,)) and self.has_native_keys and is_whole
 
     def slim(self, shared: dict[Any, Any]) -> None:
         """Keep what ranks after the first are needed for, and share what is equal: there can be a thousand."""
@@ -98,7 +101,7 @@ def open_envelope(container: Container, layouts: LayoutCache) -> Envelope:
     path = container.file.path
     members = [member.path for member in container.members]
     envelope = Envelope(path, container.kind, container.tree, storages=container.storages, members=members)
-    envelope.differs_at = list(container.differs_at)
+    envelope.differs_at, envelope.notes = list(container.differs_at), container.notes
     envelope.is_native = container.is_native and envelope.has_native_keys
     with blaming(path):
         if envelope.is_native:
@@ -116,7 +119,7 @@ def open_envelope(container: Container, layouts: LayoutCache) -> Envelope:
 def _search_native(envelope: Envelope, layouts: LayoutCache) -> Envelope:
     """Nothing has to be recognised in our own output: the model and the optimizer are where we put them."""
     tree = envelope.tree
-    _search({key: tree[key] for key in tree.keys() - {"extra"}}, (), envelope, set(), layouts)
+    _search({key: tree[key] for key in tree.keys() - {"extra", RANK_EXTRAS}}, (), envelope, set(), layouts)
     if not envelope.optimizers and not tree.get("model"):
         envelope.weights["model",] = Weights({})
     elif ("model",) not in envelope.weights and isinstance(state := tree.get("model"), dict) and state:
@@ -224,7 +227,7 @@ def _is_a_parameters_key(key: str) -> bool:
 
 
 def _may_lead_to_the_model(path: KeyPath) -> bool:
-    is_in_extra = path[:1] == ("extra",)  # in our own outputs, that is never the model
+    is_in_extra = path[:1] in (("extra",), (RANK_EXTRAS,))  # in our own outputs, that is never the model
     return not is_in_extra and not any(isinstance(key, str) and assumptions.NOT_A_MODEL.search(key) for key in path)
 
 

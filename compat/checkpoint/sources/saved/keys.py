@@ -1,12 +1,12 @@
 """Choose among the models, optimizers and shard metadata of one file. Nothing is paired by guess."""
 
 import re
-import shlex
 from collections.abc import Collection
 
 from compat.checkpoint import assumptions
 from compat.checkpoint.errors import AmbiguousError, MissingError, listing
 from compat.checkpoint.layouts.fsdp import Layout
+from compat.checkpoint.options import option, value_of_option
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights, search_extra
 from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted
 from compat.checkpoint.sources.saved.shard_signs import key_of_unit
@@ -34,10 +34,10 @@ def model_paths(envelope: Envelope) -> list[KeyPath]:
 def choose_weights(envelope: Envelope, key: str | None) -> KeyPath:
     if key is not None:
         _search_extra_for(key, envelope.weights, envelope)
-        return _one(matching(key, envelope.weights), list(envelope.weights), envelope, "model", "--key", key)
+        return _one(matching(key, envelope.weights), list(envelope.weights), envelope, "model", f"{option('key')}", key)
     if envelope.framework is not None and envelope.framework.weights_at in envelope.weights:
         return envelope.framework.weights_at
-    return _one(model_paths(envelope), [], envelope, "model", "--key", None)
+    return _one(model_paths(envelope), [], envelope, "model", f"{option('key')}", None)
 
 
 def _search_extra_for(key: str, known: Collection[KeyPath], envelope: Envelope) -> None:
@@ -51,7 +51,7 @@ def choose_optimizer(envelope: Envelope, key: str | None, weights_at: KeyPath | 
         _search_extra_for(key, envelope.optimizers, envelope)
     paths = list(envelope.optimizers)
     if key is not None:
-        return _one(matching(key, paths), paths, envelope, "optimizer", "--optimizer-key", key)
+        return _one(matching(key, paths), paths, envelope, "optimizer", f"{option('optimizer_key')}", key)
     paths = [path for path in paths if not envelope.is_in_native_extra(path)]
     rivals = [
         path
@@ -83,7 +83,7 @@ def choose_layout(envelope: Envelope, weights: Weights, weights_at: KeyPath) -> 
         paths = [path for path in paths if _sizes_fit(envelope.layouts[path], weights)] or paths
     if _differ(envelope, paths):
         cause = f"holds several sets of shard metadata that fit these weights: {listing(map(dotted, paths))}"
-        raise AmbiguousError(cause, file=envelope.path, advice="Pass --model, which then decides.")
+        raise AmbiguousError(cause, file=envelope.path, advice=f"Pass {option('model')}, which then decides.")
     return paths[0] if paths else None
 
 
@@ -154,15 +154,15 @@ def _one(
 
 
 def spelled(path: KeyPath) -> str:
-    """A path as the value of `--key` in a shell."""
+    """A path as the value of the option that picks it."""
     key = dotted(path)
-    return shlex.quote(
-        f".{key}" if key.startswith("-") else key
-    )  # or it would pass for a flag; `matching` drops the dot
+    return value_of_option(f".{key}" if key.startswith("-") else key)  # not like a flag; `matching` drops the dot
 
 
 def _several(paths: list[KeyPath], envelope: Envelope, cause: str) -> AmbiguousError:
-    return _choice(cause, paths, envelope, "Pick one with --optimizer-key, or pass --weights-only.")
+    return _choice(
+        cause, paths, envelope, f"Pick one with {option('optimizer_key')}, or pass {option('weights_only')}."
+    )
 
 
 def _choice(cause: str, paths: list[KeyPath], envelope: Envelope, advice: str) -> AmbiguousError:

@@ -4,17 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from compat.checkpoint.advice import WEIGHTS_ONLY
+from compat.checkpoint.advice import or_weights_only
 from compat.checkpoint.containers.objects import as_dict
-from compat.checkpoint.contents import Findings, Group, OptimizerState, step_of
+from compat.checkpoint.contents import Findings, Group, OptimizerState
 from compat.checkpoint.errors import DamagedError, UnsupportedError
 from compat.checkpoint.layouts import oss
 from compat.checkpoint.layouts.optimizer import Entry, entries, parameter_ids, settings
 from compat.checkpoint.sources.saved.plain_data import PlainData
-from compat.checkpoint.tensors.dtypes import FLOAT32
-from compat.checkpoint.tensors.lazy import InMemory, LazyTensor, Span, scaled
+from compat.checkpoint.tensors.lazy import LazyTensor, Span, scaled
 
 _STRUCTURE = {"state", "states", "param_groups", "partition", "local_state_dict", "param_id_map", "optim_scale"}
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -145,13 +142,13 @@ def _is_an_entry(entry: Any) -> bool:
 
 def require_sound(saved: SavedOptimizer, findings: Findings) -> None:
     if saved.flaw is not None:
-        raise DamagedError(f"has optimizer state that is malformed in {saved.flaw}", advice=WEIGHTS_ONLY)
+        raise DamagedError(f"has optimizer state that is malformed in {saved.flaw}", advice=or_weights_only())
     for lost in saved.lost_state.not_kept:
-        raise UnsupportedError(f"has optimizer state that is not plain data ({lost})", advice=WEIGHTS_ONLY)
+        raise UnsupportedError(f"has optimizer state that is not plain data ({lost})", advice=or_weights_only())
     findings.not_kept[:] = dict.fromkeys([*findings.not_kept, *saved.lost_settings.not_kept])
     for rank in saved.ranks:
         if sum(map(bool, entries(rank))) != sum(map(bool, rank["state"].values())):
-            raise DamagedError("has optimizer state that belongs to none of its groups", advice=WEIGHTS_ONLY)
+            raise DamagedError("has optimizer state that belongs to none of its groups", advice=or_weights_only())
 
 
 def _unscaled(entry: Entry, optim_scale: float) -> Entry:
@@ -167,17 +164,10 @@ def groups_of(saved: dict[str, Any]) -> list[Group]:
     return [Group(settings(group), len(group["params"])) for group in saved["param_groups"]]
 
 
-def as_torch_wants(optimizer: OptimizerState, findings: Findings) -> None:
-    """Make `step` a float32 tensor, and let no two parameters share a value, which would be stepped twice."""
+def separate_entries(optimizer: OptimizerState) -> None:
+    """Let no two parameters share a value, which would be stepped twice. State that is all None is no state."""
     for position, entry in enumerate(optimizer.entries):
-        entry = _own_copy(entry)
-        step = entry.get("step")
-        is_ready = isinstance(step, LazyTensor) and step.dtype == FLOAT32 and not step.shape
-        if not is_ready and (count := step_of(entry)) is not None:
-            entry["step"] = InMemory.of_array(np.array(count, np.float32))
-            if entry["step"].item() != count:
-                findings.notice(f"The step count {count} is rounded to float32, in which torch keeps it.")
-        optimizer.entries[position] = entry if any(value is not None for value in entry.values()) else {}
+        optimizer.entries[position] = _own_copy(entry) if any(value is not None for value in entry.values()) else {}
 
 
 def _own_copy(value: Any) -> Any:

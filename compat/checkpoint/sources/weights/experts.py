@@ -8,6 +8,7 @@ from compat.checkpoint.contents import Checkpoint, Findings
 from compat.checkpoint.errors import CheckpointError, MismatchError, listing
 from compat.checkpoint.layouts.experts import gate_rows, in_expert_order, parse_expert, partial_layers
 from compat.checkpoint.layouts.names import innermost
+from compat.checkpoint.options import option
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.weights.scheme import RankWeights
 from compat.checkpoint.stores import Location
@@ -109,5 +110,6 @@ def _not_a_copy(name: str, file: Location, first: Location) -> CheckpointError:
     return MismatchError(
         f"has more ranks than experts, so {name} should be a copy of that in {first}, and it differs",
         file=file,
-        advice="If the ranks were grouped in another way, pass --keep-experts. Otherwise use the files of one save.",
+        advice=f"If the ranks were grouped in another way, pass {option('keep_experts')}. Otherwise use the files of "
+        f"one save.",
     )

@@ -9,6 +9,7 @@ from compat.checkpoint.errors import MismatchError, MissingError, blaming, listi
 from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, Unit, Wrapper
+from compat.checkpoint.options import option
 from compat.checkpoint.ranked import Ranked, require_distinct
 from compat.checkpoint.sources.saved import shard_signs
 from compat.checkpoint.sources.saved.envelope import Weights
@@ -16,7 +17,7 @@ from compat.checkpoint.sources.saved.shard_signs import key_of_unit, module_orde
 from compat.checkpoint.sources.weights import world_size
 from compat.checkpoint.sources.weights.experts import Experts
 from compat.checkpoint.sources.weights.order import restore_order
-from compat.checkpoint.sources.weights.other_keys import NO_METADATA, add_other_keys, tie
+from compat.checkpoint.sources.weights.other_keys import add_other_keys, ask_for_metadata, tie
 from compat.checkpoint.sources.weights.scheme import Joined, RankWeights, Scheme
 from compat.checkpoint.sources.weights.wrapping import layout_from_model
 from compat.checkpoint.tensors.compare import sample
@@ -78,14 +79,14 @@ def _add_ties(checkpoint: Checkpoint, layout: Layout, experts: Experts, stated: 
 def _notice_unrecorded_ties(checkpoint: Checkpoint, layout: Layout, shard: Weights) -> None:
     if not layout.records_ties and any(names.is_flat_key(unit.key) for unit in layout.units):
         checkpoint.findings.notice(
-            "Metadata of fairscale 0.3.7 and 0.3.8 does not record tied weights. If the model has any, pass --model to "
-            "get their other names."
+            f"Metadata of fairscale 0.3.7 and 0.3.8 does not record tied weights. If the model has any, pass "
+            f"{option('model')} to get their other names."
         )
     elif empty := _empty_embeddings(checkpoint, shard):
         checkpoint.findings.notice(
             f"The files have no weights under {listing(empty, None)}. Shard metadata omits the second name of a module "
             "that "
-            "the model holds twice: if this is one, pass --model to get it."
+            f"the model holds twice: if this is one, pass {option('model')} to get it."
         )
 
 
@@ -99,7 +100,7 @@ def _layout(checkpoint: Checkpoint, shards: Ranked[Weights], layouts: Ranked[Lay
     if layouts is None:
         if checkpoint.model is None:
             cause = "holds flat parameters or shards, and no metadata with their names and shapes"
-            raise MissingError(cause, advice=NO_METADATA)
+            raise MissingError(cause, advice=ask_for_metadata())
         layout = layout_from_model(shards.first, checkpoint.model, len(shards))
         if any(len(unit.members) > 1 for unit in layout.units):
             checkpoint.findings.assume(
@@ -161,7 +162,7 @@ def _require_ranks_in_order(
     checkpoint: Checkpoint, tensors: copies.Copies, layouts: Ranked[Layout] | None, sharded: list[Unit]
 ) -> None:
     findings = checkpoint.findings
-    hint = " If the files are right, then --model is not the saving run's model." if layouts is None else ""
+    hint = f" If the files are right, then {option('model')} is not the saving run's model." if layouts is None else ""
     world_size.require_all_ranks(tensors, [(unit, tensors.first[unit.key].numel) for unit in sharded], findings, hint)
     if len(tensors) == 1 or not sharded:
         return

@@ -6,20 +6,17 @@ from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, Member, Unit
+from compat.checkpoint.options import option
 from compat.checkpoint.sources.saved.shard_signs import is_known_buffer
 from compat.checkpoint.sources.weights.experts import Experts
 from compat.checkpoint.sources.weights.scheme import RankWeights
 from compat.checkpoint.tensors.compare import recorded_checksum, same_value, view_of
 
-NO_METADATA = (
-    "Pass --model FILE.py:NAME, where NAME() returns the plain model, or name the files with local_metadata_dict() too."
-)
-
 
 def tie(checkpoint: Checkpoint, owner: str, alias: str) -> None:
     owner = checkpoint.ties.get(owner, owner)
     if owner not in checkpoint.weights:
-        raise MismatchError(f"the metadata ties {alias} to {owner}, which it does not list", advice=NO_METADATA)
+        raise MismatchError(f"the metadata ties {alias} to {owner}, which it does not list", advice=ask_for_metadata())
     if alias not in checkpoint.weights:
         checkpoint.weights[alias], checkpoint.ties[alias] = checkpoint.weights[owner], owner
 
@@ -40,7 +37,7 @@ def add_other_keys(
             _add_alias(checkpoint, key, same, layout)
         elif names.is_flat_key(key):
             cause = f"has {key}, which the metadata does not describe"
-            raise MismatchError(cause, file=shards.files[0], advice=NO_METADATA)
+            raise MismatchError(cause, file=shards.files[0], advice=ask_for_metadata())
         elif (
             not is_buffer and (own := _as_parameter(checkpoint, key, tensors, saved.keep_experts, experts)) is not None
         ):
@@ -50,7 +47,9 @@ def add_other_keys(
     _add_buffers(checkpoint, tensors, buffers, placed, experts)
     for own in unwrapped:
         if tensors.first[own.unit.key].numel not in own.sizes(len(shards)):
-            raise MismatchError(f"{own.unit.key} does not fit the model", file=shards.files[0], advice=NO_METADATA)
+            raise MismatchError(
+                f"{own.unit.key} does not fit the model", file=shards.files[0], advice=ask_for_metadata()
+            )
         checkpoint.weights |= own.unflatten([rank[own.unit.key] for rank in tensors.values])
     return unwrapped
 
@@ -127,3 +126,10 @@ def _add_alias(checkpoint: Checkpoint, key: str, same: Placed, layout: Layout) -
     aliases = [alias for wrapper in layout.wrappers if same.unit in wrapper.units for _, alias in wrapper.ties]
     for name in (*(member.name for member in same.unit.members), *aliases):
         tie(checkpoint, name, names.join(names.parent(key), name[len(path) :].lstrip(".")))
+
+
+def ask_for_metadata() -> str:
+    return (
+        f"Pass {option('model', 'FILE.py:NAME')}, where NAME() returns the plain model, or name the files with "
+        f"local_metadata_dict() too."
+    )

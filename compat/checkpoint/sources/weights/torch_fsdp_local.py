@@ -10,6 +10,7 @@ from compat.checkpoint.contents import Checkpoint, Findings
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, blaming
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Member, Wrapper
+from compat.checkpoint.options import option
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved.envelope import Weights
@@ -43,7 +44,7 @@ def join_local(checkpoint: Checkpoint, ranks: Ranked[Weights]) -> dict[str, Lazy
         raise MissingError(
             "is a local state dict of torch's FSDP, which does not record the parameters' shapes",
             file=ranks.files[0],
-            advice="Pass --model with a callable that builds the model as the saving run did, without FSDP.",
+            advice=f"Pass {option('model')} with a callable that builds the model as the saving run did, without FSDP.",
         )
     tensors = ranks.map(lambda weights: weights.tensors)
     joined: dict[str, LazyTensor] = {}

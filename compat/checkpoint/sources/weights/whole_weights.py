@@ -6,6 +6,7 @@ from compat.checkpoint.contents import Checkpoint, WeightsForm
 from compat.checkpoint.errors import CheckpointError, MismatchError
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout
+from compat.checkpoint.options import option
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter, is_known_buffer, wrapper_paths
 from compat.checkpoint.sources.weights.experts import Experts
@@ -99,8 +100,8 @@ def _not_replicas(name: str, file: Location, first: Location) -> CheckpointError
     return MismatchError(
         f"{name} differs from its copy in {first}, so the files are not replicas of one model",
         file=file,
-        advice="For tensor-parallel parts pass --tensor-parallel, for experts --keep-experts, and for FSDP shards "
-        "without metadata --model. Otherwise use the files of one save.",
+        advice=f"For tensor-parallel parts pass {option('tensor_parallel')}, for experts {option('keep_experts')}, "
+        f"and for FSDP shards without metadata {option('model')}. Otherwise use the files of one save.",
     )
 
 

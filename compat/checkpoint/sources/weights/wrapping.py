@@ -8,6 +8,7 @@ from typing import TypeVar
 from compat.checkpoint.errors import AmbiguousError, MismatchError, listing
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, Member, Unit, Wrapper, shard_size
+from compat.checkpoint.options import option
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.shard_signs import module_order
@@ -90,7 +91,8 @@ def _flat_groups(
     if len(fitting) != 1:
         raise AmbiguousError(
             f"nothing says which parameters are in which of {listing(keys)}",
-            advice="Let --model return (model, optimizer), with one group for each flat tensor, in their order.",
+            advice=f"Let {option('model')} return (model, optimizer), with one group for each flat tensor, in their "
+            f"order.",
         )
     return fitting[0]
 

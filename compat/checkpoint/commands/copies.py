@@ -1,0 +1,99 @@
+"""Compare a source with something that `convert` did not write: a copy of it, or the same checkpoint from elsewhere."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from compat.checkpoint.commands.differences import comparable, differences
+from compat.checkpoint.containers.objects import tensors_in
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError
+from compat.checkpoint.models import config_files, new_parts
+from compat.checkpoint.models.any_transformers import CONFIG, OTHER_FILES
+from compat.checkpoint.models.llama.params import PARAMS
+from compat.checkpoint.models.tokenizer_files import TOKENIZER_FILES
+from compat.checkpoint.options import Reading
+from compat.checkpoint.outputs.judge import model_of
+from compat.checkpoint.outputs.side_files import file_differences
+from compat.checkpoint.progress import progress_bar
+from compat.checkpoint.sources.reader import OpenSource
+from compat.checkpoint.stores import Location
+from compat.checkpoint.tensors.storage import BLOCK_BYTES, SourceFile
+from compat.checkpoint.transforms import steps
+
+_SIDE_FILES = (CONFIG, PARAMS, *TOKENIZER_FILES, *OTHER_FILES)
+
+
+def is_exact_copy(source: Checkpoint, reading: Reading, destination: Location) -> bool:
+    """Whether the destination has the source's files byte for byte, and no option asks for anything else."""
+    if reading.changes_names or reading.dtype is not None:
+        return False
+    files = [file.absolute() for file in (*source.origin.files, *source.origin.members)]
+    if len(files) == 1 and destination.is_file():
+        return _have_same_bytes(files[0], destination)
+    root = Location(files[0].store, type(files[0].path)(os.path.commonpath([file.parent.path for file in files])))
+    folder = destination if destination.is_folder() else destination.parent
+    pairs = [(file, folder / file.path.relative_to(root.path).as_posix()) for file in files]
+    if destination.is_file() and not any(copy.absolute() == destination.absolute() for _, copy in pairs):
+        return False
+    beside = [(root / name, folder / name) for name in _SIDE_FILES]
+    pairs = [pair for pair in beside if pair[0].exists() or pair[1].exists()] + pairs
+    return all(_have_same_bytes(*pair) for pair in pairs)
+
+
+def _have_same_bytes(first: Location, second: Location) -> bool:
+    if not first.is_file() or not second.is_file() or first.status().size != second.status().size:
+        return False
+    files = SourceFile(first), SourceFile(second)
+    for start in range(0, files[0].size, BLOCK_BYTES):
+        count = min(BLOCK_BYTES, files[0].size - start)
+        if files[0].read(start, count) != files[1].read(start, count):
+            return False
+    return True
+
+
+def read_other(source: Checkpoint, reading: Reading, destination: Location) -> Checkpoint:
+    """The checkpoint at a destination. In the source's envelope it may need the same keys, and in parts its plan."""
+    files = OpenSource([destination])
+    with_keys = replace(reading.with_all_names(), model=None if reading.changes_names else reading.model, dtype=None)
+    try:
+        with contextlib.suppress(CheckpointError):
+            return files.read(with_keys)
+        return files.read(Reading(weights_only=reading.weights_only))
+    except (AmbiguousError, MismatchError):
+        with contextlib.suppress(CheckpointError):
+            plan = new_parts.as_plan(source.origin.splits)
+            return files.read(replace(with_keys, model=model_of(source), tensor_parallel=plan or None))
+        raise
+
+
+def checkpoint_differences(source: Checkpoint, other: Checkpoint, reading: Reading, progress: bool) -> list[str]:
+    other.findings.run_checks()
+    expected, actual = _trees(steps.as_tensors(source), steps.as_tensors(other), reading)
+    texts: list[str] = []
+    with progress_bar("comparing", sum(tensor.nbytes for tensor in tensors_in(expected)), progress) as advance:
+        for key in expected:
+            texts += differences(expected[key], actual[key], key, advance)
+    unequal = other.findings.unequal_copies - source.findings.unequal_copies  # only the first copy has been compared
+    texts += [f"{name} differs between the parts or ranks" for name in sorted(unequal)]
+    return [*texts, *_side_file_differences(source, other)]
+
+
+def _trees(source: Checkpoint, other: Checkpoint, reading: Reading) -> tuple[dict[str, Any], dict[str, Any]]:
+    expected: dict[str, Any] = {"model": source.state_dict(), "extra": source.extra, "ranks": source.rank_extras}
+    actual: dict[str, Any] = {"model": other.state_dict(), "extra": other.extra, "ranks": other.rank_extras}
+    if source.optimizer is not None and other.optimizer is not None:
+        expected["optimizer"], actual["optimizer"] = comparable(source.optimizer, other.optimizer)
+    elif not reading.weights_only:
+        expected["optimizer"] = "there" if source.optimizer else "absent"
+        actual["optimizer"] = "there" if other.optimizer else "absent"
+    return expected, actual
+
+
+def _side_file_differences(source: Checkpoint, other: Checkpoint) -> Iterator[str]:
+    for name in _SIDE_FILES:
+        ours, theirs = (config_files.beside(side.origin.files[0], name) for side in (source, other))
+        if ours is not None and theirs is not None:
+            yield from file_differences(name, config_files.read_bytes(ours), config_files.read_bytes(theirs))

@@ -1,0 +1,71 @@
+"""The `extra` of a save. Where the ranks pass different ones, such as their places in the data, each is kept."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+
+from compat.checkpoint.contents import RankExtras
+from compat.checkpoint.errors import UnsupportedError
+from compat.checkpoint.live.view import values
+from compat.checkpoint.protocol import as_wrapper
+from compat.checkpoint.ranks.team import Team
+from compat.checkpoint.tensors.compare import blocks
+from compat.checkpoint.tensors.lazy import LazyTensor
+
+Extra = dict[Any, Any]
+
+
+def gather_extras(extra: Any, optimizer: Any, team: Team) -> tuple[Extra, RankExtras | None]:
+    """The first rank's `extra`, and all ranks' if they differ. The other ranks get neither."""
+    own = team.run(lambda: _as_saved(extra, optimizer) if team.is_first or extra is not None else None)
+    if team.size == 1:
+        return own or {}, None
+    digests = team.gather(lambda: None if own is None else {key: _digest(value) for key, value in own.items()})
+    first = digests[0]
+    if all(theirs is None or theirs == first for theirs in digests):
+        return (own or {}) if team.is_first else {}, None
+    assert first is not None
+
+    # Only the entries that differ are sent, because every rank gets them.
+    mine = digests[team.index] or {}
+    sent = team.gather(lambda: {key: own[key] for key in mine if own is not None and mine[key] != first.get(key)})
+    if not team.is_first:
+        return {}, None
+    assert own is not None
+    extras: list[Extra | None] = []
+    for theirs, entries in zip(digests, sent, strict=True):
+        is_like_first = theirs is None or theirs == first
+        extras.append(None if is_like_first else {key: entries.get(key, own.get(key)) for key in theirs or ()})
+    return own, RankExtras(dist.get_world_size(), list(team.global_ranks), extras)
+
+
+def _as_saved(extra: Any, optimizer: Any) -> Extra:
+    if extra is not None and not isinstance(extra, Mapping):
+        raise UnsupportedError(f"extra is a {type(extra).__name__}", advice="Pass a dict.")
+    extra = extra or {}
+    if (wrapper := as_wrapper(optimizer)) is not None:  # where reading a fairscale file puts its state
+        beside = extra.get("optimizer", {})
+        if not isinstance(beside, Mapping):
+            cause = f'extra["optimizer"] is needed for the state of {type(optimizer).__name__}'
+            raise UnsupportedError(cause, advice="Give that entry another key.")
+        extra = {**extra, "optimizer": {**beside, **wrapper._wrapper_state()}}
+    return values.saved(extra, "extra")
+
+
+def _digest(value: Any) -> bytes:
+    """Equal for values with the same types and bits."""
+    digest = hashlib.sha256(type(value).__name__.encode())
+    if isinstance(value, LazyTensor):
+        digest.update(repr(value).encode())
+        for block in blocks(value):
+            digest.update(block.tobytes())
+    elif isinstance(value, dict | list | tuple):
+        for member in value.items() if isinstance(value, dict) else value:
+            digest.update(_digest(member))
+    elif isinstance(value, set):
+        digest.update(b"".join(sorted(map(_digest, value))))
+    else:
+        digest.update((hex(value) if isinstance(value, int) else ascii(value)).encode())
+    return digest.digest()
