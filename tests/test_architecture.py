@@ -19,12 +19,11 @@ LAYERS = {
     "testing",
     "compat.checkpoint": "errors limits units assumptions progress threads collector plain_model stores "
     "layouts protocol "
-    "tensors options containers contents advice integrity ranked copies joining frameworks transforms models sources "
+    "tensors options containers contents advice integrity ranked copies joining trainers transforms models sources "
     "outputs "
     "ranks live commands",
-    "compat.checkpoint.sources": "saved weights discovery optimizer extra assembly flat_parts parts model_factory "
-    "model_fit "
-    "own_envelope reader",
+    "compat.checkpoint.sources": "save saved schemes evidence survey named opening trained_names wholeness extra "
+    "assembly flat_parts parts model_factory model_fit own_envelope reader",
     "compat.checkpoint.live": "view load save",
 }
 
@@ -82,7 +81,7 @@ def test_there_is_no_import_cycle():
         ("compat.checkpoint.live.load.x", "compat.nn.wrap"),
         ("compat.checkpoint.tensors.x", "compat.checkpoint.commands.conversion"),
         ("compat.checkpoint.tensors.x", "compat.checkpoint"),
-        ("compat.checkpoint.sources.saved.x", "compat.checkpoint.sources.discovery.catalog"),
+        ("compat.checkpoint.sources.saved.x", "compat.checkpoint.sources.survey.listing"),
         ("compat.nn.x", "compat.testing"),
         ("compat.optim.x", "fairscale.optim"),
     ],

@@ -43,6 +43,15 @@ OPTIMIZER_FILE = _words(
     "optim|(^|[^a-z])opt",  # transformers, LLaMA2-Accessory and most scripts
     r"train(er|ing)[^/]*\.(pth?|th|ckpt)$",  # allennlp's training_state
 )
+SURE_OPTIMIZER_FILE = _words(
+    "^(?!.*model_optim).*optim",  # but Megatron's model_optim_rng.pt has the weights
+    "^training_state",  # allennlp
+)
+DIFFERENCE_FILE = _words("model-diff")  # LLaMA2-Accessory
+DESCRIBING_FILE = _words(
+    r"\.(json|txt|jinja|py|model|spm|codes|tiktoken)$",  # the configs, tokenizers and code of transformers and Meta
+    r"^checklist\.chk$",  # Meta's downloads
+)
 SIDE_FILE = _words(
     "(?:lr[-_]?)?scheduler|(?:grad[-_]?)?scaler",  # transformers
     "extra_state(?=_world_size_)",  # verl
@@ -72,7 +81,8 @@ ROLE_WORD = re.compile(
     "|meta(data)?|layout|info|json|pkl|pickle"  # scripts' shard metadata
     "|models?|weights?|params?|net|local|sharded|shards?|ranks?|full|fsdp|dict|of|r"  # scripts' weights
     "|states?|training|w|th"  # allennlp
-    "|pytorch|bin|safetensors|lr|scheduler|scaler|trainer"  # transformers
+    "|pytorch|bin|safetensors|index|lr|(lr|grad)?(scheduler|scaler)|grad|trainer"  # transformers
+    "|extra|other"  # verl; LLaMA2-Accessory
     "|checkpoints?|ckpt|pth?|torch|tar"  # fairseq, Lightning, VISSL and torch's own examples
 )
 
@@ -123,6 +133,12 @@ BUFFER_NAMES = {
     "inv_freq",  # transformers' rotary embeddings
     *("_float_tensor", "version"),  # fairseq
 }
+MATRIX_MODULE = re.compile(
+    r"(^|\.)(embed_tokens|wte|lm_head|word_embeddings|tok_embeddings"  # transformers, Megatron and Meta's Llama
+    r"|(q|k|v|o|out|qkv|gate|up|down)_proj)$"  # transformers and fairseq
+)
+TIED_WEIGHT = _words(r"(embed\w*|wte|shared|lm_head|output|output_projection|decoder|head)\.weight$")  # language models
+ADAPTER = _words(r"(^|[._])(lora|loha|lokr|ia3|vera|oft|boft|hada)([._]|$)")  # peft, LLaMA2-Accessory and torchtune
 OFTEN_SHARED_MODULE = re.compile(
     r"(^|\.)(embed_tokens"  # fairseq
     r"|wte|lm_head"  # transformers

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from compat.checkpoint.containers.kinds import TORCH_ZIP, ContainerKind
 from compat.checkpoint.containers.objects import StateDict, tensors_in
-from compat.checkpoint.errors import DamagedError, printable
+from compat.checkpoint.errors import CheckpointError, DamagedError, MissingError, printable
 from compat.checkpoint.layouts.optimizer import Entry
 from compat.checkpoint.layouts.splits import Rule
-from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.options import option
+from compat.checkpoint.plain_model import ModelParameter, PlainModel
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.tensors.storage import Storage
@@ -76,6 +77,8 @@ class RankExtras(NamedTuple):
 class Findings:
     """What the user should know, and the checks that have to read values and so wait until values are wanted."""
 
+    allows_partial: bool = False  # the user takes the files as they are
+    is_partial: bool = False  # and they show that the model has more
     notices: list[str] = field(default_factory=list)
     assumed: list[str] = field(default_factory=list)
     not_kept: list[str] = field(default_factory=list)
@@ -92,6 +95,17 @@ class Findings:
         self._add("assumed", self.assumed, text)
         if as_notice_too:
             self.notice(text)
+
+    def lack(self, refusal: CheckpointError) -> None:
+        """Raise a refusal for something that is missing, or state it if the user takes the files as they are."""
+        refusal = refusal.again()
+        if not isinstance(refusal, MissingError):
+            raise refusal
+        if not self.allows_partial:
+            refusal.advice += f" To take the files as they are, pass {option('partial')}."
+            raise refusal
+        self.is_partial = True
+        self.notice(f"This is a partial model. {refusal.file or 'The source'}: {refusal.cause}.")
 
     def drop(self, what: str, why: str, *, in_any_envelope: bool = False) -> None:
         """Name what the output lacks. Most of it stays in the source's own envelope, unless `in_any_envelope`."""
@@ -129,11 +143,13 @@ class WeightsForm(enum.Enum):
     FLAT = "flat parameters, from FlattenParamsWrapper or FSDP on one rank"
     FSDP_SHARDS = "FSDP shards"
     SHARDED_TENSORS = "sharded tensors of torch's FSDP"
+    ROW_SLICES = "each rank's rows of every tensor"
+    DCP_SHARDS = "shards of torch.distributed.checkpoint"
 
     @property
     def is_cut(self) -> bool:
         """Whether the files hold the weights as flat tensors or in shards."""
-        return self in (WeightsForm.FLAT, WeightsForm.FSDP_SHARDS, WeightsForm.SHARDED_TENSORS)
+        return self in (WeightsForm.FLAT, WeightsForm.FSDP_SHARDS, WeightsForm.SHARDED_TENSORS, WeightsForm.ROW_SLICES)
 
 
 class OptimizerForm(enum.Enum):
@@ -175,15 +191,20 @@ class Origin:
     files: list[Location] = field(default_factory=list)
     members: list[Location] = field(default_factory=list)  # further files, which an index among those lists
     ignored: list[Location] = field(default_factory=list)
+    side_files: dict[str, Location] = field(default_factory=dict)  # the config and the tokenizer, by their names
+    md5: dict[Location, str] = field(default_factory=dict)  # of files, as a checklist states it
+    from_base: int | None = None  # how many of the tensors a base gave
+    has_all_experts: bool = False  # however many rows the gates have
     storages: list[Storage] = field(default_factory=list)  # all of the files' storages, used or not
     container: ContainerKind = TORCH_ZIP  # of the first file
     weights_at: tuple[Any, ...] = ()  # the keys that lead to the weights in it
     shard_paths: list[tuple[Any, ...]] = field(default_factory=list)  # those that lead to shards that were not joined
-    framework: str | None = None
-    settings: dict[Any, Any] = field(default_factory=dict)  # of the model, as the framework saved them
+    trainer: str | None = None
+    settings: dict[Any, Any] = field(default_factory=dict)  # of the model, as the trainer saved them
     module_state: dict[str, Any] = field(default_factory=dict)  # as saved, before it became plain data
     keeps_types: bool = True  # False if the values in it became plain data when they were written
-    without_fairscale: str | None = None  # the framework's advice for files that need no conversion
+    without_fairscale: str | None = None  # the trainer's advice for files that need no conversion
+    is_ours: bool = False  # we wrote it
     is_native: bool = False  # stock torch can use it as it is
     # The inverse of reading: a checkpoint's content in the envelope that this source has.
     in_own_envelope: "Callable[[Checkpoint], Any] | None" = None
@@ -218,6 +239,16 @@ class Checkpoint:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tensor.shape for name, tensor in self.weights.items()}
+
+    def as_model(self) -> PlainModel:
+        """A model that has these weights in this order. It stands in where the user gives none."""
+        buffers = {name: shape for name, shape in self.shapes.items() if name in self.buffers}
+        parameters = {
+            name: ModelParameter(shape, True, self.ties.get(name, name))
+            for name, shape in self.shapes.items()
+            if name not in buffers
+        }
+        return PlainModel(parameters, buffers, [*self.weights, *self.module_state], must_match=False)
 
     def state_dict(self) -> StateDict:
         state = StateDict({**self.weights, **self.module_state})

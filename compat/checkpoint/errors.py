@@ -1,5 +1,6 @@
 """Refusals. Each names the file, the cause and the next step."""
 
+import copy
 import errno
 import os
 from collections.abc import Iterable, Iterator
@@ -51,6 +52,10 @@ class CheckpointError(Exception):
         self.advice = self.default_advice if advice is None else advice
         self.details = list(details)
         self._most_shown = most_shown  # of the details, in the message
+
+    def again(self) -> "CheckpointError":
+        """The same refusal for another caller, who may reword it."""
+        return copy.copy(self)
 
     def __str__(self) -> str:
         lines = [f"{self.file}: {self.cause}" if self.file else self.cause]

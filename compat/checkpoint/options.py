@@ -88,6 +88,9 @@ class Reading:
         "llama|opt|PLAN.json", "how to merge tensor-parallel parts"
     )
     keep_experts: bool = _switch("keep every rank's experts, under names of their own")
+    base: Any = _value("SOURCE", "the checkpoint that a fine-tune started from; it gives what the source lacks")
+    partial: bool = _switch("take the files as they are, although they show that the model has more")
+    checklist: bool = _switch("pass over Meta's checklist.chk, because it is stale or to save its time", default=True)
     include: Sequence[str] | None = _value("GLOB", "keep only the tensors whose names in the source match", Takes.TEXTS)
     exclude: Sequence[str] | None = _value("GLOB", "leave out the tensors whose names in the source match", Takes.TEXTS)
     rename: Mapping[str, str] | None = _value(
@@ -100,6 +103,7 @@ class Reading:
         self._require("key", (str,), "text such as 'nets.0'")
         self._require("optimizer_key", (str,), "text such as 'optimizers.0'")
         self._require("tensor_parallel", (str, os.PathLike, dict), "a family's name, a plan or the path of one")
+        self._require("base", (str, os.PathLike, list, tuple), "a source, such as a folder")
         if self.dtype is not None:
             cast_target(self.dtype)
         for name in ("include", "exclude"):

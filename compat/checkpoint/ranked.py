@@ -51,15 +51,19 @@ class Ranked(Generic[T]):
         )
 
     def require_complete(self) -> None:
-        """Require numbers that count from 0, or from 1 up to a promised total."""
-        if self.numbers != list(range(self.total or len(self))) and self.numbers != list(
-            range(1, (self.total or 0) + 1)
-        ):
-            raise self.incomplete(self.total or self.numbers[-1] + 1)
+        if (refusal := self.refusal_of_gaps()) is not None:
+            raise refusal
+
+    def refusal_of_gaps(self) -> CheckpointError | None:
+        """None if the numbers count from 0, or from 1 up to a promised total."""
+        if self.numbers in (list(range(self.total or len(self))), list(range(1, (self.total or 0) + 1))):
+            return None
+        return self.incomplete(self.total or self.numbers[-1] + 1)
 
     def incomplete(self, count: int, hint: str = "") -> CheckpointError:
         """The refusal for a set that should have had the numbers from 0 to `count` - 1."""
-        start = int(self.total is not None and self.numbers[0] != 0 and self.numbers[-1] == self.total)
+        may_count_from_1 = self.word == "file" or self.numbers[-1] == self.total
+        start = int(self.total is not None and self.numbers[0] != 0 and may_count_from_1)
         missing = sorted(set(range(start, start + min(count, limits.RANKS))) - set(self.numbers))
         if missing:
             subject = f"{self.word}s {listing(missing, 8)} are" if missing[1:] else f"{self.word} {missing[0]} is"

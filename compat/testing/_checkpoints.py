@@ -11,7 +11,7 @@ from compat.checkpoint.errors import CheckpointError, UnsupportedError, blaming
 from compat.checkpoint.integrity import check_storages, source_storages
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.dcp_optimizer import completed_for_dcp
-from compat.checkpoint.sources.discovery.search import Source, source_paths
+from compat.checkpoint.sources.named import Located, Source, located
 from compat.checkpoint.sources.reader import read
 from compat.checkpoint.stores import Location
 from compat.testing._verdict import failure, tolerance_of
@@ -29,7 +29,7 @@ def assert_same_checkpoint(
     A checkpoint that cannot be read raises a `CheckpointError`.
     """
     __tracebackhide__ = True
-    tolerance, sources = tolerance_of(atol, rtol), (source_paths(a), source_paths(b))
+    tolerance, sources = tolerance_of(atol, rtol), (located(a), located(b))
     first, second, reading = _read_both(*sources, Reading(**reading_options))
     for checkpoint in (first, second):
         with blaming(checkpoint.origin.files[0]):
@@ -39,7 +39,7 @@ def assert_same_checkpoint(
     for checkpoint in (first, second):
         check_storages(source_storages(checkpoint, unused_too=not reading.weights_only))
 
-    name_a, name_b = (", ".join(map(str, paths)) for paths in sources)
+    name_a, name_b = (", ".join(map(str, source.paths)) for source in sources)
     if found:
         advice = []
         if (first.optimizer is None) != (second.optimizer is None):
@@ -51,7 +51,7 @@ def assert_same_checkpoint(
         raise failure(f"{name_a} and {name_b} have no tensors to compare.", [])
 
 
-def _read_both(a: list[Location], b: list[Location], reading: Reading) -> tuple[Checkpoint, Checkpoint, Reading]:
+def _read_both(a: Located, b: Located, reading: Reading) -> tuple[Checkpoint, Checkpoint, Reading]:
     """Beside safetensors the optimizer state is of no use, so it need not be readable."""
     if not reading.weights_only:
         weights_only = replace(reading, weights_only=True)
@@ -73,12 +73,12 @@ def _has_safetensors(*checkpoints: Checkpoint) -> bool:
     return any(checkpoint.origin.container.holds_only_weights for checkpoint in checkpoints)
 
 
-def _read_pair(a: list[Location], b: list[Location], reading: Reading) -> tuple[Checkpoint, Checkpoint]:
+def _read_pair(a: Located, b: Located, reading: Reading) -> tuple[Checkpoint, Checkpoint]:
     """Options that pick or merge need not fit a converted side, where that is done already. They must fit the other."""
-    as_converted = replace(reading.with_all_names(), key=None, optimizer_key=None, tensor_parallel=None)
+    as_converted = replace(reading.with_all_names(), key=None, optimizer_key=None, tensor_parallel=None, base=None)
     checkpoints, refusals = [], []
     for own, other in ((a, b), (b, a)):
-        exclude = next((path for path in other if any(_is_inside(path, folder) for folder in own)), None)
+        exclude = next((path for path in other.paths if any(_is_inside(path, folder) for folder in own.paths)), None)
         try:
             checkpoints.append(read(own, reading, exclude=exclude))
         except CheckpointError as refusal:

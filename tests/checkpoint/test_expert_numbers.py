@@ -128,11 +128,13 @@ def test_fairseqs_files_must_agree_with_cfg_and_have_their_shared_file(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["last.pt", "rank0.pt", "rank1.pt"])
-def test_a_lone_file_converts_with_a_notice(name, tmp_path):
+def test_a_lone_file_is_refused_unless_it_is_taken_as_it_is(name, tmp_path):
     own = rank_of(mixture(6), 1, 2)
     torch.save(own.state_dict(), tmp_path / name)
-    output, report = converted(tmp_path / name, tmp_path)
+    assert "2 of 6 in moe" in refusal(tmp_path / name, tmp_path)
+    output, report = converted(tmp_path / name, tmp_path, partial=True)
     assert_matches(output, own)
+    assert report.partial
     assert "2 of 6 in moe" in report.notices[0]
 
 
@@ -173,7 +175,7 @@ def test_load_gives_each_rank_its_own_experts_or_refuses(tmp_path):
         load(tmp_path / "saved.pt", again := mixture(4, 2, CountingExpert))
         torch.testing.assert_close(again.state_dict(), rank_of(counting, rank, 2).state_dict(), rtol=0, atol=0)
         with pytest.raises(MismatchError, match="only one rank's experts"):
-            load(tmp_path / "lone.pt", mixture(4, 2), process_group=world)
+            load(tmp_path / "lone.pt", mixture(4, 2), process_group=world, partial=True)
 
     run_ranks(on_each_rank, 2)
     with pytest.raises(CheckpointError):  # without ranks, nothing says which two of the four these are

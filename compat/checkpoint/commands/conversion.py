@@ -10,7 +10,7 @@ from compat.checkpoint.commands.reports import Report, summarise
 from compat.checkpoint.containers.objects import Foreign, descendants
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError, blaming, listing, owning_up
-from compat.checkpoint.integrity import source_storages
+from compat.checkpoint.integrity import require_listed_md5, source_storages
 from compat.checkpoint.models.config import Given
 from compat.checkpoint.options import Reading, Writing
 from compat.checkpoint.outputs.destination import may_be_a_source, require_apart
@@ -20,9 +20,9 @@ from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.ranks import checks
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.ranks.writing import shared_stage, write_plan
-from compat.checkpoint.sources.discovery.search import Source, source_paths
+from compat.checkpoint.sources.named import Located, Source, located
 from compat.checkpoint.sources.reader import read
-from compat.checkpoint.stores import Location, StorageOptions, locate
+from compat.checkpoint.stores import StorageOptions, locate
 from compat.checkpoint.tensors.storage import Storage
 
 
@@ -44,9 +44,9 @@ def convert(
     """Convert a checkpoint, as `python -m compat.migrate convert` does.
 
     `source` is a folder, a glob, a file or a list of these. The reading options are `model`, `key`, `optimizer_key`,
-    `weights_only`, `dtype`, `tensor_parallel`, `keep_experts`, `include`, `exclude` and `rename`. `config` is a dict
-    or the path of a JSON file. A refusal raises a `CheckpointError`, and leaves `dest` as it was. `source` and `dest`
-    may be URLs, whose fsspec driver gets `storage_options`.
+    `weights_only`, `dtype`, `tensor_parallel`, `keep_experts`, `base`, `partial`, `checklist`, `include`, `exclude` and
+    `rename`. `config` is a dict or a path. A refusal raises a `CheckpointError`, and leaves `dest` as it was. `source`
+    and `dest` may be URLs, whose fsspec driver gets `storage_options`.
     """
     writing = Writing(
         format=format,
@@ -57,14 +57,14 @@ def convert(
         config=config,
         overwrite=overwrite,
     )
-    sources, output = source_paths(source, storage_options), Output.choose(locate(dest, storage_options), writing)
+    sources, output = located(source, storage_options), Output.choose(locate(dest, storage_options), writing)
     return convert_on(Team(), sources, Reading(**reading_options), output, progress)
 
 
 def convert_on(team: Team, source: Source, reading: Reading, output: Output, progress: bool = True) -> Report:
     """Convert on the ranks of a team, which share a file system. The output does not depend on their number."""
-    sources, destination = source_paths(source), output.destination
-    team.run(lambda: require_apart(destination, sources))
+    sources, destination = located(source), output.destination
+    team.run(lambda: require_apart(destination, sources.paths))
     with shared_stage(output, team) as stage:
         checkpoint, plan = team.run(lambda: prepare(sources, reading, output, progress and team.is_first))
         storages = functools.cache(lambda: source_storages(checkpoint, unused_too=not reading.weights_only))
@@ -73,6 +73,7 @@ def convert_on(team: Team, source: Source, reading: Reading, output: Output, pro
                 team.run(storages)
             if team.size > 1:
                 _require_same_work(checkpoint, plan, storages(), team)
+            team.run(lambda: require_listed_md5(checkpoint.origin, progress and team.is_first, team.index, team.size))
             found = team.gather(lambda: checks.run_share_of_checks(checkpoint, team.index, team.size))
             write_plan(output, plan, stage, team, storages, progress)
         for notice in itertools.chain(*found, stage.notices):
@@ -86,7 +87,7 @@ def convert_on(team: Team, source: Source, reading: Reading, output: Output, pro
     )
 
 
-def prepare(sources: list[Location], reading: Reading, output: Output, progress: bool) -> tuple[Checkpoint, OutputPlan]:
+def prepare(sources: Located, reading: Reading, output: Output, progress: bool) -> tuple[Checkpoint, OutputPlan]:
     """Do all that needs no tensor's bytes."""
     destination = output.destination
     if output.holds_only_weights:

@@ -11,11 +11,7 @@ from compat.checkpoint.containers.objects import tensors_in
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError
 from compat.checkpoint.models import config_files, new_parts
-from compat.checkpoint.models.any_transformers import CONFIG, OTHER_FILES
-from compat.checkpoint.models.llama.params import PARAMS
-from compat.checkpoint.models.tokenizer_files import TOKENIZER_FILES
 from compat.checkpoint.options import Reading
-from compat.checkpoint.outputs.judge import model_of
 from compat.checkpoint.outputs.side_files import file_differences
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.sources.reader import OpenSource
@@ -23,12 +19,10 @@ from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.storage import BLOCK_BYTES, SourceFile
 from compat.checkpoint.transforms import steps
 
-_SIDE_FILES = (CONFIG, PARAMS, *TOKENIZER_FILES, *OTHER_FILES)
-
 
 def is_exact_copy(source: Checkpoint, reading: Reading, destination: Location) -> bool:
     """Whether the destination has the source's files byte for byte, and no option asks for anything else."""
-    if reading.changes_names or reading.dtype is not None:
+    if reading.changes_names or reading.dtype is not None or reading.base:
         return False
     files = [file.absolute() for file in (*source.origin.files, *source.origin.members)]
     if len(files) == 1 and destination.is_file():
@@ -38,7 +32,7 @@ def is_exact_copy(source: Checkpoint, reading: Reading, destination: Location) -
     pairs = [(file, folder / file.path.relative_to(root.path).as_posix()) for file in files]
     if destination.is_file() and not any(copy.absolute() == destination.absolute() for _, copy in pairs):
         return False
-    beside = [(root / name, folder / name) for name in _SIDE_FILES]
+    beside = [(root / name, folder / name) for name in config_files.USUAL_NAMES]
     pairs = [pair for pair in beside if pair[0].exists() or pair[1].exists()] + pairs
     return all(_have_same_bytes(*pair) for pair in pairs)
 
@@ -57,15 +51,21 @@ def _have_same_bytes(first: Location, second: Location) -> bool:
 def read_other(source: Checkpoint, reading: Reading, destination: Location) -> Checkpoint:
     """The checkpoint at a destination. In the source's envelope it may need the same keys, and in parts its plan."""
     files = OpenSource([destination])
-    with_keys = replace(reading.with_all_names(), model=None if reading.changes_names else reading.model, dtype=None)
+    with_keys = replace(
+        reading.with_all_names(), model=None if reading.changes_names else reading.model, dtype=None, base=None
+    )
     try:
         with contextlib.suppress(CheckpointError):
             return files.read(with_keys)
-        return files.read(Reading(weights_only=reading.weights_only))
+        return files.read(
+            Reading(weights_only=reading.weights_only, partial=reading.partial, checklist=reading.checklist)
+        )
     except (AmbiguousError, MismatchError):
         with contextlib.suppress(CheckpointError):
             plan = new_parts.as_plan(source.origin.splits)
-            return files.read(replace(with_keys, model=model_of(source), tensor_parallel=plan or None))
+            return files.read(
+                replace(with_keys, model=replace(source, ties={}).as_model(), tensor_parallel=plan or None)
+            )
         raise
 
 
@@ -93,7 +93,7 @@ def _trees(source: Checkpoint, other: Checkpoint, reading: Reading) -> tuple[dic
 
 
 def _side_file_differences(source: Checkpoint, other: Checkpoint) -> Iterator[str]:
-    for name in _SIDE_FILES:
-        ours, theirs = (config_files.beside(side.origin.files[0], name) for side in (source, other))
+    for name in config_files.USUAL_NAMES:
+        ours, theirs = (side.origin.side_files.get(name) for side in (source, other))
         if ours is not None and theirs is not None:
             yield from file_differences(name, config_files.read_bytes(ours), config_files.read_bytes(theirs))

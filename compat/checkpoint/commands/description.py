@@ -8,7 +8,7 @@ from compat.checkpoint.commands.reports import Description, summarise
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.options import Reading
 from compat.checkpoint.progress import progress_bar
-from compat.checkpoint.sources.discovery.search import Source, source_paths
+from compat.checkpoint.sources.named import Source, located
 from compat.checkpoint.sources.reader import read
 from compat.checkpoint.stores import Location, StorageOptions
 
@@ -17,11 +17,11 @@ def inspect(
     source: Source, *, progress: bool = True, storage_options: StorageOptions = None, **reading_options: Any
 ) -> Description:
     """Describe a checkpoint. Raises the `CheckpointError` that `convert` would, unless only the values can show it."""
-    return describe(source_paths(source, storage_options), Reading(**reading_options), progress)
+    return describe(located(source, storage_options), Reading(**reading_options), progress)
 
 
 def describe(source: Source, reading: Reading, progress: bool = True) -> Description:
-    sources = source_paths(source)
+    sources = located(source)
     with progress_bar("reading", None, progress, unit=" files") as advance:
         checkpoint = read(sources, reading, advance=advance)
     models.notice_next_step(checkpoint)
@@ -29,7 +29,7 @@ def describe(source: Source, reading: Reading, progress: bool = True) -> Descrip
     return Description(
         **summarise(checkpoint),
         needs_conversion=not checkpoint.origin.is_native,
-        next_step=_next_step(checkpoint, sources, reading),
+        next_step=_next_step(checkpoint, sources.paths, reading),
         weights=weights,
     )
 
@@ -40,5 +40,7 @@ def _next_step(checkpoint: Checkpoint, sources: list[Location], reading: Reading
     command = shlex.join(["python", "-m", "compat.migrate", "convert", *paths, *reading.as_flags(), "-o", name])
     if not checkpoint.origin.is_native:
         return command
-    advice = checkpoint.origin.without_fairscale
-    return f"{advice or 'Stock torch can load it as it is.'} For another format: {command}"
+    advice = checkpoint.origin.without_fairscale or "Stock torch can load it as it is."
+    if checkpoint.origin.container.is_chunked:
+        advice = "torch.distributed.checkpoint loads it as it is, and torch.load does not."
+    return f"{advice} For another format: {command}"

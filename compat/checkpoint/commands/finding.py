@@ -5,9 +5,9 @@ from typing import Any
 
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.options import Reading
-from compat.checkpoint.sources.discovery.runs.whole_run import whole_run
-from compat.checkpoint.sources.discovery.search import FoundSource, Source, source_paths
 from compat.checkpoint.sources.model_factory import plain_model
+from compat.checkpoint.sources.named import FoundSource, Source, located
+from compat.checkpoint.sources.survey.runs import survey_run
 from compat.checkpoint.stores import StorageOptions
 
 
@@ -19,7 +19,8 @@ def find(source: Source, *, storage_options: StorageOptions = None, **reading_op
     options, `model`, `key` and `tensor_parallel` can change which files belong together.
     """
     reading = with_model_built(Reading(**reading_options), Findings())
-    return whole_run(source_paths(source, storage_options), reading, Findings()).sources
+    run = survey_run(located(source, storage_options).paths, reading)
+    return [FoundSource.of(name, save, storage_options) for name, save in run.saves.items()]
 
 
 def with_model_built(reading: Reading, findings: Findings) -> Reading:

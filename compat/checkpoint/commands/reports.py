@@ -18,7 +18,9 @@ class Summary:
     parts: int
     files: list[str]
     ignored_files: list[str]
+    partial: bool  # the files show that the model has more
     tensors: int
+    tensors_from_base: int | None
     parameters: int  # elements; tied ones count once, and known buffers not at all
     dtypes: dict[str, int]  # the number of tensors of each
     ties: dict[str, str]
@@ -69,12 +71,14 @@ def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     has_checksums = origin.container.has_checksums and all(storage.crc is not None for storage in origin.storages)
     return {
         "kind": origin.kind,
-        "framework": origin.framework,
+        "framework": origin.trainer,
         "ranks": origin.ranks,
         "parts": origin.parts,
         "files": list(map(str, origin.files)),
         "ignored_files": list(map(str, origin.ignored)),
+        "partial": checkpoint.findings.is_partial,
         "tensors": len(weights),
+        "tensors_from_base": origin.from_base,
         "parameters": sum(tensor.numel for tensor in counted),
         "dtypes": dict(Counter(tensor.dtype.name for tensor in weights.values()).most_common()),
         "ties": dict(checkpoint.ties),

@@ -7,7 +7,6 @@ from collections import defaultdict
 from compat.checkpoint.errors import CheckpointError, DestinationError
 from compat.checkpoint.outputs.destination import may_be_a_source, require_apart
 from compat.checkpoint.outputs.formats import Output
-from compat.checkpoint.sources.discovery.runs.save import upwards
 from compat.checkpoint.stores import Location
 
 PLACEHOLDER = "{name}"
@@ -20,7 +19,7 @@ class Outputs:
         """`root` is the run's folder."""
         self._pattern, self._root = pattern, root and root.resolved()
         self._resolved = functools.cache(Location.resolved)
-        self._folder = next(above for above in upwards(pattern.destination) if PLACEHOLDER not in str(above.path))
+        self._folder = next(above for above in pattern.destination.upwards() if PLACEHOLDER not in str(above.path))
         self._parts = pattern.destination.path.relative_to(self._folder.path).parts
         self._matchers = [re.compile(re.escape(part).replace(re.escape(PLACEHOLDER), ".+")) for part in self._parts]
         self.in_the_run: dict[Location, None] = {}  # the destinations that the search of the run came upon
@@ -71,7 +70,7 @@ class SourceGuard:
         """Each file, under its own name and under those of the folders that no earlier file is in."""
         by_name, seen = defaultdict(list), set()
         for file in self.files:
-            for place in (*upwards(file.absolute()), *upwards(file.resolved())):
+            for place in (*file.absolute().upwards(), *file.resolved().upwards()):
                 if place not in seen:
                     seen.add(place)
                     by_name[place.name.casefold()].append(file)

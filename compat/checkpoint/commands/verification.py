@@ -11,7 +11,7 @@ from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.containers.torch_file import Writer
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MissingError, blaming, listing, owning_up, printable
-from compat.checkpoint.integrity import check_storages, source_storages
+from compat.checkpoint.integrity import check_storages, require_listed_md5, source_storages
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.config import Given, entries_of
 from compat.checkpoint.options import Reading, Writing, option
@@ -20,7 +20,7 @@ from compat.checkpoint.outputs.formats import Output, format_named
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.outputs.stored import StoredOutput, file_output, folder_outputs, stored_as
 from compat.checkpoint.progress import progress_bar
-from compat.checkpoint.sources.discovery.search import Source, source_paths
+from compat.checkpoint.sources.named import Located, Source, located
 from compat.checkpoint.sources.reader import read
 from compat.checkpoint.stores import Location, StorageOptions, locate
 from compat.checkpoint.stores.tar import through_archive
@@ -41,7 +41,7 @@ def verify(
 
     A folder with several outputs passes only if all do, unless `format` picks one. A copy of the source passes too.
     """
-    sources, destination = source_paths(source, storage_options), locate(dest, storage_options)
+    sources, destination = located(source, storage_options), locate(dest, storage_options)
     return compare(sources, destination, Reading(**reading_options), Writing(format=format, config=config), progress)
 
 
@@ -49,7 +49,7 @@ def compare(
     source: Source, destination: Location, reading: Reading, writing: Writing, progress: bool = True
 ) -> Verdict:
     """`writing` has only the format and the config. The output shows the other options."""
-    job = _Job(source_paths(source), destination, reading, progress)
+    job = _Job(located(source), destination, reading, progress)
     writing = replace(writing, config=entries_of(writing.config))
     with blaming(destination), owning_up():
         outputs, others = _outputs_at(through_archive(destination), writing.format)
@@ -69,7 +69,7 @@ def compare(
 def compare_as_asked(source: Source, reading: Reading, output: Output) -> Verdict:
     """Whether the destination holds the very output that these options give."""
     destination = output.destination
-    job = _Job(source_paths(source), destination, reading, progress=True)
+    job = _Job(located(source), destination, reading, progress=True)
     with blaming(destination), owning_up():
         if output.is_folder:
             stored = stored_as(output.format, destination, destination.names()) if destination.is_folder() else None
@@ -120,7 +120,7 @@ def _no_such_output(destination: Location, format: str) -> MissingError:
 
 @dataclass
 class _Job:
-    sources: list[Location]
+    sources: Located
     destination: Location
     reading: Reading
     progress: bool
@@ -134,6 +134,7 @@ class _Job:
 
     def _verdict(self, source: Checkpoint, differences: list[str], stored: list[Storage]) -> Verdict:
         check_storages(source_storages(source, unused_too=not self.reading.weights_only) + stored, self.progress)
+        require_listed_md5(source.origin, self.progress)
         texts = list(map(printable, differences))
         return Verdict(**summarise(source), destination=str(self.destination), differences=texts)
 
@@ -198,7 +199,7 @@ def _plain_form(
         return None
     if not isinstance(containers[0].tree, dict) or containers[0].tree.keys() != source.weights.keys():
         return None
-    config = config_files.beside(source.origin.files[0], name)
+    config = source.origin.side_files.get(name)
     if config is not None and config_files.read_bytes(config) != config_files.read_bytes(stored.folder / name):
         return None
     if stored.format is not meta.FORMAT:

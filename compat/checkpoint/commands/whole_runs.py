@@ -24,16 +24,17 @@ from compat.checkpoint.errors import (
     blaming,
     listing,
     owning_up,
+    printable,
 )
 from compat.checkpoint.options import Reading, option
 from compat.checkpoint.outputs.destination import TakenError
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.ranks.team import Team
-from compat.checkpoint.sources.discovery.runs import naming
-from compat.checkpoint.sources.discovery.runs.whole_run import WholeRun, require_any, root_of, whole_run
-from compat.checkpoint.sources.discovery.search import FoundSource, Source, source_paths
+from compat.checkpoint.sources.named import FoundSource, Source, located
 from compat.checkpoint.sources.reader import read
+from compat.checkpoint.sources.survey import naming
+from compat.checkpoint.sources.survey.runs import Run, root_of, survey_run
 from compat.checkpoint.stores import Location
 
 _OF_THE_CONTENT = (AmbiguousError, DamagedError, MismatchError, MissingError, UnsupportedError)  # and not of the store
@@ -42,17 +43,24 @@ Announce = Callable[[int, int, Entry], None]  # told of each finished checkpoint
 
 
 def describe_all(source: Source, reading: Reading) -> RunReport:
-    sources, findings = source_paths(source), Findings()
+    sources, findings = located(source).paths, Findings()
     built = with_model_built(reading, findings)
-    run = whole_run(sources, built, findings)
-    require_any(run, sources[0])
-    entries = [_entry(found, State.READABLE) for found in run.sources]
+    run = survey_run(sources, built)
+    checkpoints = _checkpoints(run, sources[0])
+    entries = [_entry(found, State.READABLE) for found in checkpoints]
     with progress_bar("reading", len(entries), True, unit=" checkpoints") as advance:
-        for found, entry in zip(run.sources, entries, strict=True):
+        for found, entry in zip(checkpoints, entries, strict=True):
             with _recording_refusal(entry):
                 _describe(entry, found, built)
             advance(1)
     return _report(run, entries, findings, _next_step(sources, reading, entries))
+
+
+def _checkpoints(run: Run, source: Location) -> list[FoundSource]:
+    if not run.saves:
+        advice = "Name the folder that the training run saved into. Files that DEST matches are taken for outputs."
+        raise MissingError("holds no checkpoint: no file has a model's state dict", file=source, advice=advice)
+    return [FoundSource.of(name, save) for name, save in run.saves.items()]
 
 
 def _describe(entry: Entry, found: FoundSource, reading: Reading) -> None:
@@ -71,24 +79,24 @@ def _next_step(sources: list[Location], reading: Reading, entries: list[Entry]) 
 
 def convert_all(team: Team, source: Source, reading: Reading, pattern: Output, announce: Announce) -> RunReport:
     """The destination of `pattern` has `{name}` in it. The ranks of a team share the work on each checkpoint."""
-    sources, findings = source_paths(source), Findings()
+    sources, findings = located(source).paths, Findings()
     built = team.run(lambda: with_model_built(reading, findings))
     wanted = replace(built, weights_only=built.weights_only or pattern.holds_only_weights)
     outputs = team.run(lambda: Outputs(pattern, root_of(sources)))
-    run = team.run(lambda: whole_run(sources, wanted, findings, outputs.has))
-    if len(set(team.gather(lambda: tuple(found.name for found in run.sources)))) > 1:
+    run = team.run(lambda: survey_run(sources, wanted, outputs.has))
+    if len(set(team.gather(lambda: tuple(run.saves)))) > 1:
         advice = "Put the source on a file system that all ranks share. If it is being saved to, run again."
         raise MismatchError("is not the same on every rank", file=sources[0], advice=advice)
-    require_any(run, sources[0])
-    guard = team.run(lambda: SourceGuard([file for found in run.sources for file in found.stored_files()]))
-    entries = team.run(lambda: [_entry(found, State.CONVERTED) for found in run.sources])
-    for number, (found, entry) in enumerate(zip(run.sources, entries, strict=True), 1):
+    checkpoints = _checkpoints(run, sources[0])
+    guard = team.run(lambda: SourceGuard([file for found in checkpoints for file in found.save.stored_files]))
+    entries = team.run(lambda: [_entry(found, State.CONVERTED) for found in checkpoints])
+    for number, (found, entry) in enumerate(zip(checkpoints, entries, strict=True), 1):
         output = outputs.of(found.name)
         entry.destination = str(output.destination)
         with _recording_refusal(entry):
             entry.state, entry.summary = _convert(team, found, built, output, outputs, guard)
         announce(number, len(entries), entry)
-    destinations = {outputs.of(found.name).destination.resolved() for found in run.sources}
+    destinations = {outputs.of(found.name).destination.resolved() for found in checkpoints}
     if unclaimed := [place for place in outputs.in_the_run if place not in destinations]:
         run.ignored += unclaimed
         findings.notice(
@@ -141,7 +149,7 @@ def _is_about(destination: Location, error: CheckpointError) -> bool:
 
 def _entry(found: FoundSource, state: State) -> Entry:
     size = 0
-    for file in found.stored_files():
+    for file in found.save.stored_files:
         with contextlib.suppress(OSError):  # it is refused when it is read
             size += file.status().size
     return Entry(name=found.name, source=str(found), size=size, step=naming.step_in(found.name), state=state)
@@ -156,6 +164,11 @@ def _recording_refusal(entry: Entry) -> Iterator[None]:
         entry.state, entry.summary, entry.refusal = State.after(error), None, refusal_of(error)
 
 
-def _report(run: WholeRun, entries: list[Entry], findings: Findings, next_step: str | None = None) -> RunReport:
+def _report(run: Run, entries: list[Entry], findings: Findings, next_step: str | None = None) -> RunReport:
     ignored = list(map(str, run.ignored))
-    return RunReport(checkpoints=entries, ignored_files=ignored, notices=findings.notices, next_step=next_step)
+    return RunReport(
+        checkpoints=entries,
+        ignored_files=ignored,
+        notices=[*findings.notices, *map(printable, run.notices)],
+        next_step=next_step,
+    )

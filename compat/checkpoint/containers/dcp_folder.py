@@ -24,6 +24,7 @@ class Folder(NamedTuple):
     kind: kinds.ContainerKind
     files: list[SourceFile]  # all but the index that was named
     differs_at: list[KeyPath]  # the items that the ranks have differently
+    writers: int  # the number of ranks that saved
 
 
 def is_index(name: str) -> bool:
@@ -31,22 +32,14 @@ def is_index(name: str) -> bool:
 
 
 def is_member(name: str) -> bool:
-    """Whether a file of this name is read only through `index_in` its folder."""
+    """Whether a file of this name is read only through the index of its folder."""
     return name.endswith(DATA_SUFFIX) or dcp_ranks.RANK_INDEX.fullmatch(name) is not None
 
 
-def index_in(folder: Location) -> Location:
-    """The file that stands for a dcp folder. As in torch, the common index goes before those of the ranks."""
-    common = folder / METADATA_NAME
-    if common.exists() or not folder.is_folder():
-        return common
-    return next((folder / name for name in folder.names() if is_index(name)), common)
-
-
-def read_dcp(file: SourceFile) -> Folder:
-    """`file` is the folder's `.metadata`, or that of any one rank."""
+def read_dcp(file: SourceFile, members: list[str]) -> Folder:
+    """`file` is the folder's `.metadata`, or that of any one rank. `members` are the names of its other files."""
     folder, is_per_rank = file.path.parent, file.path.name != METADATA_NAME
-    paths = dcp_ranks.rank_indexes(folder) if is_per_rank else [file.path]
+    paths = dcp_ranks.rank_indexes(folder, [file.path.name, *members]) if is_per_rank else [file.path]
     indexes = [file if path.name == file.path.name else SourceFile(path) for path in paths]
     reader, items, current = IndexReader(indexes), _Items(DataFiles(folder), is_per_rank), file
     try:
@@ -58,8 +51,9 @@ def read_dcp(file: SourceFile) -> Folder:
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise DamagedError(f"is corrupt ({type(error).__name__}: {str(error)[:100]})", file=current.path) from None
     files = [own for own in indexes if own is not file] + [own.source for own in items.data.by_name.values()]
+    writers = max(dcp_ranks.writers_of(own.path.name for own in files), default=0) + 1
     kind = kinds.DCP_SAFETENSORS if items.has_bare_chunks else kinds.DCP
-    return Folder(tree, kind, files, [items.paths[name] for name in items.disputed])
+    return Folder(tree, kind, files, [items.paths[name] for name in items.disputed], writers)
 
 
 class _Items:

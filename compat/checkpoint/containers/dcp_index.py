@@ -1,5 +1,6 @@
 """What a `.metadata` says: a folder's items, their chunks, and where each lies. torch would run it as a pickle."""
 
+import re
 from typing import Any, NamedTuple
 
 from compat.checkpoint import limits
@@ -17,6 +18,7 @@ Place = tuple[str, int, int]  # a file's name, an offset and a length
 
 _RECORDS_PER_CHUNK = 3
 _MOST_SHARED_SHAPES = 2**18
+_LAYER = re.compile(r"(?P<list>.*?layers)\.(?P<number>[0-9]{1,9})\.")
 
 
 class TensorEntry(NamedTuple):
@@ -52,6 +54,7 @@ class IndexReader:
             fields = unpickle_records(stream, file.size, self._condensers).attributes
         entries = {name: self._entry(entry) for name, entry in fields["state_dict_metadata"].items()}
         planned = fields.get("planner_data") or {}
+        entries = {name: entries[name] for name in _in_saved_order(list(entries), list(planned))}
         paths = {name: _path(planned.get(name, (name,))) for name in entries}
         places = {}
         for key, place in fields["storage_data"].items():
@@ -147,3 +150,23 @@ def _path(path: Any) -> KeyPath:
 
 def _too_many_chunks() -> UnsupportedError:
     return past_limit(f"{limits.DCP_CHUNKS:,} chunks in a dcp folder")
+
+
+def _in_saved_order(as_written: list[str], as_planned: list[str]) -> list[str]:
+    """The keys in the order of the state dict that was saved.
+
+    torch deals out replicated tensors to the ranks, and lists them rank by rank. Only the planner's list keeps their
+    order. That list has the stages of a pipeline backwards, which shows in the numbers of the layers.
+    """
+    if as_written == as_planned or set(as_written) != set(as_planned):
+        return as_written
+    return as_written if _has_layers_in_order(as_written) and not _has_layers_in_order(as_planned) else as_planned
+
+
+def _has_layers_in_order(names: list[str]) -> bool:
+    last: dict[str, int] = {}
+    for match in filter(None, map(_LAYER.match, names)):
+        if int(match["number"]) < last.get(match["list"], 0):
+            return False
+        last[match["list"]] = int(match["number"])
+    return True

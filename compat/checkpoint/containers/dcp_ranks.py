@@ -4,7 +4,7 @@ Nothing made sure that the ranks' copies are equal, so they are compared here.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,16 @@ RANK_INDEX = re.compile(r"__(\d{1,9})\.metadata")
 _RANK_DATA = re.compile(r"__(\d{1,9})_\d+\.distcp")
 
 
-def rank_indexes(folder: Location) -> list[Location]:
+def writers_of(names: Iterable[str]) -> set[int]:
+    """The ranks that wrote the data files among these names."""
+    return {int(match[1]) for name in names if (match := _RANK_DATA.fullmatch(name))}
+
+
+def rank_indexes(folder: Location, names: list[str]) -> list[Location]:
     """The index of every rank that left a file in the folder, and of all ranks before it."""
-    names = folder.names()
     ranks = {int(match[1]) for name in names if (match := RANK_INDEX.fullmatch(name))}
-    writers = {int(match[1]) for name in names if (match := _RANK_DATA.fullmatch(name))}
     first_absent = next(rank for rank in range(len(ranks) + 1) if rank not in ranks)
-    if first_absent <= max(ranks | writers, default=0):
+    if first_absent <= max(ranks | writers_of(names), default=0):
         advice = "Each rank writes its own, last of all. Put every rank's files into one folder, or use another save."
         raise MissingError("does not exist", file=folder / f"__{first_absent}.metadata", advice=advice)
     return [folder / f"__{rank}.metadata" for rank in sorted(ranks)]

@@ -20,6 +20,10 @@ def read_metadata(file: SourceFile) -> Any:
     if file.read(0, 1) == pickle.PROTO:
         with file.stream() as stream:
             return unpickle(stream)
+    return read_json_file(file)
+
+
+def read_json_file(file: SourceFile) -> Any:
     try:
         return read_json(file, 0, file.size)
     except (RecursionError, ValueError) as error:

@@ -25,9 +25,12 @@ def is_safetensors(head: bytes) -> bool:
     return head[8:9] == b"{" and not any(head[4:8])
 
 
-def read_safetensors(file: SourceFile) -> tuple[dict[str, LazyTensor], notes.Notes]:
+def read_safetensors(file: SourceFile) -> tuple[dict[str, LazyTensor], notes.Notes, bool]:
+    """The tensors, our notes, and whether torch's writer for Hugging Face saved it as one rank's slices."""
     tensors, metadata = read_from(file, 0)
-    return tensors, notes.parse(metadata.get(notes.METADATA_ENTRY) if isinstance(metadata, dict) else None)
+    metadata = metadata if isinstance(metadata, dict) else {}
+    is_of_one_rank = "DCP_SHARDING_INFO" in metadata and file.path.name.startswith("shard-")
+    return tensors, notes.parse(metadata.get(notes.METADATA_ENTRY)), is_of_one_rank
 
 
 def read_from(file: SourceFile, offset: int) -> tuple[dict[str, LazyTensor], Any]:

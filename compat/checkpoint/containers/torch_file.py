@@ -52,6 +52,14 @@ def writer_of(head: bytes) -> Writer:
     return Writer(date) if is_ours and date in list(Writer) else Writer.TORCH
 
 
+def saved_name(file: SourceFile, head: bytes) -> str:
+    """torch puts a zip's records into a folder that it names after the file, or "archive" if it was given a stream."""
+    length = int.from_bytes(head[26:28], "little")
+    return (
+        file.read(min(30, file.size), max(min(length, file.size - 30), 0)).partition(b"/")[0].decode(errors="replace")
+    )
+
+
 def notes_in(file: SourceFile) -> notes.Notes:
     """The notes of a zip that we wrote."""
     with file.reader() as reader:

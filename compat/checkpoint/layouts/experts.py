@@ -5,6 +5,7 @@ list, expert J of rank R is expert R * L + J of the model.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from compat.checkpoint.layouts.names import join
 
 _GATE = "gate.wg.weight"
 _EXPERT = re.compile(r"(?:(?P<layer>.*?)\.)??experts\.(?P<index>[0-9]{1,9})\.(?P<rest>.+)", re.DOTALL)
+_ANY_GATE = (_GATE, "gate.weight", "router.weight")  # the last two are transformers' and Megatron's
+_ANY_EXPERT = re.compile(r"(?:(?P<layer>.*?)\.)??experts\.(?:(?P<index>[0-9]{1,9})\.)?.+", re.DOTALL)
 _KEPT_BY_RANK = re.compile(r"(^|\.)rank_[0-9]+\.")
 
 
@@ -62,6 +65,31 @@ def partial_layers(shapes: Mapping[str, tuple[int, ...]], count: int | None = No
         local, total = len(numbers), totals.get(path, count or 0)
         if numbers == set(range(local)) and local < total and total % local == 0:
             layers[path] = ExpertLayer(local, total)
+    return layers
+
+
+def lacks_experts(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, ExpertLayer]:
+    """The layers of any kind of model that have some experts, and fewer than their gate has rows.
+
+    Experts are numbered modules, or stacked on the first dim of each tensor. Those that were kept by rank all count.
+    """
+    numbered, stacked, ranks = defaultdict(set), defaultdict(set), defaultdict(set)
+    for name, shape in shapes.items():
+        if match := _ANY_EXPERT.fullmatch(_KEPT_BY_RANK.sub(r"\1", name)):
+            layer, kept = match["layer"] or "", _KEPT_BY_RANK.search(name)
+            ranks[layer].add(kept and kept[0])
+            if match["index"] is not None:
+                numbered[layer].add(int(match["index"]))
+            elif len(shape) == 3:
+                stacked[layer].add(shape[0])
+    held = {layer: len(numbers) for layer, numbers in numbered.items()}
+    held |= {layer: max(sizes) for layer, sizes in stacked.items()}
+    layers = {}
+    for layer, count in held.items():
+        gates = (shapes.get(join(layer, gate), ()) for gate in _ANY_GATE)
+        rows = next((shape[0] for shape in gates if len(shape) == 2), 0)
+        if count * len(ranks[layer]) < rows:
+            layers[layer] = ExpertLayer(count * len(ranks[layer]), rows)
     return layers
 
 

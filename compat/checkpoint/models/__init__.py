@@ -3,10 +3,10 @@
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.models import any_transformers, config_files, fairseq, fairseq_settings, llama, opt
 from compat.checkpoint.models.config import Entries
+from compat.checkpoint.models.config_files import PARAMS
 from compat.checkpoint.models.export import Export
 from compat.checkpoint.models.family import Family
 from compat.checkpoint.models.llama.names import EMBEDDING
-from compat.checkpoint.models.llama.params import PARAMS
 from compat.checkpoint.models.split_rules import Shapes
 from compat.checkpoint.options import option
 
@@ -41,12 +41,12 @@ def notice_next_step(checkpoint: Checkpoint) -> None:
     origin, family = checkpoint.origin, recognise(checkpoint.shapes)
     if not origin.files:
         return
-    if family is not None and (origin.parts > 1 or config_files.beside(origin.files[0], PARAMS)):
+    if family is not None and (origin.parts > 1 or origin.side_files.get(PARAMS)):
         checkpoint.findings.notice(
             f"The output keeps {family.trained_by}'s names. For a transformers model, pass "
             f"{option('format', 'transformers')}."
         )
-    elif EMBEDDING in checkpoint.weights and config_files.beside(origin.files[0], any_transformers.CONFIG):
+    elif EMBEDDING in checkpoint.weights and origin.side_files.get(config_files.CONFIG):
         checkpoint.findings.notice(
             "These are the names of transformers, and the output keeps them. For a Llama in Meta's parts, pass "
             f"{option('format', 'meta')}. For a folder with its config, pass {option('format', 'transformers')}."

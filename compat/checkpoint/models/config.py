@@ -13,6 +13,7 @@ from compat.checkpoint.errors import CheckpointError, MismatchError, MissingErro
 from compat.checkpoint.models import config_files, releases
 from compat.checkpoint.options import option
 from compat.checkpoint.stores import locate
+from compat.checkpoint.stores.tar import through_archive
 
 Entries = dict[str, Any]  # a key with dots leads into a nested dict
 Given = Mapping[str, Any] | str | os.PathLike[str]
@@ -31,7 +32,7 @@ def entries_of(given: Given | Iterable[Given] | None) -> Entries:
     match = _ENTRY.fullmatch(given) if isinstance(given, str) else None
     if match is not None and not os.path.isfile(given):
         return {match[1]: _value(match[2])}
-    path = locate(given)
+    path = through_archive(locate(given))
     return config_files.read_object(path / "config.json" if path.is_folder() else path)
 
 

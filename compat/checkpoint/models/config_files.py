@@ -3,22 +3,25 @@
 import json
 from typing import Any
 
-from compat.checkpoint import assumptions, limits
+from compat.checkpoint import limits
 from compat.checkpoint.contents import Origin
 from compat.checkpoint.errors import DamagedError, UnsupportedError
+from compat.checkpoint.models.tokenizer_files import TOKENIZER_FILES
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.storage import SourceFile
 
-_FOLDERS_OF_A_RANK = (assumptions.PART_FOLDER, assumptions.PLAIN_FOLDER)
+CONFIG = "config.json"
+PARAMS = "params.json"
+SENTENCEPIECE = "tokenizer.model"  # Llama 3 keeps a tiktoken file under this name
+OTHER_FILES = (
+    *("generation_config.json", "chat_template.jinja", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json"),
+)
+USUAL_NAMES = (CONFIG, PARAMS, *TOKENIZER_FILES, *OTHER_FILES)
 
-
-def beside(origin_file: Location, name: str) -> Location | None:
-    """The file of this name that goes with a file of weights, if there is one."""
-    folder = origin_file.parent
-    is_of_one_rank = any(own.fullmatch(folder.absolute().name) for own in _FOLDERS_OF_A_RANK)
-    if is_of_one_rank and not (folder / name).exists():
-        folder = folder.absolute().parent
-    return folder / name if (folder / name).exists() else None
+# The keys in `Origin.side_files` of tokenizers that lie farther off, and so may be another model's.
+TOKENIZER_ABOVE = f"../{SENTENCEPIECE}"
+TOKENIZER_OF_ORIGINAL = f"original/{SENTENCEPIECE}"
 
 
 def taken(origin: Origin, path: Location) -> Location:

@@ -1,6 +1,6 @@
 """What the converter knows about an architecture."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ class Family:
     split_rules: SplitRules
     part_count: Callable[[Shapes], int | None]  # where one part's shapes show it
     trained_by: str  # whose names these are
-    stated_part_count: Callable[[Shapes, Location], int | None] = lambda shapes, file: None  # by files beside a part
+    stated_part_count: Callable[[Shapes, Mapping[str, Location]], int | None] = lambda shapes, side_files: None
     review: Callable[[Checkpoint], None] = lambda checkpoint: None  # refuses weights that are not what they seem
     # The model of a flat part, from the saved settings. None if those are not this family's.
     model_of_flat: Callable[[FlatPart], PlainModel | None] = lambda part: None

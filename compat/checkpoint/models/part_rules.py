@@ -15,7 +15,10 @@ from compat.checkpoint.models.family import Family
 from compat.checkpoint.models.split_rules import Shapes, SplitRules
 from compat.checkpoint.options import option
 
-_PLAN_FORM = 'A plan is a JSON object from name patterns to a dim, to "replicated", or to {"dim": 0, "blocks": 3}.'
+_PLAN_FORM = (
+    'A plan is a JSON object from name patterns to a dim, to "replicated", or to {"dim": 0, "blocks": 3}. Blocks of '
+    'unequal size are given by proportion, as in "blocks": [8, 2, 2].'
+)
 
 
 @dataclass(frozen=True)
@@ -92,9 +95,11 @@ def _from_json(rule: Any) -> Rule:
     if rule == REPLICATED:
         return REPLICATED
     split = Split(**rule) if isinstance(rule, dict) else Split(rule)
-    if type(split.dim) is not int or type(split.blocks) is not int or split.blocks < 1:
+    is_listed = isinstance(split.blocks, list | tuple)
+    sizes: Any = split.blocks if is_listed else [split.blocks]
+    if type(split.dim) is not int or not sizes or not all(type(size) is int and size > 0 for size in sizes):
         raise ValueError(f"{json.dumps(rule)} is no rule")
-    return split
+    return Split(split.dim, tuple(sizes)) if is_listed else split
 
 
 def _as_json(rule: Any) -> Any:
@@ -106,7 +111,7 @@ def _fitted(rule: Rule, name: str, shape: tuple[int, ...]) -> Rule:
     if not isinstance(rule, Split):
         return rule
     dim, blocks = rule
-    if not -len(shape) <= dim < len(shape) or shape[dim] % blocks:
-        cause = f"{name} has shape {list(shape)}, which does not fit its rule: dim {dim}, {blocks} blocks"
+    if not -len(shape) <= dim < len(shape) or shape[dim] % rule.units:
+        cause = f"{name} has shape {list(shape)}, which does not fit its rule: dim {dim}, blocks {json.dumps(blocks)}"
         raise MismatchError(cause, advice=f"Correct the plan. {_PLAN_FORM}")
     return Split(dim % len(shape), blocks)

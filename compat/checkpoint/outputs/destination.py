@@ -95,7 +95,9 @@ def _require_fitting_config(own: StoredOutput, names: Sequence[str], plan: Outpu
             continue
         with contextlib.suppress(CheckpointError):
             entries = [own.folder / name for name in model.format.entries(model.names)]
-            old = OpenSource(entries, alone=True).read(Reading(weights_only=True, tensor_parallel=plan.tensor_parallel))
+            old = OpenSource(entries, alone=True).read(
+                Reading(weights_only=True, tensor_parallel=plan.tensor_parallel, partial=True, checklist=False)
+            )
             is_ours = bool(model.notes().side_files)
             if plan.content is not None and old.shapes == plan.content.shapes and not is_ours:
                 continue

@@ -1,13 +1,13 @@
 """Before a commit, the reader that `load` uses has to take the output, and find all that was put into it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.contents import RANK_EXTRAS, Checkpoint
 from compat.checkpoint.errors import CheckpointError, UnsupportedError
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.plan import OutputPlan
-from compat.checkpoint.plain_model import ModelParameter, PlainModel
 from compat.checkpoint.sources.reader import OpenSource
 from compat.checkpoint.tensors.compare import alike, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
@@ -22,7 +22,11 @@ def require_loadable(plan: OutputPlan, containers: list[Container]) -> None:
     has_named_state = content.optimizer is not None and content.optimizer.names is not None
     weights_only = plan.key is not None or not has_named_state
     reading = Reading(
-        model=model_of(content), key=plan.key, weights_only=weights_only, tensor_parallel=plan.tensor_parallel
+        model=replace(content, ties={}).as_model(),
+        checklist=False,
+        key=plan.key,
+        weights_only=weights_only,
+        tensor_parallel=plan.tensor_parallel,
     )
     try:
         for container in containers:
@@ -38,15 +42,6 @@ def require_loadable(plan: OutputPlan, containers: list[Container]) -> None:
 def unloadable(problem: str) -> CheckpointError:
     advice = "The destination is as it was. Leave that out, or store it in a plainer form."
     return UnsupportedError(f"would not load again: {problem}", advice=advice)
-
-
-def model_of(content: Checkpoint) -> PlainModel:
-    """The model that this content would be loaded into."""
-    buffers = {name: shape for name, shape in content.shapes.items() if name in content.buffers}
-    parameters = {
-        name: ModelParameter(shape, True, name) for name, shape in content.shapes.items() if name not in buffers
-    }
-    return PlainModel(parameters, buffers, [*content.weights, *content.module_state], must_match=False)
 
 
 def _losses(content: Checkpoint, found: Checkpoint, with_optimizer: bool) -> Iterator[str]:

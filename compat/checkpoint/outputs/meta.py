@@ -8,7 +8,7 @@ from compat.checkpoint.containers import notes
 from compat.checkpoint.containers.torch_file import Writer
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.models import new_parts
-from compat.checkpoint.models.llama.params import PARAMS
+from compat.checkpoint.models.config_files import PARAMS
 from compat.checkpoint.models.llama.translation import to_meta
 from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs import side_files

@@ -8,7 +8,7 @@ from compat.checkpoint.containers import notes
 from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.models import config_files
-from compat.checkpoint.models.any_transformers import CONFIG
+from compat.checkpoint.models.config_files import CONFIG
 from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs import safetensors, side_files
 from compat.checkpoint.outputs.format import Format
@@ -36,7 +36,7 @@ def _files_in(folder: Location, names: Sequence[str]) -> list[str]:
 
 def _as_stored(source: Checkpoint, writing: Writing, stored: Container) -> tuple[Checkpoint, Writing]:
     """A config that came from elsewhere is taken from the output. The notes show whether it is still the same."""
-    has_config = bool(writing.config) or config_files.beside(source.origin.files[0], CONFIG) is not None
+    has_config = bool(writing.config) or source.origin.side_files.get(CONFIG) is not None
     config = stored.file.path.with_name(CONFIG)
     if has_config or models.translates(source) or not config.exists():
         return source, writing

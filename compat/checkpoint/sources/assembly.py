@@ -1,10 +1,11 @@
 """One part's files as a `Checkpoint`."""
 
+import functools
 from dataclasses import replace
 
 from compat.checkpoint import assumptions
 from compat.checkpoint.advice import ONE_SAVE
-from compat.checkpoint.contents import Checkpoint, Findings, WeightsForm
+from compat.checkpoint.contents import Checkpoint, Findings, Origin, WeightsForm
 from compat.checkpoint.errors import MismatchError, blaming
 from compat.checkpoint.joining import Held
 from compat.checkpoint.layouts import names
@@ -12,25 +13,26 @@ from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.options import Reading, option
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked
-from compat.checkpoint.sources.discovery import same_save
-from compat.checkpoint.sources.discovery.part_files import PartFiles, Place, part_layouts, part_weights, structures
-from compat.checkpoint.sources.discovery.replicas import one_shard_group
 from compat.checkpoint.sources.extra import read_extra
-from compat.checkpoint.sources.optimizer.forms import Surroundings, read_optimizer
-from compat.checkpoint.sources.saved import shard_signs
+from compat.checkpoint.sources.saved import same_save, shard_signs
 from compat.checkpoint.sources.saved.envelope import Weights
+from compat.checkpoint.sources.saved.part_files import PartFiles, Place, part_layouts, part_weights, structures
 from compat.checkpoint.sources.saved.plain_data import PlainData, dotted
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, require_sound
-from compat.checkpoint.sources.weights.experts import with_numbered_modules
-from compat.checkpoint.sources.weights.scheme import Joined, RankWeights
-from compat.checkpoint.sources.weights.schemes import scheme_of
+from compat.checkpoint.sources.schemes import require_same_tensors, scheme_of
+from compat.checkpoint.sources.schemes.experts import with_numbered_modules
+from compat.checkpoint.sources.schemes.fsdp.replicas import one_shard_group
+from compat.checkpoint.sources.schemes.optimizer_forms import Surroundings, read_optimizer
+from compat.checkpoint.sources.schemes.scheme import Joined, RankWeights
+from compat.checkpoint.sources.trained_names import read_as_trained
 
 
 def assemble(
     part: PartFiles, model: PlainModel | None, reading: Reading, findings: Findings, is_one_of_parts: bool = False
 ) -> Checkpoint:
-    checkpoint = Checkpoint({}, model=model, findings=findings)
-    same_save.require_same_tensors(part_weights(part, model))
+    origin = Origin(container=part.main.first.container, side_files=dict(part.side_files))
+    checkpoint = Checkpoint({}, model=model, findings=findings, origin=origin)
+    require_same_tensors(part_weights(part, model))
     same_step = same_save.require_same_marks(part.file_sets)
     part, saved = _rank_weights(part, model, reading, findings)
     joined = _join_weights(checkpoint, part, saved)
@@ -64,8 +66,8 @@ def _rank_weights(
         weights = weights.map(scheme_of(weights.first, None, model).with_plain_names)
     named = weights.files.index(part.named) if part.named in weights.files else 0
     saved = RankWeights(weights, layouts, reading.keep_experts, named)
-    if (framework := part.main.first.framework) is not None:
-        saved = replace(saved, ties=framework.ties(part.settings), expert_count=framework.expert_count(part.settings))
+    if (trainer := part.main.first.trainer) is not None:
+        saved = replace(saved, ties=trainer.ties(part.settings), expert_count=trainer.expert_count(part.settings))
     return part, saved
 
 
@@ -109,7 +111,17 @@ def _add_optimizer(
     is_alone = place.envelopes is part.main and len(models) <= 1
     wrappers = shard_signs.wrapper_paths(weights.ranks.first) if weights.ranks.values else []
     around = Surroundings(joined.units, weights.layout, wrappers, weights.ranks, is_alone, same_step, joined.experts)
-    checkpoint.optimizer, origin = read_optimizer(checkpoint, saved, around)
+    read = functools.partial(read_optimizer, saved=saved, around=around)
+    with blaming(saved.files[0]):
+        outcome = (
+            read(checkpoint) if part.trainer is None else read_as_trained(checkpoint, part.trainer, saved.first, read)
+        )
+    checkpoint.optimizer, origin = outcome
+    if part.trainer is not None and part.trainer.folders and outcome.state is not None and outcome.state.names is None:
+        checkpoint.findings.notice(
+            f"The optimizer state has positions, and the files lack its names. For those, pass {option('model')} with "
+            f"a callable that returns (model, optimizer)."
+        )
     surplus = sorted(map(str, saved.first.plain_surplus))
     checkpoint.origin.optimizer = replace(origin, saved_ids=len(saved.first.entries), surplus=surplus)
     if checkpoint.optimizer is not None and not joined.knows_order:
@@ -137,7 +149,7 @@ def _without_criterion(
 ) -> Ranked[SavedOptimizer]:
     """The criterion is not wrapped, and is not part of the model. Like its weights, its state goes to `extra`."""
     envelope, groups = part.main.first, saved.first.plain["param_groups"]
-    criterion = envelope.weights.get(at) if (at := envelope.framework and envelope.framework.criterion_at) else None
+    criterion = envelope.weights.get(at) if (at := envelope.trainer and envelope.trainer.criterion_at) else None
     surplus = saved.first.entries[unit_count:]
     if criterion is None or len(groups) != 1 or not 0 < len(surplus) <= len(criterion.tensors):
         return saved

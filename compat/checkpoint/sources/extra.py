@@ -8,8 +8,8 @@ from compat.checkpoint.layouts.experts import parse_expert
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.options import option
 from compat.checkpoint.ranked import Ranked
-from compat.checkpoint.sources.discovery.part_files import PartFiles
 from compat.checkpoint.sources.saved.envelope import Envelope
+from compat.checkpoint.sources.saved.part_files import PartFiles
 from compat.checkpoint.sources.saved.plain_data import KeyPath, PlainData, dotted, prefixes
 from compat.checkpoint.sources.saved.rank_differences import differing_paths
 from compat.checkpoint.sources.saved.shard_signs import is_local
@@ -49,23 +49,30 @@ def read_extra(checkpoint: Checkpoint, part: PartFiles, shard_sizes: set[int], i
         if envelopes is part.main:
             checkpoint.origin.shard_paths = exclude.shard_paths
         report_differences(checkpoint, envelopes)
-        rest = rest if isinstance(rest, dict) else {"items": rest} if rest else {}
-        for key, value in rest.items():
-            if key in extra and not same_value(extra[key], value):
-                extra[f"{key} ({envelopes.files[0].name})"] = value
-            else:
-                extra[key] = value
+        _add_keys(extra, rest, envelopes)
     if part.optimizer is not None and (surplus := part.optimizer.saved_optimizer.plain_surplus):
         key = dotted(part.optimizer.at) if part.optimizer.at else "optimizer"
         extra[key] = PlainData(findings).convert(surplus, (key,))
-    for key, envelope in part.side_files.items():
-        extra.setdefault(key, PlainData(findings).convert(envelope.tree, (key,)))
+    for key, envelopes in part.state.items():
+        has_own_keys = key.startswith("(")
+        state = PlainData(findings).convert(envelopes.first.tree, () if has_own_keys else (key,))
+        _add_keys(extra, state if has_own_keys else {key: state}, envelopes)
+        report_differences(checkpoint, envelopes)
     if not part.main.first.has_native_keys:
         return extra
     if not part.main.first.tree.get("model"):
         extra.pop("model", None)
     checkpoint.rank_extras = RankExtras.parse(extra.pop(RANK_EXTRAS, None))
     return {**(extra.pop("extra", None) or {}), **extra}
+
+
+def _add_keys(extra: dict[Any, Any], content: Any, envelopes: Ranked[Envelope]) -> None:
+    """A key that an earlier file has with another value gets the name of this one."""
+    if not isinstance(content, dict):
+        content = {"items": content} if content else {}
+    for key, value in content.items():
+        is_taken = key in extra and not same_value(extra[key], value)
+        extra[f"{key} ({envelopes.files[0].name})" if is_taken else key] = value
 
 
 class _Exclusions:

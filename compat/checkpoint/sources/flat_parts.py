@@ -10,9 +10,9 @@ from compat.checkpoint.models.family import FlatPart
 from compat.checkpoint.options import option
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked
-from compat.checkpoint.sources.discovery.part_files import PartFiles, part_layouts, part_weights
 from compat.checkpoint.sources.saved.envelope import Weights
-from compat.checkpoint.sources.weights.wrapping import layout_from_model
+from compat.checkpoint.sources.saved.part_files import PartFiles, part_layouts, part_weights
+from compat.checkpoint.sources.schemes.fsdp.wrapping import layout_from_model
 
 
 def model_from_settings(parts: Ranked[PartFiles], given: PlainModel | None) -> PlainModel | None:

@@ -1,4 +1,4 @@
-"""`--keep-layout`: the source's own envelope with whole tensors in it, for the framework that wrote it."""
+"""`--keep-layout`: the source's own envelope with whole tensors in it, for the trainer that wrote it."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, exchange_leaves
 from compat.checkpoint.options import option
-from compat.checkpoint.sources.discovery.part_files import PartFiles, part_layouts, part_weights
+from compat.checkpoint.sources.saved.part_files import PartFiles, part_layouts, part_weights
 from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer
 
@@ -27,7 +27,7 @@ def tree_in_own_envelope(part: PartFiles, checkpoint: Checkpoint) -> Any:
         if changes[path] is REMOVE:
             findings.drop(dotted(path), "it is one rank's shard, or optimizer state that was not converted")
         tree = with_value(tree, path, changes[path])
-    tree = envelope.framework.restore(tree) if envelope.framework else tree
+    tree = envelope.trainer.restore(tree) if envelope.trainer else tree
     if kinds := sorted({value.kind for value in descendants(tree) if isinstance(value, Foreign)}):
         findings.notice(
             f"Objects are written back as they came, so loading needs weights_only=False: {listing(kinds, None)}."
@@ -72,14 +72,14 @@ def _weights(checkpoint: Checkpoint, part: PartFiles) -> Any:
 def _optimizer(
     optimizer: OptimizerState, saved: SavedOptimizer, part: PartFiles, layout: Layout | None
 ) -> dict[str, Any]:
-    framework = part.main.first.framework
+    trainer = part.main.first.trainer
     if isinstance(next(filter(None, (entry.get("step") for entry in saved.entries)), None), int | float):
         # Optimizers of that time count in numbers, and today's accept one.
         steps = [{"step": int(step)} if (step := step_of(entry)) is not None else {} for entry in optimizer.entries]
         optimizer = replace(
             optimizer, entries=[entry | step for entry, step in zip(optimizer.entries, steps, strict=True)]
         )
-    if framework is not None and framework.gathers_optimizer and layout is not None and layout.units:
+    if trainer is not None and trainer.gathers_optimizer and layout is not None and layout.units:
         return saved.surplus | _gathered(optimizer, layout)
     return saved.plain_surplus | optimizer.state_dict(positional=True, with_param_names=False)
 

@@ -12,15 +12,17 @@ from compat.checkpoint.options import Reading, option
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.ranked import Ranked, first_difference
 from compat.checkpoint.sources.assembly import assemble
-from compat.checkpoint.sources.discovery import filenames, same_save
-from compat.checkpoint.sources.discovery.part_files import PartFiles, part_layouts, part_weights
 from compat.checkpoint.sources.extra import report_differences
 from compat.checkpoint.sources.flat_parts import model_from_settings
-from compat.checkpoint.sources.saved import shard_signs
-from compat.checkpoint.transforms.merging import merge_parts
+from compat.checkpoint.sources.save import Save
+from compat.checkpoint.sources.saved import same_save, shard_signs
+from compat.checkpoint.sources.saved.part_files import PartFiles, part_layouts, part_weights
+from compat.checkpoint.transforms.merging import experts_of_one_part, merge_parts
 
 
-def read_parts(parts: Ranked[PartFiles], model: PlainModel | None, reading: Reading, findings: Findings) -> Checkpoint:
+def read_parts(parts: Ranked[PartFiles], save: Save, reading: Reading, findings: Findings) -> Checkpoint:
+    """`reading.model` is a `PlainModel` or None."""
+    model = reading.model
     if len(parts) > 1:
         same_save.require_same_marks([part.main for part in parts.values])
     with blaming(parts.files[0]):
@@ -32,14 +34,15 @@ def read_parts(parts: Ranked[PartFiles], model: PlainModel | None, reading: Read
         if family is not None and not is_ours:
             family.review(assembled.first)
         if len(parts) > 1 or parts.is_numbered:
-            checkpoint = _merged(assembled, reading, has_model=model is not None)
+            checkpoint = _merged(assembled, save, reading)
             report_differences(checkpoint, parts.map(lambda part: part.main.first))
         else:
             checkpoint = assembled.first
-            if model is None and not is_ours and (count := models.part_count(checkpoint.shapes)) > 1:
-                raise parts.incomplete(
-                    count, f" If this is a whole model with such shapes, say so with {option('model')}."
-                )
+            stated = family and family.stated_part_count(checkpoint.shapes, save.side_files)
+            count = max(models.part_count(checkpoint.shapes), stated or 1)
+            if model is None and not is_ours and count > 1:
+                hint = f" If this is a whole model with such shapes, say so with {option('model')}."
+                findings.lack(parts.incomplete(count, hint))
     if len(parts) == 1 and reading.tensor_parallel is not None:  # it may say how to cut the output
         known = PartRules.find(reading.tensor_parallel, checkpoint.shapes)
         checkpoint.origin.splits = known.own_rules_for(checkpoint.shapes)
@@ -47,36 +50,39 @@ def read_parts(parts: Ranked[PartFiles], model: PlainModel | None, reading: Read
     return checkpoint
 
 
-def _merged(parts: Ranked[Checkpoint], reading: Reading, has_model: bool) -> Checkpoint:
+def _merged(parts: Ranked[Checkpoint], save: Save, reading: Reading) -> Checkpoint:
     first = parts.first
     known = PartRules.find(reading.tensor_parallel, first.shapes)
-    parts.require_same(
-        lambda part: dict.fromkeys(part.weights), lambda *pair: f"another model ({first_difference(*pair)})"
+    experts = experts_of_one_part(parts)
+    common = parts.map(lambda part: {name: shape for name, shape in part.shapes.items() if name not in experts})
+    common.require_same(dict.fromkeys, lambda *pair: f"another model ({first_difference(*pair)})")
+    rules = known.for_each(common.first, first.ties, _one_of(len(parts))) if len(parts) > 1 else {}
+    _require_all_parts(
+        parts, save, known, is_confirmed=reading.model is not None or reading.tensor_parallel is not None
     )
-    rules = known.for_each(first.shapes, first.ties, _one_of(len(parts))) if len(parts) > 1 else {}
-    _require_all_parts(parts, known, is_confirmed=has_model or reading.tensor_parallel is not None)
     first.origin.splits = rules
     return merge_parts(parts, rules) if len(parts) > 1 else first
 
 
-def _require_all_parts(parts: Ranked[Checkpoint], known: PartRules, is_confirmed: bool) -> None:
+def _require_all_parts(parts: Ranked[Checkpoint], save: Save, known: PartRules, is_confirmed: bool) -> None:
     """Compare the number of files with what the shapes show, and with what the files beside them state."""
     shapes = parts.first.shapes
     if known.family is not None and not known.own_rules_suffice(shapes):
-        shown, stated = known.family.part_count(shapes), known.family.stated_part_count(shapes, parts.files[0])
+        shown, stated = known.family.part_count(shapes), known.family.stated_part_count(shapes, save.side_files)
         is_believed = stated == len(parts) or not is_confirmed
         count = stated if stated and is_believed and (shown or 0) < stated else shown or stated
         if count is not None and count > len(parts):
-            raise parts.incomplete(count)
+            parts.first.findings.lack(parts.incomplete(count))
         if count is not None and count < len(parts) and not is_confirmed:
-            _refuse_surplus_parts(parts, count)
-    parts.require_complete()
+            _refuse_surplus_parts(parts, save, count)
+    if (refusal := parts.refusal_of_gaps()) is not None:
+        parts.first.findings.lack(refusal)
 
 
-def _refuse_surplus_parts(parts: Ranked[Checkpoint], count: int) -> None:
+def _refuse_surplus_parts(parts: Ranked[Checkpoint], save: Save, count: int) -> None:
     shown = "a whole model" if count == 1 else f"one of {count} parts"
     is_sharded = parts.first.origin.weights_form is WeightsForm.FSDP_SHARDS and parts.first.origin.ranks > 1
-    if is_sharded and filenames.is_named_as_a_part(parts.files[0]):
+    if is_sharded and save.weights is not None and save.weights.is_named_as_parts:
         # Files that are numbered by part and by shard come from a trainer, and not from runs that were put together.
         parts.first.findings.assume(f"The files are {len(parts)} parts as their names say, in the shapes of {shown}.")
         return
@@ -109,6 +115,7 @@ def _lacks_shapes(parts: Ranked[PartFiles], reading: Reading) -> bool:
     weights = part_weights(parts.first, None)
     if (
         not weights.values
+        or parts.first.cuts_rows
         or part_layouts(parts.first) is not None
         or not shard_signs.is_local(weights.first, None, None)
     ):
@@ -134,7 +141,7 @@ def _share_of(model: PlainModel, known: PartRules, count: int, held: Shapes) -> 
     for name, rule in known.for_each({**shapes, **seen}, model.ties, _one_of(count)).items():
         shape = list(shapes[name])
         if isinstance(rule, Split):
-            if shape[rule.dim] % (count * rule.blocks):
+            if shape[rule.dim] % (count * rule.units):
                 cause = f"the model's {name} of shape {shape} does not divide into {count} parts on dim {rule.dim}"
                 raise MismatchError(cause, advice=f"Check for missing parts, {option('model')} and the plan.")
             shape[rule.dim] //= count

@@ -10,12 +10,14 @@ from compat.checkpoint.stores.local import LOCAL
 from compat.checkpoint.stores.local_stage import LocalStage
 from compat.checkpoint.stores.stage import Claim, Stage
 from compat.checkpoint.stores.store import Location
+from compat.checkpoint.stores.tar import through_archive
 
 __all__ = ["Location", "Spelling", "StorageOptions", "locate", "locate_all", "stage_for"]
 
 Spelling = str | os.PathLike[str] | Location
 StorageOptions = Mapping[str, Any] | None  # for fsspec's driver
 
+_TAR_SCHEME = "tar://"
 _LOCAL_SCHEMES = ("file://", "local://")
 
 
@@ -36,6 +38,11 @@ def _locate(text: str, options: StorageOptions, stores: dict[object, Any]) -> Lo
         return Location(LOCAL, Path(os.path.expanduser(text)))
     if url.startswith(_LOCAL_SCHEMES):
         return Location(LOCAL, Path(_local_path(url if url == text else text)))
+    if url.startswith(_TAR_SCHEME) and "::" in url:
+        member, _, outer = url.removeprefix(_TAR_SCHEME).partition("::")
+        archive = _locate(outer, (options or {}).get(outer.partition(":")[0], options), stores)
+        if archive.is_file() and (inside := through_archive(archive)).is_folder():  # a compressed one is left to fsspec
+            return inside / member.lstrip("/")
     # A local path needs neither fsspec nor the time that its import takes.
     from compat.checkpoint.stores.driver import Driver
     from compat.checkpoint.stores.remote import RemoteStore

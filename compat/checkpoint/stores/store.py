@@ -1,6 +1,5 @@
 """What the converter needs of a place that keeps files: list, stat and read a range. `stage.py` has the writing."""
 
-import copy
 import enum
 import functools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -16,10 +15,6 @@ class UnreachableError(CheckpointError):
     """A store did not answer, or failed. That says nothing about the file."""
 
     default_advice = "Check the network and the store's address, and run this again."
-
-    def again(self) -> "UnreachableError":
-        """The same refusal for another caller, who may reword it."""
-        return copy.copy(self)
 
 
 class Kind(enum.Enum):
@@ -116,6 +111,11 @@ class Location:
     @property
     def parent(self) -> "Location":
         return Location(self.store, self.path.parent)
+
+    def upwards(self) -> Iterator["Location"]:
+        """This path, and every folder above it."""
+        yield self
+        yield from (Location(self.store, path) for path in self.path.parents)
 
     def with_name(self, name: str) -> "Location":
         return self.parent / name

@@ -14,7 +14,7 @@ from compat.checkpoint.stores import patterns
 from compat.checkpoint.stores.range_stream import RangeStream
 from compat.checkpoint.stores.store import Kind, Location, Reader, Status
 
-HEAD_BYTES = 264
+HEAD_BYTES = tarfile.BLOCKSIZE
 _COMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _TAR_SUFFIXES = {".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"}
 _LONGEST_HEADER = 2**20
@@ -22,7 +22,11 @@ _MOST_LINKS = 40
 
 
 def is_tar(head: bytes) -> bool:
-    return head[257:HEAD_BYTES] in (b"ustar\x000", b"ustar  ")
+    """The oldest format has no magic, so only its header's checksum shows it."""
+    with contextlib.suppress(tarfile.HeaderError, ValueError):
+        tarfile.TarInfo.frombuf(head, "utf-8", "replace")
+        return True
+    return head[257:264] in (b"ustar\x000", b"ustar  ")
 
 
 def compression_of(file: Location, head: bytes) -> tuple[str, str] | None:
@@ -69,6 +73,8 @@ class TarStore:
         with blaming(archive), self._outer.open(archive.path) as reader:
             for member in _members_in(_HeaderStream(reader, 0, self._status.size)):
                 name = _normal(member.name)
+                if member.islnk():  # a hard link is the file that had its target's name at that time
+                    member = self._members.get(_normal(member.linkname), member)
                 self._members[name] = member  # as in unpacking, the last of one name wins
                 while name:
                     name, own = posixpath.split(name)
@@ -89,11 +95,10 @@ class TarStore:
         while rest:
             name = _normal(f"{name}/{rest.pop(0)}")
             member = self._members.get(name)
-            if member is not None and (member.issym() or member.islnk()):
-                folder = posixpath.dirname(name) if member.issym() else ""
-                target = posixpath.normpath(posixpath.join(folder, member.linkname))
+            if member is not None and member.issym():
+                target = posixpath.normpath(posixpath.join(posixpath.dirname(name), member.linkname))
                 links += 1
-                if links > _MOST_LINKS or (member.issym() and target.split("/")[0] in ("", "..")):
+                if links > _MOST_LINKS or target.split("/")[0] in ("", ".."):
                     raise FileNotFoundError(errno.ENOENT, "The link leads out of the archive")
                 name, rest = "", [*target.split("/"), *rest]
         return name

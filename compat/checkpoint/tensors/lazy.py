@@ -360,17 +360,18 @@ class Computed(LazyTensor):
         out[:] = to_bits(self._function(to_torch(self._base.run(start, out.size), self._base.dtype)))
 
 
-def concatenate(parts: Sequence[LazyTensor], dim: int, blocks: int = 1) -> LazyTensor:
-    """Join tensors on `dim`. With `blocks`, each is cut into that many, and all first blocks come first."""
+def concatenate(parts: Sequence[LazyTensor], dim: int, blocks: Sequence[int] = (1,)) -> LazyTensor:
+    """Join tensors on `dim`. Each is cut in the proportions of `blocks`, and all first blocks come first."""
     shape = list(parts[0].shape)
 
     def corner(offset: int) -> Shape:
         return tuple(offset if d == dim else 0 for d in range(len(shape)))
 
     tiles, offset = [], 0
-    for block, part in itertools.product(range(blocks), parts):
-        shape[dim] = part.shape[dim] // blocks
-        tiles.append((corner(offset), Window(part, corner(block * shape[dim]), shape)))
+    for block, part in itertools.product(range(len(blocks)), parts):
+        unit = part.shape[dim] // sum(blocks)
+        shape[dim] = unit * blocks[block]
+        tiles.append((corner(offset), Window(part, corner(unit * sum(blocks[:block])), shape)))
         offset += shape[dim]
     shape[dim] = offset
     return Mosaic(parts[0].dtype, shape, tiles)

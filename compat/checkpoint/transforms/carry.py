@@ -108,12 +108,16 @@ def _carried_optimizer(checkpoint: Checkpoint, change: Change, heirs: dict[str, 
         return optimizer
     groups: list[Group] = []
     state: dict[str, Entry] = {}
-    members = optimizer.by_group(list(zip(optimizer.names, optimizer.entries, strict=True)))
-    for group, own in zip(optimizer.groups, members, strict=True):
+    places = {name: place for place, name in enumerate(checkpoint.weights)}
+    old_entries = dict(zip(optimizer.names, optimizer.entries, strict=True))
+    for group, names in zip(optimizer.groups, optimizer.by_group(optimizer.names), strict=True):
         before = len(state)
-        for name, entry in own:
-            heir = heirs.get(checkpoint.ties.get(name, name), name)
-            state.update(_carried_entry(heir, entry, checkpoint.weights.get(heir), change))
+        entries = {heirs.get(checkpoint.ties.get(name, name), name): old_entries[name] for name in names}
+        order = list(entries)
+        if places.keys() >= set(names) and names == sorted(names, key=places.__getitem__):
+            order.sort(key=places.__getitem__)  # a tie that loses its first name moves to the place of its next one
+        for heir in order:
+            state.update(_carried_entry(heir, entries[heir], checkpoint.weights.get(heir), change))
         groups.append(Group(group.settings, len(state) - before))
     return replace(optimizer, groups=groups, entries=list(state.values()), names=list(state))
 

@@ -13,7 +13,7 @@ from compat.checkpoint.transforms.carry import Change, carried
 def cut_into_parts(checkpoint: Checkpoint, rules: Mapping[str, Rule], count: int) -> list[Checkpoint]:
     for name, rule in rules.items():
         shape = checkpoint.weights[name].shape
-        if isinstance(rule, Split) and shape[rule.dim] % (count * rule.blocks):
+        if isinstance(rule, Split) and shape[rule.dim] % (count * rule.units):
             cause = f"has {name} of shape {list(shape)}, which does not divide into {count} parts on dim {rule.dim}"
             raise MismatchError(cause, advice=f"Pass another number to {option('parts')}.")
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from compat.checkpoint import MissingError, convert, find, inspect, load, verify
-from compat.checkpoint.sources.discovery.runs.naming import step_in
+from compat.checkpoint.sources.survey.naming import step_in
 from compat.checkpoint.stores.local import LocalStore
 from tests.checkpoint import models
 from tests.checkpoint.runs import layouts

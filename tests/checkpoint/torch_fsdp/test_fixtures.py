@@ -27,9 +27,11 @@ def copied(name, folder):
 
 
 def swap(first, second):
+    """As if each rank had saved under the other's name, which its zip then records."""
+    names = [f"{path.stem}/".encode() for path in (first, second)]
     data = first.read_bytes()
-    first.write_bytes(second.read_bytes())
-    second.write_bytes(data)
+    first.write_bytes(second.read_bytes().replace(names[1], names[0]))
+    second.write_bytes(data.replace(names[0], names[1]))
 
 
 @pytest.mark.parametrize("name", MODELS)

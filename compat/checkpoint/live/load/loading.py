@@ -25,7 +25,7 @@ from compat.checkpoint.live.view.wrappers import team_of
 from compat.checkpoint.options import Caller, Reading, called_from
 from compat.checkpoint.ranks import checks
 from compat.checkpoint.ranks.team import Team
-from compat.checkpoint.sources.discovery.search import Source, source_paths
+from compat.checkpoint.sources.named import Source, located
 from compat.checkpoint.stores import StorageOptions
 from compat.checkpoint.transforms import casting
 
@@ -52,9 +52,9 @@ def load(
     fsspec driver of a URL.
     """
     reading, team = Reading(model=saved_model, **reading_options), team_of(model, optimizer, process_group)
-    paths = team.run(lambda: source_paths(source, storage_options))
-    with blaming(paths[0]), called_from(Caller.LOAD):
-        job = team.run(lambda: _Job(paths, reading, model, None if reading.weights_only else optimizer, team))
+    named = team.run(lambda: located(source, storage_options))
+    with blaming(named.paths[0]), called_from(Caller.LOAD):
+        job = team.run(lambda: _Job(named, reading, model, None if reading.weights_only else optimizer, team))
         share = (team.index, team.size) if checks.reads_same_files(job.checkpoint, team) else (0, 1)
         _require_fit(team, lambda: job.fit, strict)  # at once, because the checks read everything
         fits = _require_fit(team, lambda: job.check(*share), strict)
@@ -70,9 +70,9 @@ def load(
         notices += [notice for notice in findings.notices if notice not in findings.assumed]
         notices += [f"Assumed: {item}" for item in findings.assumed]
         notices += [f"Not in extra: {item}" for item in findings.not_kept]
-        log(paths[0], notices)
+        log(named.paths[0], notices)
     if lines := describe(fits):
-        warnings.warn(str(MismatchError("was loaded in part", file=paths[0], details=lines)), stacklevel=2)
+        warnings.warn(str(MismatchError("was loaded in part", file=named.paths[0], details=lines)), stacklevel=2)
     return extra
 
 

@@ -15,7 +15,7 @@ from compat.checkpoint.live.view.model import LiveModel
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.options import Reading
 from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.sources.discovery.search import Source
+from compat.checkpoint.sources.named import Source
 from compat.checkpoint.sources.reader import OpenSource
 from compat.checkpoint.stores import Location
 

@@ -25,7 +25,7 @@ from compat.checkpoint.live.view.log import log
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.dcp_items import KeyPath, dcp_items, dcp_tree
 from compat.checkpoint.ranks import checks
-from compat.checkpoint.sources.discovery.search import Source, source_paths
+from compat.checkpoint.sources.named import Source, located
 from compat.checkpoint.sources.reader import read
 from compat.checkpoint.stores import StorageOptions, locate
 from compat.checkpoint.stores.tar import through_archive
@@ -46,7 +46,7 @@ class FairscaleReader(StorageReader):
         self._open()
 
     def _open(self) -> None:
-        checkpoint = self._checkpoint = read(source_paths(self._source, self._storage_options), self._reading)
+        checkpoint = self._checkpoint = read(located(self._source, self._storage_options), self._reading)
         self._is_used = False
         self._optimizer_refusal: CheckpointError | None = None
         try:

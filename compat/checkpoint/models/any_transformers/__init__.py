@@ -5,22 +5,17 @@ from compat.checkpoint.errors import MissingError
 from compat.checkpoint.models import config_files, releases
 from compat.checkpoint.models.any_transformers import embeddings, structure
 from compat.checkpoint.models.config import Config, Entries
+from compat.checkpoint.models.config_files import CONFIG, OTHER_FILES
 from compat.checkpoint.models.export import Export, exported
 from compat.checkpoint.models.llama import names as llama_names
 from compat.checkpoint.models.llama import translation as llama
 from compat.checkpoint.models.tokenizer_files import TOKENIZER_FILES
 from compat.checkpoint.options import option
 
-CONFIG = "config.json"
-OTHER_FILES = (
-    *("generation_config.json", "chat_template.jinja", "chat_template.json"),
-    *("preprocessor_config.json", "processor_config.json"),
-)
-
 
 def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
-    file, config = checkpoint.origin.files[0], Config(given, checkpoint.findings)
-    path = config_files.beside(file, CONFIG)
+    side_files, config = checkpoint.origin.side_files, Config(given, checkpoint.findings)
+    path = side_files.get(CONFIG)
     if path is not None and "architectures" not in given:  # which only a whole config has
         config.derive(**releases.for_both(config_files.read_object(config_files.taken(checkpoint.origin, path))))
     if not isinstance(config["model_type"], str):
@@ -38,7 +33,7 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
             "The config is from transformers 5, which has new names for the tensors of some architectures. If 4.57 "
             "reports missing keys, run the model on 5."
         )
-    paths = {name: config_files.beside(file, name) for name in (*TOKENIZER_FILES, *OTHER_FILES)}
+    paths = {name: side_files.get(name) for name in (*TOKENIZER_FILES, *OTHER_FILES)}
     files = config_files.copied(checkpoint.origin, paths)
     return exported(embeddings.each_once(checkpoint, config), config, files)
 

@@ -1,19 +1,20 @@
 """Meta's params.json, and the config of transformers that says the same."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, UnsupportedError
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.config import Config, Entries, unsupported
+from compat.checkpoint.models.config_files import PARAMS
 from compat.checkpoint.models.export import require_tensors, rows_of
 from compat.checkpoint.models.family import shape_of
 from compat.checkpoint.models.split_rules import Shapes
 from compat.checkpoint.options import option
 from compat.checkpoint.stores import Location
 
-PARAMS = "params.json"
 _KNOWN = {
     *("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size", "norm_eps"),
     *("multiple_of", "ffn_dim_multiplier", "hidden_dim", "rope_theta", "use_scaled_rope", "rope_scaling_factor"),
@@ -40,9 +41,9 @@ _SCALING = {
 _META = "Meta's code"
 
 
-def stated_part_count(shapes: Shapes, file: Location) -> int | None:
+def stated_part_count(shapes: Shapes, side_files: Mapping[str, Location]) -> int | None:
     """The number of parts on which the sizes in params.json agree."""
-    path, wo = config_files.beside(file, PARAMS), shape_of(shapes, "attention.wo.weight")
+    path, wo = side_files.get(PARAMS), shape_of(shapes, "attention.wo.weight")
     try:
         params = {} if path is None else config_files.read_object(path)
         if wo is None or params.get("dim") != wo[0]:
@@ -66,7 +67,7 @@ def feed_forward_size(params: dict[str, Any]) -> int:
 
 
 def read_params(checkpoint: Checkpoint) -> Entries | None:
-    path = config_files.beside(checkpoint.origin.files[0], PARAMS)
+    path = checkpoint.origin.side_files.get(PARAMS)
     return None if path is None else config_files.read_object(config_files.taken(checkpoint.origin, path))
 
 

@@ -26,11 +26,11 @@ class Tokenizer(NamedTuple):
 
 def find(checkpoint: Checkpoint, vocabulary: int) -> Tokenizer | None:
     """The tokenizer beside the weights. Llama 1 and 2 came with one for all sizes, in the folder above."""
-    file = checkpoint.origin.files[0]
-    if (path := config_files.beside(file, NAME)) is not None:
+    side_files = checkpoint.origin.side_files
+    if (path := side_files.get(NAME)) is not None:
         return _read(path) or _refuse(path)
-    for other in (file.absolute().parent.parent / NAME, file.parent / "original" / NAME):
-        if other.is_file() and (found := _read(other)) is not None and found.size == vocabulary:
+    for other in map(side_files.get, (config_files.TOKENIZER_ABOVE, config_files.TOKENIZER_OF_ORIGINAL)):
+        if other is not None and (found := _read(other)) is not None and found.size == vocabulary:
             return found
     return None
 
@@ -58,7 +58,7 @@ def _checked(checkpoint: Checkpoint, vocabulary: int) -> Tokenizer | None:
         findings.notice(
             f"{found.path} has {found.size:,} tokens, and the model {vocabulary:,}. Check that it is this model's."
         )
-    elif found.path != config_files.beside(checkpoint.origin.files[0], NAME):
+    elif found.path != checkpoint.origin.side_files.get(NAME):
         findings.notice(f"The tokenizer is {found.path}, which has as many tokens as the model.")
     return found
 

@@ -128,7 +128,7 @@ def _from_meta(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Conf
 
 def _from_transformers(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Config, Entries]:
     """The user's entries are for params.json, or are the source's config where that is not beside it."""
-    path = config_files.beside(checkpoint.origin.files[0], "config.json")
+    path = checkpoint.origin.side_files.get("config.json")
     if "model_type" in given:
         stated, given = given, {}
     elif path is not None:

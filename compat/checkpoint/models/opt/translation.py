@@ -120,11 +120,8 @@ def _shapes(config: Config, has_head: bool) -> Shapes:
 
 
 def _tokenizer(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
-    file = checkpoint.origin.files[0]
-    paths = {
-        name: config_files.beside(file, own) or config_files.beside(file, name)
-        for name, own in _TOKENIZER_FILES.items()
-    }
+    side_files = checkpoint.origin.side_files
+    paths = {name: side_files.get(own) or side_files.get(name) for name, own in _TOKENIZER_FILES.items()}
     if None in paths.values():
         checkpoint.findings.notice(
             f"The output has no tokenizer. For one, put {' and '.join(_TOKENIZER_FILES.values())} beside the weights: "

@@ -1,4 +1,4 @@
-"""Pick one of the state dicts that a framework saves apart and that are read as one, such as VISSL's trunk."""
+"""Pick one of the state dicts that a trainer saves apart and that are read as one, such as VISSL's trunk."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -32,12 +32,12 @@ class Child(NamedTuple):
 
 def chosen_child(envelope: Envelope, key: str | None) -> Child | None:
     """The child that a key leads to, by its path in the file."""
-    framework = envelope.framework
-    if key is None or framework is None or (at := framework.weights_at or ()) not in envelope.weights:
+    trainer = envelope.trainer
+    if key is None or trainer is None or (at := trainer.weights_at or ()) not in envelope.weights:
         return None
     head, _, path = normalised(key).partition(f"{dotted(at)}.")
     child = Child(at, path)
-    is_there = not head and path.partition(".")[0] in framework.children and child.items(envelope.weights[at].tensors)
+    is_there = not head and path.partition(".")[0] in trainer.children and child.items(envelope.weights[at].tensors)
     return child if is_there else None
 
 

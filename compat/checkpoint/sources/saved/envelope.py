@@ -3,21 +3,22 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from compat.checkpoint import assumptions, frameworks
+from compat.checkpoint import assumptions, trainers
 from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.containers.kinds import ContainerKind
 from compat.checkpoint.containers.notes import Notes
 from compat.checkpoint.containers.objects import Foreign, as_dict
 from compat.checkpoint.contents import RANK_EXTRAS
 from compat.checkpoint.errors import CheckpointError, UnsupportedError, blaming
-from compat.checkpoint.frameworks.other_systems import refuse_other_systems
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, parse_metadata
+from compat.checkpoint.sources.saved.flattened_optimizer import unflattened
 from compat.checkpoint.sources.saved.plain_data import KeyPath
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, is_optimizer, saved_optimizer
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.tensors.storage import Storage
+from compat.checkpoint.trainers.other_systems import refuse_other_systems
 
 _LONGEST_SEARCHED_LIST = 10_000
 
@@ -32,6 +33,7 @@ class Weights:
     versions: dict[str, Any] = field(default_factory=dict)
     is_certain: bool = True  # False for a dict of tensors that may be anything
     is_known_whole: bool = False  # as in one of the output formats, and so not guessed to be a shard
+    is_row_slice: bool = False  # its trainer saves each rank's rows of every parameter
     per_rank: frozenset[str] = frozenset()  # the keys that came from a file of one rank's experts
     has_final_names: bool = False  # we wrote them, so no wrapper's prefix is left
     prefixes: tuple[str, ...] = ()  # of wrappers, which were taken off the keys
@@ -48,7 +50,7 @@ class Envelope:
     path: Location
     container: ContainerKind
     tree: Any
-    framework: frameworks.Framework | None = None
+    trainer: trainers.Trainer | None = None
     weights: dict[KeyPath, Weights] = field(default_factory=dict)
     optimizers: dict[KeyPath, SavedOptimizer] = field(default_factory=dict)
     layouts: dict[KeyPath, Layout] = field(default_factory=dict)
@@ -61,7 +63,11 @@ class Envelope:
     joined: list[Location] = field(default_factory=list)  # other files whose content is part of this one
 
     is_native: bool = False  # the container is ours, so `extra` holds whatever a user put there
+    is_ours: bool = False  # we wrote it, in any envelope
     notes: Notes = field(default_factory=Notes)
+    saved_as: str | None = None  # its name, without the suffix, when it was written
+    is_of_one_rank: bool = False  # its container says that it has one rank's slices
+    writers: int = 1  # the ranks that wrote a dcp folder
     is_slim: bool = False
     differs_at: list[KeyPath] = field(default_factory=list)  # from the first rank's, noted before it became slim
 
@@ -103,14 +109,17 @@ def open_envelope(container: Container, layouts: LayoutCache) -> Envelope:
     envelope = Envelope(path, container.kind, container.tree, storages=container.storages, members=members)
     envelope.differs_at, envelope.notes = list(container.differs_at), container.notes
     envelope.is_native = container.is_native and envelope.has_native_keys
+    envelope.is_ours = envelope.is_native or container.is_converted
+    envelope.saved_as, envelope.writers = container.saved_as, container.writers
+    envelope.is_of_one_rank = container.is_of_one_rank
     with blaming(path):
         if envelope.is_native:
             return _search_native(envelope, layouts)
         refuse_other_systems(container.tree)
         top = as_dict(container.tree)
-        envelope.framework = frameworks.recognise(top) if top else None
-        if envelope.framework is not None and top:
-            envelope.tree = envelope.framework.prepare(top, path)
+        envelope.trainer = trainers.recognise(top) if top else None
+        if envelope.trainer is not None and top:
+            envelope.tree = envelope.trainer.prepare(top, path)
     for weights in search_tree(envelope, layouts).weights.values():
         weights.is_known_whole |= container.is_converted
     return envelope
@@ -188,6 +197,9 @@ def _take_structure(items: dict, path: KeyPath, envelope: Envelope, layouts: Lay
         return {key: item for key, item in items.items() if key not in ("param_metadata", "buffer_names")}
     if is_optimizer(items):
         envelope.optimizers[path] = saved_optimizer(items)
+        return {}
+    if (nested := unflattened(items)) is not None:
+        envelope.optimizers[path] = saved_optimizer(nested)
         return {}
     weights = _weights(items, path)
     if weights is None:

@@ -31,12 +31,16 @@ def model_paths(envelope: Envelope) -> list[KeyPath]:
     return [path for path, weights in envelope.weights.items() if weights.is_certain] or list(envelope.weights)
 
 
+def has_optimizer(envelope: Envelope, key: str | None) -> bool:
+    return bool(envelope.optimizers if key is None else matching(key, envelope.optimizers))
+
+
 def choose_weights(envelope: Envelope, key: str | None) -> KeyPath:
     if key is not None:
         _search_extra_for(key, envelope.weights, envelope)
         return _one(matching(key, envelope.weights), list(envelope.weights), envelope, "model", f"{option('key')}", key)
-    if envelope.framework is not None and envelope.framework.weights_at in envelope.weights:
-        return envelope.framework.weights_at
+    if envelope.trainer is not None and envelope.trainer.weights_at in envelope.weights:
+        return envelope.trainer.weights_at
     return _one(model_paths(envelope), [], envelope, "model", f"{option('key')}", None)
 
 
@@ -58,8 +62,8 @@ def choose_optimizer(envelope: Envelope, key: str | None, weights_at: KeyPath | 
         for path in model_paths(envelope)
         if path != weights_at and not assumptions.AVERAGED_MODEL.search(dotted(path))
     ]
-    is_the_frameworks = envelope.framework is not None and envelope.framework.weights_at == weights_at
-    if weights_at is not None and rivals and not is_the_frameworks:
+    is_the_trainers = envelope.trainer is not None and envelope.trainer.weights_at == weights_at
+    if weights_at is not None and rivals and not is_the_trainers:
         # What stands with one model in a branch of its own is that model's.
         depth = 1 + max(_shared_depth(weights_at, rival) for rival in rivals)
         own = [path for path in paths if _shared_depth(path, weights_at) >= depth]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from compat.checkpoint.advice import or_weights_only
-from compat.checkpoint.containers.objects import as_dict
+from compat.checkpoint.containers.objects import TextKeyed, as_dict
 from compat.checkpoint.contents import Findings, Group, OptimizerState
 from compat.checkpoint.errors import DamagedError, UnsupportedError
 from compat.checkpoint.layouts import oss
@@ -66,7 +66,7 @@ def _has_groups(value: dict) -> bool:
 
 
 def saved_optimizer(value: dict) -> SavedOptimizer:
-    value = {"state": {}, **value}
+    value = _with_ids_as_numbers({"state": {}, **value})
     if (flaw := next(_flaws(value), None)) is not None:
         return SavedOptimizer([{"state": {}, "param_groups": []}], flaw=flaw)
     generation = oss.generation(value)
@@ -84,6 +84,14 @@ def saved_optimizer(value: dict) -> SavedOptimizer:
         groups = plain_settings.convert(rank["param_groups"], ("param_groups",))
         saved.ranks.append({"state": state, "param_groups": groups})
     return saved
+
+
+def _with_ids_as_numbers(value: dict) -> dict:
+    """A dcp folder keeps only text as keys, so state by position comes back under "0", "1" and so on."""
+    if not isinstance(value["state"], TextKeyed) or not _has_groups(value):
+        return value
+    ids = {str(key): key for key in parameter_ids(value)}
+    return {**value, "state": {ids.get(key, key): entry for key, entry in value["state"].items()}}
 
 
 def _flaws(value: dict) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The model's settings, where a framework saves them with the weights."""
+"""The model's settings, where a trainer saves them with the weights."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from compat.checkpoint.sources.saved.plain_data import PlainData
 
 def settings_of(envelope: Envelope) -> dict[Any, Any]:
     """The settings as plain data. Empty where the file has none."""
-    for first, *rest in envelope.framework.settings_at if envelope.framework else ():
+    for first, *rest in envelope.trainer.settings_at if envelope.trainer else ():
         found = PlainData(Findings()).convert((as_dict(envelope.tree) or {}).get(first), ())
         for key in rest:
             found = found.get(key) if isinstance(found, dict) else None

@@ -11,6 +11,7 @@ from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.sources.saved.envelope import Weights
+from compat.checkpoint.tensors.lazy import LazyTensor
 
 
 def is_known_buffer(name: str) -> bool:
@@ -19,6 +20,20 @@ def is_known_buffer(name: str) -> bool:
 
 def is_conventional_parameter(name: str) -> bool:
     return names.leaf(name).endswith(assumptions.PARAMETER_ENDINGS)
+
+
+def likely_parameters(tensors: dict[str, LazyTensor]) -> list[str]:
+    """The tensors that must not differ between replicas, where nothing lists the buffers.
+
+    Beside torch's usual names, a vector under another name is taken for a statistic. A matrix never is.
+    """
+    has_usual_names = any(map(is_conventional_parameter, tensors))
+    parameters = []
+    for name, tensor in tensors.items():
+        may_be_trained = tensor.dtype.is_floating_point and (len(tensor.shape) > 1 or not has_usual_names)
+        if is_conventional_parameter(name) or (may_be_trained and not is_known_buffer(name)):
+            parameters.append(name)
+    return parameters
 
 
 def has_flat_keys(weights: Weights) -> bool:

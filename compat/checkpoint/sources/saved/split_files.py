@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from compat.checkpoint.advice import ONE_SAVE
+from compat.checkpoint.advice import ONE_SAVE, or_weights_only
 from compat.checkpoint.containers.objects import as_dict
+from compat.checkpoint.containers.trees import member_at, with_value
 from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.layouts.optimizer import parameter_ids
 from compat.checkpoint.ranked import Ranked
@@ -71,16 +72,32 @@ def _join_optimizers(shared: SavedOptimizer, own: SavedOptimizer) -> SavedOptimi
     return replace(shared, ranks=[plain], wrapper_of=wrapper_of, flaw=shared.flaw or own.flaw)
 
 
-def join_key_files(files: Ranked[Envelope]) -> Ranked[Envelope]:
-    """Files that are numbered "N of M" and share no key, as one envelope. Any others stay as they are."""
-    held = [envelope.weights.get(()) for envelope in files.values]
-    keys = [key for own in held if own is not None for key in (*own.tensors, *own.others)]
-    if files.total is None or len(files) == 1 or None in held or len(set(keys)) < len(keys):
-        return files
-    replace(files, word="file").require_complete()
-    weights = Weights({key: tensor for own in held if own for key, tensor in own.tensors.items()})
-    weights.others = {key: value for own in held if own for key, value in own.others.items()}
-    storages = [storage for envelope in files.values for storage in envelope.storages]
-    tree = {**(as_dict(files.first.tree) or {}), **weights.tensors, **weights.others}
-    joined = replace(files.first, tree=tree, weights={(): weights}, storages=storages, joined=files.files[1:])
-    return Ranked([joined], files.files[:1], [0])
+def divide_keys(files: list[Envelope]) -> bool:
+    """Whether each file has a state dict at the same place, and no two share a key."""
+    at = next(iter(files[0].weights), None)
+    if at is None or any(list(envelope.weights) != [at] or envelope.optimizers for envelope in files):
+        return False
+    keys = [key for envelope in files for key in (*envelope.weights[at].tensors, *envelope.weights[at].others)]
+    return len(set(keys)) == len(keys)
+
+
+def join_pieces(files: list[Envelope]) -> Envelope:
+    """Files that each hold some keys of one state dict, as one envelope."""
+    if not divide_keys(files):
+        cause = f"is named as one of {len(files)} files that divide a state dict, and they do not hold one"
+        raise MismatchError(cause, file=files[0].path, advice=f"{ONE_SAVE} {or_weights_only()}")
+    first, (at,) = files[0], files[0].weights
+    weights = Weights({}, is_known_whole=first.weights[at].is_known_whole)
+    for envelope in files:
+        weights.tensors |= envelope.weights[at].tensors
+        weights.others |= envelope.weights[at].others
+        weights.versions |= envelope.weights[at].versions
+    state = {**(as_dict(member_at(first.tree, at)) or {}), **weights.tensors, **weights.others}
+    return replace(
+        first,
+        tree=with_value(first.tree, at, state),
+        weights={at: weights},
+        storages=[storage for envelope in files for storage in envelope.storages],
+        joined=[envelope.path for envelope in files[1:]],
+        differs_at=[path for envelope in files[1:] for path in differing_paths(first, envelope)],
+    )

@@ -1,1 +1,0 @@
-"""The checkpoints of a whole run: which files make each, and what it is called."""

@@ -1,1 +1,0 @@
-"""The forms in which ranks save optimizer state, and how each is joined."""

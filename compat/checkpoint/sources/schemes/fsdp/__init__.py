@@ -1,0 +1,1 @@
+"""fairscale's FullyShardedDataParallel and FlattenParamsWrapper: flat shards of weights and of optimizer state."""

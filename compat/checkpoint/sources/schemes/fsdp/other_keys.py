@@ -1,0 +1,135 @@
+"""The keys of a local state dict that are no unit: buffers, other names of a unit, and unwrapped parameters."""
+
+from compat.checkpoint import copies
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import MismatchError
+from compat.checkpoint.joining import Held, Placed
+from compat.checkpoint.layouts import names
+from compat.checkpoint.layouts.fsdp import Layout, Member, Unit
+from compat.checkpoint.options import option
+from compat.checkpoint.sources.saved.shard_signs import is_known_buffer
+from compat.checkpoint.sources.schemes.experts import Experts
+from compat.checkpoint.sources.schemes.scheme import RankWeights
+from compat.checkpoint.tensors.compare import recorded_checksum, same_value, view_of
+
+
+def tie(checkpoint: Checkpoint, owner: str, alias: str) -> None:
+    owner = checkpoint.ties.get(owner, owner)
+    if owner not in checkpoint.weights:
+        raise MismatchError(f"the metadata ties {alias} to {owner}, which it does not list", advice=ask_for_metadata())
+    if alias not in checkpoint.weights:
+        checkpoint.weights[alias], checkpoint.ties[alias] = checkpoint.weights[owner], owner
+
+
+def add_other_keys(
+    checkpoint: Checkpoint, saved: RankWeights, layout: Layout, placed: list[Placed], experts: Experts
+) -> list[Placed]:
+    """Add those keys to the checkpoint's weights. Returns a unit for each parameter that no wrapper owned."""
+    shards = saved.ranks
+    tensors = shards.map(lambda weights: weights.tensors)
+    units, buffer_names = {p.unit.key for p in placed}, set(layout.buffer_names)
+    buffers, unwrapped, search = [], [], _UnitSearch(tensors, placed)
+    for key, tensor in tensors.first.items():
+        if key in units or key in checkpoint.weights:
+            continue
+        is_buffer = key in buffer_names or is_known_buffer(key) or not tensor.dtype.is_floating_point
+        if not is_buffer and (same := search.same_unit(key)) is not None:
+            _add_alias(checkpoint, key, same, layout)
+        elif names.is_flat_key(key):
+            cause = f"has {key}, which the metadata does not describe"
+            raise MismatchError(cause, file=shards.files[0], advice=ask_for_metadata())
+        elif (
+            not is_buffer and (own := _as_parameter(checkpoint, key, tensors, saved.keep_experts, experts)) is not None
+        ):
+            unwrapped.append(own)
+        else:
+            buffers.append(key)
+    _add_buffers(checkpoint, tensors, buffers, placed, experts)
+    for own in unwrapped:
+        if tensors.first[own.unit.key].numel not in own.sizes(len(shards)):
+            raise MismatchError(
+                f"{own.unit.key} does not fit the model", file=shards.files[0], advice=ask_for_metadata()
+            )
+        checkpoint.weights |= own.unflatten([rank[own.unit.key] for rank in tensors.values])
+    return unwrapped
+
+
+def _as_parameter(
+    checkpoint: Checkpoint, key: str, tensors: copies.Copies, keep_experts: bool, experts: Experts
+) -> Placed | None:
+    """The unit of a floating-point tensor that no wrapper owned. None if the model has no such parameter."""
+    model, tensor = checkpoint.model, tensors.first[key]
+    if model is not None and key not in model.parameters:
+        return None
+    if model is not None and model.parameters[key].owner != key:  # tied there, and trained by itself in the saving run
+        shape = model.parameters[key].shape
+        return Placed(_lone_unit(key, shape), Held.COPIED if tensor.shape == shape else Held.SHARDED)
+    if experts.is_numbered(key) or (keep_experts and copies.is_unequal(tensors, key)):
+        return _lone_expert(key, tensor.shape, names.parent(key), experts)
+    return Placed(_lone_unit(key, tensor.shape), Held.COPIED, names.parent(key))
+
+
+def _add_buffers(
+    checkpoint: Checkpoint, tensors: copies.Copies, keys: list[str], placed: list[Placed], experts: Experts
+) -> None:
+    paths = {p.path for p in placed if p.held is Held.EXPERT}
+    shared = []
+    for key in keys:
+        path = names.innermost(key, paths)
+        if path is None and not experts.is_numbered(key):
+            checkpoint.weights[key] = tensors.first[key]
+            shared.append(key)
+        else:
+            own = _lone_expert(key, tensors.first[key].shape, path or "", experts)
+            checkpoint.weights |= own.unflatten([rank[key] for rank in tensors.values])
+            checkpoint.buffers.update(own.names)
+    checkpoint.buffers.update(shared)
+    copies.compare_buffers(tensors, shared, checkpoint.findings)
+
+
+def _lone_expert(key: str, shape: tuple[int, ...], path: str, experts: Experts) -> Placed:
+    return Placed.expert(_lone_unit(key, shape), path, lambda name: experts.names(name, path))
+
+
+def _lone_unit(key: str, shape: tuple[int, ...]) -> Unit:
+    return Unit(key, (Member(key, shape),))
+
+
+class _UnitSearch:
+    """A tie without flattening, or a wrapper under two names, has its shard under both keys."""
+
+    def __init__(self, tensors: copies.Copies, placed: list[Placed]) -> None:
+        self._tensors, self._placed = tensors, placed
+        self._positions: dict[tuple, dict[int | None, list[int]]] = {}  # by a shard's kind, and then by its checksum
+        for position, p in enumerate(placed):
+            if p.held is not Held.EXPERT:
+                of_kind = self._positions.setdefault(self._kind(p.unit.key), {})
+                of_kind.setdefault(recorded_checksum(tensors.first[p.unit.key]), []).append(position)
+
+    def _kind(self, key: str) -> tuple:
+        return self._tensors.first[key].dtype, self._tensors.first[key].shape, names.is_flat_key(key)
+
+    def same_unit(self, key: str) -> Placed | None:
+        first, ranks = self._tensors.first, self._tensors.values
+        of_kind, checksum = self._positions.get(self._kind(key), {}), recorded_checksum(first[key])
+        checksums = of_kind if checksum is None else (checksum, None)
+        similar = [self._placed[at] for at in sorted(at for own in checksums for at in of_kind.get(own, ()))]
+        shared = [p for p in similar if view_of(first[p.unit.key]) == view_of(first[key])]
+        equal = shared or [p for p in similar if all(same_value(rank[p.unit.key], rank[key]) for rank in ranks)]
+        return equal[0] if len({tuple(m.shape for m in p.unit.members) for p in equal}) == 1 else None
+
+
+def _add_alias(checkpoint: Checkpoint, key: str, same: Placed, layout: Layout) -> None:
+    if not names.is_flat_key(key):
+        return tie(checkpoint, same.unit.key, key)
+    path = names.parent(same.unit.key)
+    aliases = [alias for wrapper in layout.wrappers if same.unit in wrapper.units for _, alias in wrapper.ties]
+    for name in (*(member.name for member in same.unit.members), *aliases):
+        tie(checkpoint, name, names.join(names.parent(key), name[len(path) :].lstrip(".")))
+
+
+def ask_for_metadata() -> str:
+    return (
+        f"Pass {option('model', 'FILE.py:NAME')}, where NAME() returns the plain model, or name the files with "
+        f"local_metadata_dict() too."
+    )

@@ -1,0 +1,40 @@
+"""Under hybrid sharding, every shard group holds the same shards. One group's files are enough."""
+
+from collections import Counter
+from dataclasses import replace
+
+from compat.checkpoint.contents import Findings
+from compat.checkpoint.layouts.fsdp import Layout, shard_size
+from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.sources.saved.envelope import Envelope, Weights
+from compat.checkpoint.sources.saved.part_files import PartFiles, Place
+from compat.checkpoint.tensors.compare import recorded_checksum
+
+
+def one_shard_group(part: PartFiles, weights: Ranked[Weights], layout: Layout, findings: Findings) -> PartFiles:
+    """The part as it is, unless its files are several equal copies of a whole set of shards."""
+    units = [unit for unit in layout.units if unit.key in weights.first.tensors]
+
+    def fits(ranks: int) -> bool:
+        return all(weights.first.tensors[unit.key].numel == shard_size(unit.numel, ranks) for unit in units)
+
+    if fits(len(weights)):
+        return part
+    prints = [tuple(recorded_checksum(rank.tensors[unit.key]) for unit in units) for rank in weights.values]
+    copies = Counter(prints)
+    if not fits(len(copies)) or len(set(copies.values())) > 1 or None in prints[0]:
+        return part
+    kept = [weights.numbers[prints.index(own)] for own in copies]
+    findings.notice(f"The files are {len(weights) // len(kept)} replicas of the same shards, and the first is used.")
+
+    def narrowed(envelopes: Ranked[Envelope]) -> Ranked[Envelope]:
+        if envelopes.numbers != weights.numbers:
+            return envelopes
+        own = [envelopes.values[envelopes.numbers.index(number)] for number in kept]
+        return replace(envelopes, values=own, files=[e.path for e in own], numbers=list(range(len(own))), total=None)
+
+    sets = {id(envelopes): narrowed(envelopes) for envelopes in part.file_sets}
+    optimizer, metadata = (
+        place and Place(sets[id(place.envelopes)], place.at) for place in (part.optimizer, part.layout)
+    )
+    return replace(part, main=sets[id(part.main)], optimizer=optimizer, layout=metadata)
