@@ -228,3 +228,79 @@ def test_our_own_tokenizer_goes_with_its_model(llamas, tmp_path):
     report = convert(llamas[0], tmp_path / "model", format="transformers", overwrite=True)
     assert sorted(os.listdir(tmp_path / "model")) == ["config.json", "model.safetensors"]
     assert any("went with it" in notice and "tokenizer.model" in notice for notice in report.notices)
+
+
+def killed_before_the_config_appears(llamas, destination):
+    def die(event, arguments):
+        if event == "os.rename" and arguments[1] == str(destination / "config.json"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def work():
+        sys.addaudithook(die)
+        convert(llamas[1], destination, format="transformers", overwrite=True)
+
+    in_child(work)
+
+
+def test_a_kill_while_a_killed_run_is_undone(llamas, tmp_path):
+    convert(llamas[0], destination := tmp_path / "out", format="transformers")
+    for _ in range(2):
+        killed_before_the_config_appears(llamas, destination)
+    with pytest.raises(DestinationError, match="already exists"):
+        convert(llamas[1], destination, format="transformers")
+    assert verify(llamas[0], destination)
+
+
+def test_what_was_written_after_a_kill_is_never_undone(llamas, tmp_path):
+    convert(llamas[0], destination := tmp_path / "out", format="transformers")
+    old = (destination / "model.safetensors").read_bytes()
+    killed_before_the_config_appears(llamas, destination)
+    (destination / "model.safetensors").write_bytes(b"a later fine-tune")
+    with pytest.raises(DestinationError, match="written into it since"):
+        convert(llamas[1], destination, format="transformers", overwrite=True)
+    assert {b"a later fine-tune", old} <= set(snapshot(destination).values())
+
+
+@pytest.mark.parametrize(("old", "new"), [({}, {}), (FILES[0], {}), (FOLDERS[3], FOLDERS[4])])
+def test_private_weights_stay_private_under_other_names(old, new, llamas, tmp_path):
+    convert(llamas[0], destination := tmp_path / "out", **old)
+
+    def weights():
+        files = [destination] if destination.is_file() else destination.iterdir()
+        return [file for file in files if file.suffix in (".distcp", ".safetensors") or file == destination]
+
+    for file in weights():
+        file.chmod(0o600)
+    convert(llamas[1], destination, overwrite=True, **new)
+    assert {stat.S_IMODE(file.stat().st_mode) for file in weights()} == {0o600}
+
+
+def test_files_that_are_no_checkpoints_are_not_replaced(llamas, tmp_path):
+    (tmp_path / "notes").write_text("to do")
+    with pytest.raises(DestinationError, match="holds no checkpoint"):
+        save(tmp_path / "notes", net())
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/config.json").write_text('{"lr": 0.1}')
+    assert "describes no model" in refusal(llamas[0], tmp_path, "project", format="transformers", overwrite=True)
+
+
+def test_another_models_generation_settings_do_not_stay(llamas, tmp_path):
+    convert(llamas[0], tmp_path / "out", format="transformers")
+    (tmp_path / "out/generation_config.json").write_text('{"eos_token_id": [2, 128009]}')
+    assert "128009" in refusal(llamas[1], tmp_path, "out", format="transformers", overwrite=True)
+
+
+def test_weights_of_other_shapes_do_not_go_into_a_models_folder(llamas, tmp_path):
+    convert(llamas[0], tmp_path / "out", format="transformers")
+    assert "config.json would stay" in refusal(llamas[1], tmp_path, "out/model.safetensors", overwrite=True)
+    shutil.copytree(llamas[0], tmp_path / "download")
+    (tmp_path / "download/consolidated.01.pth").unlink()
+    options = {"keep_layout": True, "parts": 2, "overwrite": True}
+    assert "params.json would stay" in refusal(llamas[1], tmp_path, "download", **options)
+
+
+def test_the_data_file_of_a_killed_run_does_not_take_the_folder(llamas, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/__0_123456789012.distcp").write_bytes(b"half")
+    convert(llamas[0], tmp_path / "out")
+    assert len(list((tmp_path / "out").glob("*.distcp"))) == 1

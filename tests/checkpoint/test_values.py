@@ -162,6 +162,8 @@ def test_each_rank_gets_its_own_extra_back(tmp_path, caplog):
             for source in (name, f"converted-{name}"):
                 for target in (model, model.module):
                     assert_same_extra(load(tmp_path / source, target), extra_of(0 if rank == 1 else rank))
+        dcp.load(read := {"extra": None}, storage_reader=FairscaleReader(tmp_path / "last"))
+        assert_same_extra(read["extra"], extra_of(0 if rank == 1 else rank))
         save(tmp_path / "alike.pt", model, extra=extra_of(0))
         return notices
 
@@ -173,3 +175,10 @@ def test_each_rank_gets_its_own_extra_back(tmp_path, caplog):
     assert_same_extra(load(tmp_path / "last", build()[0]), extra_of(0))
     assert "all get the first one's" in caplog.text
     assert verify(tmp_path / "last", tmp_path / "last.pt")
+
+
+def test_fairseqs_placeholder_stops_no_cast(tmp_path):
+    torch.save(
+        {"fc.weight": torch.ones(2, 2), "positions._float_tensor": torch.tensor([9.7e-39])}, tmp_path / "last.pt"
+    )
+    assert convert(tmp_path / "last.pt", tmp_path / "half.pt", dtype="float16").dtypes == {"float16": 2}

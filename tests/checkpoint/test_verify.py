@@ -11,7 +11,7 @@ import torch
 from compat.checkpoint import CheckpointError, InternalError, convert, inspect, verify
 from tests.checkpoint import support
 from tests.checkpoint.architectures import support as architectures
-from tests.checkpoint.support import FIXTURES, seeds
+from tests.checkpoint.support import FIXTURES, language_ranks, save_all, seeds
 
 LEGACY = ["fairseq", "fsdp-0.4.0-torch1.12.1-nested"]
 MODELS = ["llama2", "llama3.1"]
@@ -172,3 +172,22 @@ def test_a_config_from_elsewhere_is_still_known_to_have_changed(tmp_path):
     assert verify(tmp_path / "weights", tmp_path / "out").differences == [
         "config.json has changed since it was written"
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "text"), [("out", ".metadata", b"TensorProperties"), ("out.pt", "", b"version")]
+)
+def test_a_flipped_bit_that_only_torch_would_meet(name, file, text, tmp_path):
+    source = save_all(tmp_path / "source", language_ranks(2)[2])
+    convert(source, tmp_path / name)
+    data = bytearray((tmp_path / name / file).read_bytes())
+    data[data.rindex(text)] ^= 1
+    (tmp_path / name / file).write_bytes(data)
+    assert not passes(source, tmp_path / name)
+
+
+def test_a_copy_of_the_source_vouches_for_no_output_beside_it(tmp_path):
+    paths = save_all(tmp_path / "source", language_ranks(2)[2])
+    shutil.copytree(tmp_path / "source", tmp_path / "out")
+    convert(save_all(tmp_path / "other", language_ranks(2, seed=1)[2]), tmp_path / "out/model.safetensors")
+    assert not verify(paths, tmp_path / "out")

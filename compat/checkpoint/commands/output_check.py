@@ -5,6 +5,7 @@ to be guessed from the output, and nothing in it goes unseen.
 """
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,12 +17,14 @@ from compat.checkpoint.containers.objects import tensors_in
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import blaming
 from compat.checkpoint.options import Reading
-from compat.checkpoint.outputs import side_files
+from compat.checkpoint.outputs import readback, side_files
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.progress import progress_bar
 from compat.checkpoint.stores.store import by_store
 from compat.checkpoint.tensors.lazy import LazyTensor
+
+_GENERATION = re.compile(r"^__0_([0-9]+)\.distcp")
 
 
 def output_differences(
@@ -29,6 +32,9 @@ def output_differences(
 ) -> tuple[OutputPlan, list[str]]:
     """The plan of `output`, and how the opened files of a stored one differ from it."""
     plan = output.plan(source)
+    generations = {_GENERATION.search(file.path.name) for stored in containers for file in stored.members}
+    if plan.in_generation is not None and len(generations) == 1 and (generation := generations.pop()):
+        plan = plan.in_generation(int(generation[1]))
     for store, paths in by_store(file.path for stored in containers for file in (stored.file, *stored.members)):
         store.expect_tensors(paths)
     if len(plan.trees) != len(containers):
@@ -44,6 +50,8 @@ def output_differences(
             in_file = f"{stored.file.path.name}: " if len(containers) > 1 else ""
             differences += [in_file + text for text in TreeComparison(advance).differences(tree, actual, path)]
             differences += _flaws_of_the_container(stored)
+    if not differences:
+        differences += readback.changed_frames(plan, containers)
     if plan.side_files:
         differences += side_files.differences(containers[0].file.path.parent, plan, containers[0].notes)
     return plan, differences

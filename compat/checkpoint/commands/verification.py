@@ -95,12 +95,12 @@ def _outputs_at(destination: Location, format: str | None) -> tuple[list[StoredO
         if format is not None and (stored := stored_as(format_named(format), destination, names)) is not None:
             return [stored], []
         taken = {name for stored in outputs for name in stored.names}
-        has_folder_output = bool(outputs)
+        has_a_model = any(stored.format.config_name for stored in outputs)
         for name in names:
             is_visible = not name.startswith(".")
             if is_visible and name not in taken and (stored := file_output(destination / name)) is not None:
                 # A model's folder often has more safetensors files, such as an adapter.
-                is_unclaimed = has_folder_output and stored.format is safetensors.FORMAT and format is None
+                is_unclaimed = has_a_model and stored.format is safetensors.FORMAT and format is None
                 others += [name] if is_unclaimed else []
                 outputs += [] if is_unclaimed else [stored]
     else:
@@ -147,6 +147,8 @@ class _Job:
     def check_as_asked(self, stored: StoredOutput, output: Output) -> Verdict:
         source, containers = self._read(reading_for(output, self.reading)), stored.open()
         plan, differences = self._differences(source, output, containers)
+        if self.reading.weights_only and not output.holds_only_weights and _has_optimizer(containers[0]):
+            differences.append("it has optimizer state")
         has_fixed_names = output.is_folder and plan.in_generation is None
         if has_fixed_names and {*stored.names, *plan.side_files} != {file.name for file in plan.files}:
             differences.append("it is cut into other files")
@@ -160,7 +162,10 @@ class _Job:
         if format is pt.FORMAT and self.destination.is_folder() and stored_as(format, stored.folder, stored.names):
             writing = replace(writing, parts=len(containers))
         source = self._read(reading_for(Output(self.destination, format, writing), self.reading))
-        if not writing.config and copies.is_exact_copy(source, self.reading, self.destination):
+        is_of_the_source = {file.name for file in source.origin.files}.intersection(
+            stored.names
+        ) or self.destination.is_file()
+        if is_of_the_source and not writing.config and copies.is_exact_copy(source, self.reading, self.destination):
             return self._verdict(source, [], [])
         if writing.format is None and (plain := _plain_form(stored, containers, source, writing)) is not None:
             return self.check_any_form(plain, writing)
@@ -177,6 +182,10 @@ class _Job:
         other = copies.read_other(source, self.reading, self.destination)
         differences = copies.checkpoint_differences(source, other, self.reading, self.progress)
         return self._verdict(source, differences, source_storages(other, unused_too=True))
+
+
+def _has_optimizer(container: Container) -> bool:
+    return isinstance(container.tree, dict) and isinstance(container.tree.get("optimizer"), dict)
 
 
 def _storages(containers: list[Container]) -> list[Storage]:

@@ -14,7 +14,7 @@ from compat.checkpoint.collector import collector_paused
 from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.containers.dcp_folder import DATA_SUFFIX, METADATA_NAME, nested
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.layouts.algorithms import DECOUPLED
+from compat.checkpoint.layouts.algorithms import DECOUPLED, algorithm_of
 from compat.checkpoint.layouts.optimizer import parameter_ids
 from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs.archive import Archive
@@ -25,6 +25,7 @@ from compat.checkpoint.outputs.format import Format
 from compat.checkpoint.outputs.plan import Frames, OutputPlan, PlannedFile
 from compat.checkpoint.sources.saved.saved_optimizer import is_optimizer
 from compat.checkpoint.stores import Location
+from compat.checkpoint.stores.stage import HOME_INSIDE
 from compat.checkpoint.tensors.boxes import Shape, tiles
 from compat.checkpoint.tensors.dtypes import DType
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic, Span
@@ -32,6 +33,7 @@ from compat.checkpoint.transforms import steps
 
 CHUNK_BYTES = 32 * 2**20  # dcp.load reads a whole chunk to get any part of it
 _ALIGNMENT = 64
+_OF_A_RUN = re.compile(rf"__\d+_\d{{12}}\{DATA_SUFFIX}")
 _OWN_FILE = re.compile(rf"__\d+_\d+\{DATA_SUFFIX}|(__\d+)?\{METADATA_NAME}")
 
 
@@ -113,6 +115,11 @@ def _files_in(folder: Location, names: Sequence[str]) -> list[str]:
     return sorted(filter(_OWN_FILE.fullmatch, names), key=lambda name: (name.endswith(DATA_SUFFIX), name))
 
 
+def are_only_remains(names: Sequence[str]) -> bool:
+    """Whether a folder has nothing but data files of a run of ours that was killed before it wrote the index."""
+    return all(_OF_A_RUN.fullmatch(name) or name == HOME_INSIDE for name in names)
+
+
 def _options_shown(containers: Sequence[Container], writing: Writing) -> Writing:
     return replace(writing, bare=not isinstance(containers[0].tree.get("model"), dict))
 
@@ -129,7 +136,8 @@ def _as_stored(source: Checkpoint, writing: Writing, stored: Container) -> tuple
         groups = []
         for group, written in zip(state.groups, optimizer["param_groups"], strict=True):
             decay = {DECOUPLED: written[DECOUPLED]} if DECOUPLED in written else {}
-            groups.append(group._replace(settings=decay | group.settings))
+            later = {**algorithm_of(group.settings).later_keys, **decay}
+            groups.append(group._replace(settings=group.settings | later | group.settings))  # in the plan's order
         state = replace(state, groups=groups)
     return replace(source, optimizer=state), writing
 

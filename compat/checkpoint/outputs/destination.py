@@ -7,11 +7,12 @@ from compat.checkpoint import assumptions
 from compat.checkpoint.containers.notes import Notes
 from compat.checkpoint.containers.torch_file import ZIP_MAGIC, Writer, is_old_container, writer_of
 from compat.checkpoint.errors import CheckpointError, DestinationError, listing, writing_to
+from compat.checkpoint.models.config_files import CONFIG, PARAMS
 from compat.checkpoint.options import Reading, option
-from compat.checkpoint.outputs import side_files
+from compat.checkpoint.outputs import dcp, side_files
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan
-from compat.checkpoint.outputs.stored import StoredOutput, folder_outputs, stored_as
+from compat.checkpoint.outputs.stored import StoredOutput, file_output, folder_outputs, stored_as
 from compat.checkpoint.sources.reader import OpenSource
 from compat.checkpoint.sources.saved.opened_files import OpenedFiles
 from compat.checkpoint.stores import Location, tar
@@ -26,14 +27,34 @@ class TakenError(DestinationError):
 
 
 def claim_of(output: Output) -> Claim:
+    destination = output.destination
+
     def require_free() -> None:
+        if output.format is dcp.FORMAT and destination.is_folder() and dcp.are_only_remains(destination.names()):
+            return
         if not output.writing.overwrite:
             advice = f"Pass {option('overwrite')}, or choose another path."
-            raise TakenError("already exists", file=output.destination, advice=advice)
-        if output.destination.kind() is Kind.OTHER:
-            raise DestinationError("is not a regular file", file=output.destination, advice=_ANOTHER_PATH)
+            raise TakenError("already exists", file=destination, advice=advice)
+        if destination.kind() is Kind.OTHER:
+            raise DestinationError("is not a regular file", file=destination, advice=_ANOTHER_PATH)
+        if output.is_folder and destination.is_file() and not _may_be_a_checkpoint(destination):
+            cause = "is a file that holds no checkpoint, and the output is a folder"
+            raise DestinationError(cause, file=destination, advice=_ANOTHER_PATH)
 
-    return Claim(output.destination, output.is_folder, require_free)
+    return Claim(destination, output.is_folder, require_free)
+
+
+def _may_be_a_checkpoint(file: Location) -> bool:
+    is_named_so = assumptions.CHECKPOINT_SUFFIX.search(file.name)
+    return bool(is_named_so) or not file.status().size or file_output(file) is not None or may_be_a_source(file)
+
+
+def require_fitting_neighbours(output: Output, plan: OutputPlan) -> None:
+    """One file may be the weights of a model's folder, whose config then stays."""
+    file = output.destination
+    if not output.is_folder and file.is_file():
+        with contextlib.suppress(OSError):
+            _require_fitting_config(file.parent, file.parent.names(), [file.name], plan, is_one_file=True)
 
 
 def replaced_by(output: Output, plan: OutputPlan, names: Sequence[str]) -> list[str]:
@@ -45,12 +66,13 @@ def replaced_by(output: Output, plan: OutputPlan, names: Sequence[str]) -> list[
     if output.format.config_name is not None:
         old = _files_of_the_old_model(output, plan, names, own)
     elif own is not None:
-        _require_fitting_config(own, names, plan)
         old = list(own.names)
     else:
         old = _files_of_the_only_checkpoint(folder, names, [file.name for file in plan.files])
     written = {file.name for file in plan.files}
     old += [name for name in names if name in written and name not in old]
+    if output.format.config_name is None:
+        _require_fitting_config(folder, names, old, plan)
     for name in old:
         if (folder / name).is_folder() and not (folder / name).is_link():
             raise DestinationError(f"has a folder called {name}, where the output has a file", advice=_ANOTHER_PATH)
@@ -81,6 +103,8 @@ def _files_of_the_old_model(
         other for other in folder_outputs(folder, names) if other.format.config_name not in (None, format.config_name)
     ]
     old_notes, rival_notes = own.notes() if own else Notes(), rivals[0].notes() if rivals else Notes()
+    if own is None and format.config_name in names:
+        side_files.require_a_models_config(folder / str(format.config_name))
     side = side_files.replaced(folder, names, plan, old_notes, rival_notes)
     if plan.content is not None and (gone := [name for name in side if name not in plan.side_files]):
         plan.content.findings.notice(f"The older model's tokenizer or other files went with it: {listing(gone, None)}.")
@@ -88,21 +112,23 @@ def _files_of_the_old_model(
     return [*described, *(own.names if own else ()), *side]
 
 
-def _require_fitting_config(own: StoredOutput, names: Sequence[str], plan: OutputPlan) -> None:
-    """A config beside plain weights stays, so it has to describe the new ones as it did the old."""
-    for model in folder_outputs(own.folder, names):
-        if model.format.config_name not in names or set(model.names).isdisjoint(own.names):
+def _require_fitting_config(
+    folder: Location, names: Sequence[str], old: Sequence[str], plan: OutputPlan, is_one_file: bool = False
+) -> None:
+    """A config beside plain weights stays, so it has to describe the new ones as it did the `old`."""
+    has_config = not {CONFIG, PARAMS}.isdisjoint(names)
+    for model in folder_outputs(folder, names) if has_config else ():
+        if model.format.config_name not in names or set(model.names).isdisjoint(old):
             continue
         with contextlib.suppress(CheckpointError):
-            entries = [own.folder / name for name in model.format.entries(model.names)]
-            old = OpenSource(entries, alone=True).read(
-                Reading(weights_only=True, tensor_parallel=plan.tensor_parallel, partial=True, checklist=False)
-            )
-            is_ours = bool(model.notes().side_files)
-            if plan.content is not None and old.shapes == plan.content.shapes and not is_ours:
+            entries = [folder / name for name in model.format.entries(model.names)]
+            reading = Reading(weights_only=True, tensor_parallel=plan.tensor_parallel, partial=True, checklist=False)
+            shapes = OpenSource(entries, alone=True).read(reading).shapes
+            is_whole_output = bool(model.notes().side_files) and not is_one_file
+            if plan.content is not None and shapes.items() <= plan.content.shapes.items() and not is_whole_output:
                 continue
         raise DestinationError(
-            f"is a model's folder, and its {model.format.config_name} would stay beside other weights",
+            f"holds a model's weights, and its {model.format.config_name} would stay beside others",
             advice=f"Convert with {option('format', model.format.name)}, or choose another path.",
         )
 

@@ -1,6 +1,6 @@
 """Open the finished output as any source is opened, and check that every name leads to the bytes written for it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import alike, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic
 from compat.checkpoint.tensors.storage import SourceFile
+
+_MOST_DAMAGED = 4  # bytes; more than this is another order of the same keys, which also changes a checksum twice
 
 
 @collector_paused()
@@ -55,6 +57,36 @@ def _problems(plan: OutputPlan, folder: Location, containers: list[Container], w
         yield f"nothing leads to the tensors in {name}"
     for planned in plan.files:
         yield from _objections_of_safetensors(folder / planned.name)
+
+
+def changed_frames(plan: OutputPlan, containers: Sequence[Container]) -> Iterator[str]:
+    """Compare the bytes between the tensors of a stored output, of which we read only some and torch reads all.
+
+    That is possible where every tensor lies as the plan has it. Another release may have laid the files out otherwise.
+    """
+    stored = {file.path.name: file for container in containers for file in (container.file, *container.members)}
+    if len(plan.files) == len(stored) == 1:
+        stored = {plan.files[0].name: containers[0].file}
+    files = [planned for planned in plan.files if planned.name not in plan.side_files]
+    if not all(container.is_converted or container.kind.is_chunked for container in containers):
+        return
+    if any(planned.name not in stored or stored[planned.name].size != planned.size for planned in files):
+        return
+    for planned in files:
+        file = stored[planned.name]
+        crcs = {storage.offset: storage.crc for storage in file.storages if storage.nbytes}
+        checksums = [crcs.get(extent.offset) if extent.tensor.numel else 0 for extent in planned.extents]
+        if None in checksums:
+            return
+        frames = planned.frames([checksum or 0 for checksum in checksums])
+        changed = sum(
+            a != b
+            for offset, data in frames
+            if (held := file.read(offset, len(data))) != data
+            for a, b in zip(held, data, strict=True)
+        )
+        if 0 < changed <= _MOST_DAMAGED:
+            yield f"{file.path.name} has changed outside its tensors, where other tools may stumble"
 
 
 class _Written:

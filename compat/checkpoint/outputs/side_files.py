@@ -3,6 +3,7 @@
 The weights' notes list those that were written with them. That tells them from the ones that the user put there.
 """
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +16,8 @@ from compat.checkpoint.models.export import Export
 from compat.checkpoint.models.tokenizer_files import TOKENIZER_FILES, token_count
 from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
 from compat.checkpoint.stores import Location
+
+_GENERATION = "generation_config.json"
 
 
 def of_export(export: Export, config_name: str) -> dict[str, bytes]:
@@ -48,7 +51,7 @@ def replaced(folder: Location, names: Sequence[str], plan: OutputPlan, old_notes
             old_notes.side_files.get(name),
             rivals.side_files.get(name),
         )
-        is_junk = name in written and token_count(name, data) is None
+        is_junk = name in written and token_count(name, data) is None and not _may_be_edited(name, data, plan)
         if not is_ours and not is_junk:
             users.append(name)
     if set(users) & set(tokenizer):  # the files of a tokenizer work only together
@@ -70,7 +73,36 @@ def replaced(folder: Location, names: Sequence[str], plan: OutputPlan, old_notes
     for problem in _tokenizer_problems({name: contents[name] for name in tokenizer if name not in going}, plan):
         advice = "Move the tokenizer's files out of the folder, or choose another path."
         raise DestinationError(f"has a tokenizer that would stay, and cannot be this model's: {problem}", advice=advice)
+    if _GENERATION in names and _GENERATION not in going and config_files.CONFIG in plan.side_files:
+        for problem in _generation_problems(folder, plan):
+            cause = f"has settings that would stay, and cannot be this model's: {problem}"
+            raise DestinationError(cause, advice="Move that file out of the folder, or choose another path.")
     return going
+
+
+def _may_be_edited(name: str, data: bytes, plan: OutputPlan) -> bool:
+    """Whether a file that no tool reads is somebody's work, and not just cut short or overwritten."""
+    return name.endswith(".json") and data.strip().endswith(b"}") and not plan.side_files[name].startswith(data)
+
+
+def require_a_models_config(config: Location) -> None:
+    """In a folder without weights, a file of this name may be anything, such as a project's settings."""
+    with contextlib.suppress(CheckpointError):
+        if not {"model_type", "dim"}.isdisjoint(config_files.read_object(config)):
+            return
+    cause = f"has a {config.name} that describes no model, and the output has a file of that name"
+    raise DestinationError(cause, advice="Move it out of the folder, or choose another path.")
+
+
+def _generation_problems(folder: Location, plan: OutputPlan) -> Iterator[str]:
+    """For a file that does not come with the output. Its tokens must be the model's."""
+    rows, settings = _vocabulary_of(plan), {}
+    with contextlib.suppress(CheckpointError):
+        settings = config_files.read_object(folder / _GENERATION)
+    for key, value in settings.items():
+        ids = value if isinstance(value, list) else [value]
+        if key.endswith("_token_id") and rows is not None and any(type(n) is int and n >= rows for n in ids):
+            yield f"{_GENERATION} has {value} for {key}, and the model {rows:,} tokens"
 
 
 def _tokenizer_problems(contents: Mapping[str, bytes], plan: OutputPlan) -> Iterator[str]:

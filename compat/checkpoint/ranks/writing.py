@@ -9,7 +9,7 @@ from zlib_ng.zlib_ng import crc32
 
 from compat.checkpoint.errors import DestinationError, writing_to
 from compat.checkpoint.outputs import readback, writer
-from compat.checkpoint.outputs.destination import claim_of, replaced_by
+from compat.checkpoint.outputs.destination import claim_of, replaced_by, require_fitting_neighbours
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
 from compat.checkpoint.outputs.sent import staged_folder
@@ -55,6 +55,7 @@ def write_plan(
     if numbered is not None:
         plan = team.run(functools.partial(numbered, stage.generation))
     reporting, is_shown = writing_to(stage.destination), progress and team.is_first
+    team.on_first(lambda: reporting(require_fitting_neighbours)(output, plan))
     names, replaced = [file.name for file in plan.files], functools.partial(replaced_by, output, plan)
     manifest = Manifest(names, plan.size, replaced, is_numbered=numbered is not None)
 

@@ -9,7 +9,7 @@ first, which keeps other runs out, and lets the next run undo them after a kill.
 import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from compat.checkpoint.errors import CheckpointError, DestinationError, listing
@@ -25,6 +25,19 @@ class Changes(NamedTuple):
     set_aside: Sequence[str]
     published: Sequence[str]
     deleted: Sequence[str]  # once the new output is whole
+    # The size and version of each old and each new file. A name alone does not tell the two apart, nor a later file.
+    old_marks: Mapping[str, str] = {}
+    new_marks: Mapping[str, str] = {}
+
+
+def _marks(folder: Location, names: Iterable[str]) -> dict[str, str]:
+    """Of those files that are there. A rename keeps a mark."""
+    marks = {}
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            status = (folder / name).status()
+            marks[name] = f"{status.size} {status.version}"
+    return marks
 
 
 def names_in(folder: Location) -> list[str]:
@@ -76,6 +89,8 @@ def _switch_index(stage: Stage, data_names: Sequence[str], index: str) -> None:
 
 def _commit_in_steps(stage: Stage, manifest: Manifest, old: list[str], changes: Changes) -> None:
     begun: list[str] = []
+    if stage.recovers:
+        changes = changes._replace(old_marks=_marks(stage.target, old), new_marks=_marks(stage.staged, manifest.names))
     try:
         stage.put(stage.scratch / CHANGES, json.dumps(changes._asdict()).encode())
         require_no_commit_under_way(stage)  # after ours is there, so two runs cannot both miss the other's
@@ -90,13 +105,17 @@ def _commit_in_steps(stage: Stage, manifest: Manifest, old: list[str], changes: 
         try:
             _undo(stage, stage.scratch, changes, begun)
         except (CheckpointError, OSError):
-            if isinstance(error, CheckpointError):
-                error.advice = f"{error.advice} {_how_to_clear(stage, stage.scratch, changes)}"
+            if isinstance(error, CheckpointError | OSError):
+                reason = error.cause if isinstance(error, CheckpointError) else error.strerror
+                cause = f"was left incomplete, because its commit failed and could not be undone ({reason})"
+                raise DestinationError(cause, advice=_how_to_clear(stage, stage.scratch, changes)) from error
         raise
+    is_clean = False
     try:
-        _delete(stage, changes.deleted)
+        is_clean = _delete(stage, changes.deleted)
     finally:
-        stage.remove(stage.scratch / CHANGES)
+        if is_clean or not stage.recovers:  # or the next run deletes the rest
+            stage.remove(stage.scratch / CHANGES)
 
 
 def _undo(stage: Stage, run: Location, changes: Changes, published: Sequence[str]) -> None:
@@ -109,7 +128,8 @@ def _undo(stage: Stage, run: Location, changes: Changes, published: Sequence[str
     stage.remove(run / CHANGES)
 
 
-def _delete(stage: Stage, names: Sequence[str]) -> None:
+def _delete(stage: Stage, names: Sequence[str]) -> bool:
+    """Tell whether all are gone."""
     stuck = []
     for name in names:
         try:
@@ -118,6 +138,7 @@ def _delete(stage: Stage, names: Sequence[str]) -> None:
             stuck.append(name)
     if stuck:
         stage.notices.append(f"Could not delete {listing(stuck, None)}, which no checkpoint here needs.")
+    return not stuck
 
 
 def is_committing(run: Location) -> bool:
@@ -134,21 +155,27 @@ def _changes_of(run: Location) -> Changes:
     try:
         changes = Changes(**json.loads(data))
         if all((run / name).name == name != ".." for names in changes for name in names):
-            return changes
+            return changes._replace(old_marks=dict(changes.old_marks), new_marks=dict(changes.new_marks))
     except (TypeError, ValueError):
         pass
     return Changes([], [], [])
 
 
 def finish_or_undo(stage: Stage, run: Location) -> None:
-    """Make the destination whole again after a run that is known to be dead. Its moves must have been renames."""
+    """Make the destination whole again after a run that is known to be dead. It touches only files that it knew."""
     if not is_committing(run):
         return
-    changes, unpublished = _changes_of(run), set(names_in(run / NEW))
-    if unpublished.isdisjoint(changes.published):
-        _delete(stage, changes.deleted)
+    changes = _changes_of(run)
+    marks = _marks(stage.target, [*changes.old_marks, *changes.new_marks])
+    published = [name for name in changes.published if name in marks and marks[name] == changes.new_marks.get(name)]
+    later = [name for name in marks if name not in published and marks[name] != changes.old_marks.get(name)]
+    if set(names_in(run / NEW)).isdisjoint(changes.published):
+        _delete(stage, [name for name in changes.deleted if name not in later])
+    elif later:
+        cause = f"was left incomplete by a run that was killed, and has had {listing(later)} written into it since"
+        raise DestinationError(cause, advice=_how_to_clear(stage, run, changes))
     else:
-        _undo(stage, run, changes, [name for name in changes.published if name not in unpublished])
+        _undo(stage, run, changes, published)
 
 
 def require_no_commit_under_way(stage: Stage) -> None:

@@ -20,6 +20,7 @@ from compat.checkpoint.units import in_bytes
 
 _AT_CURRENT_FOLDER, _NO_REPLACE, _EXCHANGE = -100, 1, 2
 _DISPLACED = "displaced"  # a file that yields to a folder, or the reverse, between the two renames that this takes
+_READ_BY_OTHERS = 0o044
 _INSIDE, _BESIDE = "inside", "beside"
 
 
@@ -29,6 +30,8 @@ def _path(location: Location) -> Path:
 
 class LocalStage(SeekableStage):
     """The scratch folder is the run's own, so that no result depends on a lock."""
+
+    recovers = True
 
     def _place(self, target: Location, side: str, number: int) -> None:
         self.target, self._side = target, side
@@ -152,8 +155,10 @@ class LocalStage(SeekableStage):
 
     def _commit_in_place(self, manifest: Manifest) -> None:
         old = commit.replaced_names(self, manifest)
-        for name in manifest.names if old else ():
-            _copy_permissions(self.target / (name if name in old else old[0]), self.folder / name)
+        strictest = _strictest([self.target / name for name in old])
+        if strictest is not None:
+            for name in manifest.names:
+                _copy_permissions(self.target / name if name in old else strictest, self.folder / name)
         commit.commit_in_place(self, manifest)
 
     def _commit_whole(self, manifest: Manifest) -> None:
@@ -167,8 +172,12 @@ class LocalStage(SeekableStage):
             _copy_permissions(self.target, staged)
             os.replace(_path(staged), _path(self.target))
         else:
-            if self.target.is_folder():
-                commit.replaced_names(self, manifest)  # it refuses a folder with more than one checkpoint in it
+            old = [self.target]
+            if self.target.is_folder():  # one with more than a checkpoint in it is refused here
+                old = [self.target / name for name in commit.replaced_names(self, manifest)]
+            if (strictest := _strictest(old)) is not None:
+                for name in manifest.names:
+                    _copy_permissions(strictest, self.folder / name)
             if not _rename_with(_EXCHANGE, staged, self.target):
                 os.rename(_path(self.target), _path(self.scratch / _DISPLACED))
                 os.rename(_path(staged), _path(self.target))
@@ -195,12 +204,19 @@ class LocalStage(SeekableStage):
         _path(file).unlink(missing_ok=True)
 
 
+def _strictest(files: list[Location]) -> Location | None:
+    """The file that the fewest may read. A new file without a namesake gets its permissions."""
+    present = [file for file in files if file.is_file()]
+    return min(present, key=lambda file: (_path(file).stat().st_mode & _READ_BY_OTHERS).bit_count(), default=None)
+
+
 def _copy_permissions(old: Location, new: Location) -> None:
     """Whoever could read the old file, and nobody else, can read the new one."""
     with contextlib.suppress(OSError):  # not every file system has permissions
         shutil.copymode(_path(old), _path(new))
         if hasattr(os, "chown"):
-            os.chown(_path(new), -1, _path(old).stat().st_gid)
+            status = _path(old).stat()
+            os.chown(_path(new), status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
 
 
 def _rename_with(flag: int, source: Location, target: Location) -> bool:

@@ -18,6 +18,7 @@ from compat.checkpoint.stores.stage import OLD, Claim, Manifest, Pieces, Sequent
 from compat.checkpoint.stores.store import Kind, Location, UnreachableError
 
 _MARKER = "running"
+_MARKER_TEXT = b"A run is writing here, or was killed.\n"
 _COPIES = 3
 
 
@@ -30,6 +31,7 @@ class RemoteStage(SequentialStage):
         self._numbered: Sequence[str] = ()  # the files that all ranks send straight to the destination
         self._may_be_committed = False
         self._is_committed = False
+        self._keeps_its_files = False  # they are the only sound copy
 
     @property
     def token(self) -> str:
@@ -54,8 +56,10 @@ class RemoteStage(SequentialStage):
             self._require_free()
             self._new_folders = self._missing_folders()
             stack.callback(self.__exit__)
-            self.put(self.scratch / "trial", b"A run is writing here, or was killed.\n")
+            sent = uploads.send(self._driver, (self.scratch / "trial").path, len(_MARKER_TEXT), [_MARKER_TEXT])
             self._try_a_move(self.scratch / "trial", self.scratch / _MARKER)
+            if not uploads.is_stored(self._driver, (self.scratch / _MARKER).path, sent):
+                raise uploads.damaged("a trial file")  # before an older output is at stake
             stack.pop_all()
         return self
 
@@ -153,9 +157,19 @@ class RemoteStage(SequentialStage):
         if not is_alone:
             raise DestinationError("is being written by another run", advice="Wait for it to finish.")
         self.remove(self._published(name))
-        raise uploads.damaged(name)
+        if self.claim.is_folder and not self._numbered:
+            raise uploads.damaged(name)  # the older files were set aside, and come back
+        self._keeps_its_files = True
+        raise DestinationError(
+            f"was replaced by a copy of {name} that the store damaged, so that is deleted, and any older output is "
+            f"lost",
+            advice=f"The new file is whole at {self.staged / name}. Copy it to {self._published(name)}, check it with "
+            f"`verify`, and delete {self.scratch}.",
+        )
 
     def is_published(self, name: str) -> bool:
+        if self._keeps_its_files:
+            return True
         self.remove(self.staged / name)  # so that no late request can still publish it
         self._may_be_committed = uploads.is_stored(self._driver, self._published(name).path, self._sent[name])
         return self._may_be_committed
@@ -179,8 +193,8 @@ class RemoteStage(SequentialStage):
         self._forget()
 
     def _clear(self) -> None:
-        if commit.is_committing(self.scratch):
-            return  # it could not be undone, and the older files are here
+        if self._keeps_its_files or commit.is_committing(self.scratch):
+            return  # it could not be undone, and what is needed is here
         is_in_doubt = bool(self._numbered) and self._may_be_committed and not self._is_committed
         if not self._may_be_committed:
             for name in self._numbered:

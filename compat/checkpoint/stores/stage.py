@@ -79,6 +79,7 @@ class Stage(AbstractContextManager["Stage"]):
     target: Location  # the destination, behind any link
     scratch: Location  # the run's own folder
     folder: Location  # where the read-back finds the output's files
+    recovers: bool = False  # the next run can tell that this one is dead, and then finishes or undoes its commit
     generation: int  # the number for the names of files that must lie beside an older output's, or 0 for none
 
     def __init__(self, claim: Claim) -> None:

@@ -8,12 +8,14 @@ from typing import Any
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import CheckpointError, UnsupportedError
+from compat.checkpoint.layouts.names import leaf
 from compat.checkpoint.options import option
 from compat.checkpoint.tensors.compare import blocks
-from compat.checkpoint.tensors.dtypes import DTYPES, DType, cast_target
+from compat.checkpoint.tensors.dtypes import DType, cast_target
 from compat.checkpoint.tensors.lazy import Computed, LazyTensor, to_torch
 from compat.checkpoint.transforms.carry import Change, carried
 
+_PLACEHOLDER = "_float_tensor"  # fairseq keeps it for its dtype, and never gives it a value
 _FIRST_LOOK = 1024  # values; nearly always one of them shows that the tensor survives
 
 
@@ -29,13 +31,14 @@ class Cast(Computed):
     def _cast(self, values: Any) -> Any:
         result = values.to(self.dtype.torch)
         has_infinities = result.numel() > 0 and not all(bound.isfinite() for bound in result.aminmax())
-        if has_infinities and (result.isinf() & values.double().isfinite()).any():
-            raise self._refusal("has values that are too large for")
+        if has_infinities and (lost := result.isinf() & values.double().isfinite()).any():
+            fits_bfloat16 = bool(values.bfloat16()[lost].isfinite().all())
+            raise self._refusal("has values that are too large for", fits_bfloat16)
         return result
 
     def require_survival(self) -> None:
         """Refuse a tensor that is not all zeros, and would be."""
-        base, has_values = self._base, False
+        base, has_values, fits_bfloat16 = self._base, False, False
         if to_torch(self.run(0, min(self.numel, _FIRST_LOOK)), self.dtype).any():
             return
         for block in blocks(base):
@@ -43,11 +46,12 @@ class Cast(Computed):
             if values.to(self.dtype.torch).any():
                 return
             has_values |= bool(values.double().any())
+            fits_bfloat16 |= bool(values.bfloat16().any())
         if has_values:
-            raise self._refusal("would be all zeros, because its values are too small for")
+            raise self._refusal("would be all zeros, because its values are too small for", fits_bfloat16)
 
-    def _refusal(self, problem: str) -> CheckpointError:
-        wider = f", or pass {option('dtype', 'bfloat16')}" if self.dtype is DTYPES["float16"] else ""
+    def _refusal(self, problem: str, fits_bfloat16: bool) -> CheckpointError:
+        wider = f", or pass {option('dtype', 'bfloat16')}" if fits_bfloat16 else ""
         return UnsupportedError(
             f"{self._name} {problem} {self.dtype}",
             advice=f"Leave out {option('dtype')}{wider}. If the model computes that tensor for itself, leave it out "
@@ -63,6 +67,8 @@ def cast(checkpoint: Checkpoint, dtype: object) -> Checkpoint:
             checkpoint.findings.notice(f"{name} stays {tensor.dtype}, which torch cannot cast.")
         if not tensor.dtype.is_floating_point or tensor.dtype == target:
             return [tensor]
+        if leaf(name) == _PLACEHOLDER:
+            return [Computed(tensor, target, lambda values: values.to(target.torch))]
         result = Cast(name, tensor, target)
         checkpoint.findings.check(result.require_survival)
         return [result]

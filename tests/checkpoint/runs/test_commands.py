@@ -236,3 +236,9 @@ def test_under_torchrun(run, three):
 
 def test_the_guide(three):
     assert run_page(GUIDE / "whole_runs.md") == 3
+
+
+def test_an_output_with_an_optimizer_is_not_what_weights_only_asks_for(run, states):
+    shards(run, "step_STEP/shard{}.pt", (1,))
+    states("convert run -o {name}.pt")
+    assert states("convert run -o {name}.pt --weights-only --overwrite") == {"step_1": "converted"}

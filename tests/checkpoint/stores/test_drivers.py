@@ -224,9 +224,14 @@ def test_a_damaged_copy_is_made_again_or_removed(tmp_path, monkeypatch, bad_copi
 
     real, counter = OnClose.show, itertools.count()
     monkeypatch.setattr(OnClose, "show", show)
-    with pytest.raises(DestinationError, match="does not read back") if bad_copies > 1 else contextlib.nullcontext():
+    with (
+        pytest.raises(DestinationError, match="The new file is whole at")
+        if bad_copies > 1
+        else contextlib.nullcontext()
+    ):
         save(f"onclose://{tmp_path}/saved.pt", net(1))
-    assert holds(tmp_path / "saved.pt", 1) if bad_copies == 1 else not os.listdir(tmp_path)
+    (whole,) = tmp_path.rglob("*.pt")
+    assert holds(whole, 1) and (whole.parent == tmp_path) == (bad_copies == 1)
 
 
 def test_a_second_run_gives_way_to_a_commit_of_several_files(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint import LoadPlan, LoadPlanner, StorageReader
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
@@ -17,6 +18,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from compat.checkpoint.containers.objects import tensors_in
+from compat.checkpoint.contents import Checkpoint, RankExtras
 from compat.checkpoint.errors import CheckpointError, blaming, listing
 from compat.checkpoint.integrity import require_unchanged
 from compat.checkpoint.live.load.group_settings import OF_THIS_RUN
@@ -48,6 +50,8 @@ class FairscaleReader(StorageReader):
     def _open(self) -> None:
         checkpoint = self._checkpoint = read(located(self._source, self._storage_options), self._reading)
         self._is_used = False
+        if (saved := checkpoint.rank_extras) is not None:
+            checkpoint = replace(checkpoint, extra=_own_extra(checkpoint, saved), rank_extras=None)
         self._optimizer_refusal: CheckpointError | None = None
         try:
             with blaming(checkpoint.origin.files[0]):
@@ -161,6 +165,17 @@ class _Entries(dict):
         if self._refusal is not None and str(name).startswith("optimizer."):
             raise self._refusal
         return super().__contains__(name)
+
+
+def _own_extra(checkpoint: Checkpoint, saved: RankExtras) -> dict[Any, Any]:
+    """The `extra` that this rank saved, in a job like the saving one. Otherwise the first rank's."""
+    if dist.is_initialized() and dist.get_world_size() == saved.world_size and dist.get_rank() in saved.ranks:
+        extra = saved.extras[saved.ranks.index(dist.get_rank())]
+        return checkpoint.extra if extra is None else extra
+    checkpoint.findings.notice(
+        f"Each of {len(saved.ranks)} ranks saved an extra of its own, and all get the first one's."
+    )
+    return checkpoint.extra
 
 
 def _tensor_metadata(tensor: LazyTensor) -> TensorStorageMetadata:
