@@ -18,9 +18,11 @@ from compat._torch.state_dicts import make_growth_count_a_tensor
 from compat.testing import fairscale_on_cpu
 
 _WITHOUT_FAIRSCALE = "or pass `record=` with a file that was recorded on fairscale"
+_install_stand_ins_once = functools.cache(fairscale_on_cpu.install)
 
 
 def require_fairscale() -> ModuleType:
+    """The real fairscale, as it is."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of what torch has deprecated since
         try:
@@ -38,23 +40,30 @@ def require_fairscale() -> ModuleType:
 
 
 def prepared_fairscale() -> ModuleType:
-    fairscale = require_fairscale()
+    """fairscale with its corrections, and without its warnings."""
     warnings.simplefilter("ignore")
+    return corrected_fairscale()
+
+
+@functools.cache
+def corrected_fairscale() -> ModuleType:
+    fairscale = require_fairscale()
     fsdp = fairscale.nn.FullyShardedDataParallel
+    _around(fsdp, "__init__", _looking_at_the_backend)
     _around(fairscale.nn.ShardedDataParallel, "__init__", _without_buckets)
     _around(fsdp, "gather_full_optim_state_dict", _sparing_the_optimizer)
     _around(fsdp, "forward", _gathering_after_no_grad)
     _around(fairscale.optim.OSS, "add_param_group", _refusing_to_move_parameters)
     for layer in (fairscale.nn.model_parallel.ColumnParallelLinear, fairscale.nn.model_parallel.RowParallelLinear):
         _around(layer, "__init__", _noting_the_stride)
-    if dist.get_backend() != "nccl":
-        fairscale_on_cpu.install()
+    _stand_in_for_cuda_if_needed()
     if not torch.cuda.is_available():
         _scale_on_cpu(fairscale.optim.grad_scaler)
     return fairscale
 
 
 def _around(owner: type, name: str, replacement: Callable[..., Any]) -> None:
+    """Replace a method by a function that gets the original as its first argument."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -62,6 +71,18 @@ def _around(owner: type, name: str, replacement: Callable[..., Any]) -> None:
         return replacement(original, *args, **kwargs)
 
     setattr(owner, name, method)
+
+
+def _stand_in_for_cuda_if_needed() -> None:
+    backend = dist.get_backend() if dist.is_initialized() else ""
+    if not torch.cuda.is_available() or ("gloo" in backend and "nccl" not in backend):
+        _install_stand_ins_once()
+
+
+def _looking_at_the_backend(construct: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Build FSDP. A program under `prove` imports fairscale before it chooses its backend."""
+    _stand_in_for_cuda_if_needed()
+    construct(*args, **kwargs)
 
 
 def _without_buckets(construct: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -92,13 +113,16 @@ def _gathering_after_no_grad(forward: Callable[..., Any], wrapper: Any, /, *args
 def _refusing_to_move_parameters(add: Callable[..., None], optimizer: Any, param_group: dict[str, Any]) -> None:
     add(optimizer, param_group)
     if hasattr(optimizer, "optim"):
-        shares = optimizer.partition_parameters()[optimizer.rank], optimizer.optim.param_groups
-        owned, held = ({id(p) for group in groups for p in group["params"]} for groups in shares)
-        if owned != held:
+        assigned = optimizer.partition_parameters()[optimizer.rank]
+        if _parameters_in(assigned) != _parameters_in(optimizer.optim.param_groups):
             raise RuntimeError(
                 "fairscale is no reference for this run: after a change of requires_grad, its add_param_group hands "
                 "parameters to other ranks and loses their state. Give OSS all groups when you build it."
             )
+
+
+def _parameters_in(groups: list[dict[str, Any]]) -> set[torch.Tensor]:
+    return set().union(*(group["params"] for group in groups))
 
 
 def _noting_the_stride(construct: Callable[..., None], layer: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -43,6 +43,7 @@ def _send(number: int, targets: Iterable[int]) -> None:
 
 
 def _descendants(leaders: list[int]) -> set[int]:
+    """The processes that the leaders started, and those in their groups, through any number of generations."""
     running, family = _running(), set(leaders)
     while more := {pid for pid, links in running.items() if pid not in family and not family.isdisjoint(links)}:
         family |= more
@@ -51,10 +52,10 @@ def _descendants(leaders: list[int]) -> set[int]:
 
 def _running() -> dict[int, tuple[int, int]]:
     """Each process's parent and group. Without /proc it is empty, and process groups alone do the work."""
-    found = {}
+    links = {}
     for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, ValueError):
             state, parent, group = (path / "stat").read_bytes().rpartition(b")")[2].split()[:3]
             if state != b"Z":
-                found[int(path.name)] = int(parent), int(group)
-    return found
+                links[int(path.name)] = int(parent), int(group)
+    return links

@@ -1,10 +1,12 @@
-"""The tolerance and the form of a failure, which both assertions share."""
+"""The tolerance and the form of a failure, which the assertions and `prove` share."""
 
 import math
 from collections.abc import Sequence
 
 from compat.checkpoint.errors import printable
 from compat.checkpoint.tensors.compare import Tolerance
+
+__all__ = ["Tolerance", "failure", "shortened", "tolerance_of"]
 
 _MOST_LINES = 30
 
@@ -16,7 +18,13 @@ def tolerance_of(atol: float, rtol: float) -> Tolerance | None:
     return Tolerance(atol, rtol) if atol or rtol else None
 
 
-def failure(headline: str, found: Sequence[str], advice: Sequence[str] = ()) -> AssertionError:
-    rest = [f"and {len(found) - _MOST_LINES} more"] if len(found) > _MOST_LINES else []
-    lines = [headline, *(f"  {line}" for line in [*found[:_MOST_LINES], *rest]), *advice]
+def shortened(differences: Sequence[str]) -> list[str]:
+    """As many lines as a person will read, and the count of the rest."""
+    if len(differences) <= _MOST_LINES:
+        return list(differences)
+    return [*differences[:_MOST_LINES], f"and {len(differences) - _MOST_LINES} more"]
+
+
+def failure(headline: str, differences: Sequence[str], advice: Sequence[str] = ()) -> AssertionError:
+    lines = [headline, *(f"  {line}" for line in shortened(differences)), *advice]
     return AssertionError("\n".join(map(printable, lines)))

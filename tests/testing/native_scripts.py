@@ -1,9 +1,8 @@
 """Pairs of training code, before and after the move to plain torch.
 
-`python -m tests.testing.native_scripts FILE` records the run that recording-with-layouts.pt holds.
+recording-with-layouts.pt holds fairscale's run of `check_recorded_split`, and recording-with-groups.pt that of
+`check_recorded_groups`. Never record them again.
 """
-
-import sys
 
 import torch
 import torch.distributed as dist
@@ -15,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from compat.testing import assert_same_training
-from tests.testing.scripts import adam, network, without_randomness
+from tests.testing.scripts import Report, adam, network, without_randomness
 
 
 def sharded(model=None, **options):
@@ -33,6 +32,11 @@ def replicated(model=None, **options):
 def zero(model=None):
     model = DistributedDataParallel(network() if model is None else model)
     return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
+
+
+def not_averaged():
+    model = network()
+    return model, adam(model.parameters())
 
 
 def recorded_native():
@@ -87,5 +91,39 @@ def check_recorded_split(path):
     )
 
 
-if __name__ == "__main__":
-    check_recorded_split(sys.argv[1])
+def grouped(model, decay_of_matrices, decay_of_vectors):
+    return [
+        {"params": [p for p in model.parameters() if p.dim() == 2], "weight_decay": decay_of_matrices},
+        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": decay_of_vectors},
+    ]
+
+
+def check_recorded_groups(path, native_groups):
+    """The decay is too small to show in the weights. SGD has no state, so the groups may come in any order."""
+
+    def build(library):
+        model = library.nn.FullyShardedDataParallel(without_randomness(network()), flatten_parameters=False)
+        matrices = [model[0].weight, model[2].weight]
+        groups = [{"params": matrices, "weight_decay": 1e-3}, {"params": [model[0].bias, model[2].bias]}]
+        return model, torch.optim.SGD(groups, lr=1e-3)
+
+    def native():
+        model = DistributedDataParallel(network())
+        return model, torch.optim.SGD(native_groups(model), lr=1e-3)
+
+    def reporting_step(model, optimizer, index):
+        optimizer.zero_grad()
+        loss = model(torch.arange(5.0) + index + dist.get_rank() / 2).square().mean()
+        loss.backward()
+        optimizer.step()
+        return Report(loss.item())
+
+    def save(model, optimizer, folder):
+        weights = model.state_dict()
+        if dist.get_rank() == 0:
+            torch.save(weights, folder / "weights.pt")
+
+    def load(model, optimizer, folder):
+        model.module.load_state_dict(torch.load(folder / "weights.pt"))
+
+    assert_same_training(build, reporting_step, native=native, steps=2, save=save, load=load, record=path)

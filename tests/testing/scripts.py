@@ -46,6 +46,13 @@ def step(model, optimizer, index):
     return loss
 
 
+class Report:
+    """A result that is an ordinary object."""
+
+    def __init__(self, loss):
+        self.loss = loss
+
+
 def swap_moments(saved):
     for entry in saved["state"].values():
         entry["exp_avg"], entry["exp_avg_sq"] = entry["exp_avg_sq"], entry["exp_avg"]

@@ -23,6 +23,7 @@ from compat.testing import RankError, assert_same_training
 from tests.testing import native_scripts, scripts
 from tests.testing.native_scripts import (
     momentum,
+    not_averaged,
     parallelized,
     replicated,
     sharded,
@@ -46,8 +47,8 @@ def recordings(tmp_path_factory):
 def as_first_released(path):
     """Takes out of a recording what the first release did not write."""
     content = torch.load(path)
-    for snapshot in (snapshot for snapshots in content["ranks"] for snapshot in snapshots):
-        del snapshot["layouts"], snapshot["owners"]
+    for snapshots in content["ranks"]:
+        snapshots[:] = [{key: each[key] for key in ("weights", "buffers", "state", "result")} for each in snapshots]
     for name, data in content["files"].items():
         saved = torch.load(io.BytesIO(data.numpy().tobytes()), weights_only=False)
         del saved["metadata"]
@@ -322,11 +323,6 @@ def other_width():
 
 def other_activation():
     return sharded(nn.Sequential(nn.Linear(5, 7), nn.Sigmoid(), nn.Linear(7, 3)))
-
-
-def not_averaged():
-    model = network()
-    return model, adam(model.parameters())
 
 
 def summed_gradients():

@@ -1,4 +1,4 @@
-"""`assert_same_training`."""
+"""The public function of the kit, and the checks of its options."""
 
 import os
 import tempfile
@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from compat.testing._proof import Proof, Ranks
-from compat.testing._runs import Training
+from compat.testing._kit.proof import Proof, Ranks
+from compat.testing._kit.runs import Training
 from compat.testing._verdict import tolerance_of
 
 

@@ -9,19 +9,22 @@ import torch
 
 from compat.checkpoint import load
 from compat.checkpoint.layouts.names import EXTRA_STATE, leaf
-from compat.testing import _parts
-from compat.testing._snapshots import Snapshot
+from compat.testing._kit.parts import loose_parameters
+from compat.testing._snapshots.format import Snapshot
+from compat.testing._snapshots.kinds import models_in, optimizers_in
 
 
 def load_initial_weights(parts: dict[str, Any], start: Snapshot) -> None:
     """Load what fits of a whole snapshot. The comparison before the first step names the rest."""
-    for name, model in _parts.models_in(parts).items():
+    for name, model in models_in(parts).items():
         state = start["weights"][name] | start["buffers"][name]
         tensors = {key: value for key, value in state.items() if leaf(key) != EXTRA_STATE}
         if tensors:
             _load_tensors(model, tensors)
-    values = [value for name in _parts.optimizers_in(parts) for value in start["state"][name]["params"].values()]
-    for parameter, value in zip(_parts.outside_models(parts), values, strict=False):
+    values: list[torch.Tensor] = []
+    for name in optimizers_in(parts):
+        values += start["state"][name]["params"].values()
+    for parameter, value in zip(loose_parameters(parts), values, strict=False):
         if parameter.shape == value.shape:
             parameter.detach().copy_(value)
 

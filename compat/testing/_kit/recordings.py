@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from compat.testing._snapshots import Snapshot
+from compat.testing._snapshots.format import Snapshot
 
 _FORMAT = "compat.testing recording"
 _VERSION = 1
@@ -16,8 +16,10 @@ RECORD_AGAIN = "Delete it, and run the test with fairscale installed to record i
 
 
 class Recording(NamedTuple):
+    """The content of a recording."""
+
     settings: dict[str, int | bool]  # those that a run must share to be comparable
-    ranks: list[list[Snapshot]]
+    ranks: list[list[Snapshot]]  # by rank, and then by moment
     files: dict[str, torch.Tensor]  # the bytes of what fairscale's run saved, by relative path
 
     def unpack_files(self, folder: Path) -> None:

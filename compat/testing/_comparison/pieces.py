@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from compat.testing._layouts import Layout
+from compat.testing._snapshots.layouts import Layout
 
 Pieces = dict[int, Any]  # by rank, of those that hold any
 
@@ -15,7 +15,10 @@ class LayoutUnknown(Exception):
 
 
 def joined(pieces: Pieces, name: str, layouts: list[Layout], rank: int) -> Any:
-    """The whole of a parameter, or of a value of its optimizer state, that `rank` trains with."""
+    """The whole of a parameter, or of a value of its optimizer state, that `rank` trains with.
+
+    Where `rank` holds no piece, the first fitting one in `pieces` stands in.
+    """
     split = layouts[rank]["split"].get(name)
     if split is None:
         return _unsharded(pieces, name, layouts, rank)
@@ -23,8 +26,11 @@ def joined(pieces: Pieces, name: str, layouts: list[Layout], rank: int) -> Any:
     dim = split["dim"]
     if not all(_is_array(part) and part.dim() > dim for part in parts):
         return parts[0]
-    blocks = zip(*(part.chunk(split["blocks"], dim) for part in parts), strict=True)
-    return torch.cat([share for block in blocks for share in block], dim)
+    blocks_by_rank = [part.chunk(split["blocks"], dim) for part in parts]
+    shares: list[torch.Tensor] = []
+    for block in zip(*blocks_by_rank, strict=True):
+        shares += block
+    return torch.cat(shares, dim)
 
 
 def _unsharded(pieces: Pieces, name: str, layouts: list[Layout], rank: int) -> Any:
@@ -39,6 +45,7 @@ def _unsharded(pieces: Pieces, name: str, layouts: list[Layout], rank: int) -> A
 
 
 def _part_number(name: str, layouts: list[Layout], rank: int) -> int:
+    """Which of a model-parallel tensor's parts a rank has."""
     split = layouts[rank]["split"].get(name)
     return 0 if split is None else split["ranks"].index(rank)
 
@@ -55,14 +62,14 @@ def joined_by_shape(pieces: Pieces, name: str, shape: list[int], rank: int, worl
 
     Only copies and FSDP's shards over all ranks can be told from their sizes.
     """
-    own, values = pieces.get(rank, next(iter(pieces.values()))), list(pieces.values())
-    if not _is_array(own):
-        return own
+    piece, values = pieces.get(rank, next(iter(pieces.values()))), list(pieces.values())
+    if not _is_array(piece):
+        return piece
     if all(value.dim() == 1 for value in values) and _are_shards(values, math.prod(shape), world_size):
         return _concatenated(values, shape)
-    are_copies = all(torch.equal(value, own) for value in values) and not _may_be_part(own, shape, world_size)
+    are_copies = all(torch.equal(value, piece) for value in values) and not _may_be_part(piece, shape, world_size)
     if are_copies or all(list(value.shape) == shape for value in values):
-        return own
+        return piece
     raise LayoutUnknown(f"how the ranks' pieces of {name} make up a tensor like the native one, of shape {shape}")
 
 
