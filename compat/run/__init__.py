@@ -1,6 +1,7 @@
 """Answer `import fairscale` with compat, for programs that cannot be edited.
 
-`python -m compat.run` does it for a whole program, and `install()` for a notebook.
+`python -m compat.run` does it for a whole program, in `_launcher.py`, and `install()` for a notebook. The alias itself
+is in `_site`, which child processes find through PYTHONPATH.
 """
 
 import importlib
@@ -10,7 +11,7 @@ import sys
 __all__ = ["install"]
 
 # Everything that another interpreter needs, so that one entry of PYTHONPATH carries the alias to child processes.
-_SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_site")
+ALIAS_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_site")
 
 
 def install() -> None:
@@ -26,13 +27,13 @@ def install() -> None:
             f"The real fairscale is already imported ({getattr(loaded, '__file__', loaded)}). "
             "Restart Python, and call compat.run.install() before anything imports it."
         )
-    if _SITE not in sys.path:
+    if ALIAS_FOLDER not in sys.path:
         # Ahead of real fairscale's metadata. Programs expect their own folder to be the first entry.
         holds_metadata = any(name.startswith("fairscale-") for name in _listing(sys.path[0] if sys.path else ""))
-        sys.path.insert(0 if holds_metadata else 1, _SITE)
+        sys.path.insert(0 if holds_metadata else 1, ALIAS_FOLDER)
     inherited = os.environ.get("PYTHONPATH")
-    others = [entry for entry in inherited.split(os.pathsep) if entry != _SITE] if inherited else []
-    os.environ["PYTHONPATH"] = os.pathsep.join([_SITE, *others])
+    others = [entry for entry in inherited.split(os.pathsep) if entry != ALIAS_FOLDER] if inherited else []
+    os.environ["PYTHONPATH"] = os.pathsep.join([ALIAS_FOLDER, *others])
     importlib.import_module("_fairscale_alias").register()
 
 

@@ -1,0 +1,79 @@
+"""Start the user's command with the watcher in it, show its progress, and end it after its last step."""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from compat.migrate.prove._folder import RunFolder, Side
+from compat.migrate.terminal import say
+from compat.run import ALIAS_FOLDER
+
+_HERE = Path(__file__).parent
+_STDERR = 2
+_SECONDS_BETWEEN_LOOKS = 0.05
+_SECONDS_FOR_LATE_RANKS = 60  # after one has taken its last step. It then waits, and so may those that need it
+
+
+class Launcher:
+    """Runs `program`, or on plain torch the shell line `native`."""
+
+    def __init__(self, program: list[str], native: str | None) -> None:
+        self._program, self._native = program, native
+
+    def launch(self, run: RunFolder) -> int | None:
+        """Fill a run's folder. The result is the command's exit status, or None if it had to be ended."""
+        say(sys.stderr, [f"prove: starting the run on {run.side.value}"])
+        keeper = subprocess.Popen(
+            [sys.executable, _HERE / "_keeper.py", *self._command(run)],
+            stdin=subprocess.PIPE,
+            stdout=_STDERR,
+            start_new_session=True,  # Ctrl-C is for `prove` alone to act on
+        )
+        try:
+            return _follow(run, keeper)
+        finally:
+            keeper.communicate()  # which closes its stdin, and waits for it
+
+    def _command(self, run: RunFolder) -> list[str]:
+        out = run.path / "out"
+        out.mkdir()
+        if run.side is Side.NATIVE and self._native is not None:
+            words = ["sh", "-c", self._native.replace("{out}", shlex.quote(str(out)))]
+        else:
+            words = [word.replace("{out}", str(out)) for word in self._program]
+        return ["env", *(f"{name}={value}" for name, value in _variables(run).items()), *words]
+
+
+def _variables(run: RunFolder) -> dict[str, str]:
+    """What a run has in its environment, besides all that `prove` has."""
+    folders = [ALIAS_FOLDER] if run.side is Side.SHIMS else []
+    folders.append(str(_HERE / "_site"))
+    if inherited := os.environ.get("PYTHONPATH"):
+        folders += [folder for folder in inherited.split(os.pathsep) if folder != ALIAS_FOLDER]
+    return {
+        "COMPAT_PROVE_FOLDER": str(run.path),
+        "PYTHONPATH": os.pathsep.join(folders),
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),  # the order of a set of strings
+    }
+
+
+def _follow(run: RunFolder, keeper: subprocess.Popen[bytes]) -> int | None:
+    shown = 0
+    last_counts: list[int] = []
+    last_change = time.monotonic()
+    while True:
+        status, counts = keeper.poll(), run.steps_by_rank()
+        while shown < min(counts, default=0):
+            shown += 1
+            say(sys.stderr, [f"prove: {run.side.value} has taken {shown} of {run.steps} steps"])
+        if counts != last_counts:
+            last_counts, last_change = counts, time.monotonic()
+        has_late_ranks = run.steps in counts and time.monotonic() - last_change > _SECONDS_FOR_LATE_RANKS
+        if shown == run.steps or has_late_ranks or run.note("error") or run.forbidden_use():
+            return None
+        if status is not None:
+            return status
+        time.sleep(_SECONDS_BETWEEN_LOOKS)

@@ -1,0 +1,46 @@
+"""A proof whose programs are functions on forked ranks. All but the launch is real, and no run imports torch anew."""
+
+import importlib
+import tempfile
+from pathlib import Path
+
+from compat.migrate.prove import _watcher
+from compat.migrate.prove._folder import Side
+from compat.migrate.prove._proof import Proof
+from compat.testing import RankError, run_ranks
+
+
+class _Ended(BaseException):
+    pass
+
+
+def _end():
+    raise _Ended
+
+
+def prove(program, native=None, *, ranks=2, native_ranks=None, steps=3, record=None, atol=1e-6, rtol=1e-5):
+    """The verdict on `program(library)`, against itself on the shims or against `native()`."""
+
+    def work(run, rank):
+        _watcher._wait_to_be_ended = _end
+        watcher = _watcher.Watcher(run.path)
+        watcher.notice_shims()
+        if program is not None:
+            watcher.notice_fairscale(importlib.import_module("fairscale"))
+        try:
+            native() if run.side is Side.NATIVE else program(importlib.import_module(run.side.library))
+        except _Ended:
+            return None
+        return 0
+
+    def launch(run):
+        world_size = native_ranks if native_ranks and run.side is Side.NATIVE else ranks
+        try:
+            return run_ranks(lambda rank: work(run, rank), world_size, timeout=60)[0]
+        except RankError as error:
+            print(error)
+            return 1
+
+    with tempfile.TemporaryDirectory() as scratch:
+        options = {"steps": steps, "record": record, "atol": atol, "rtol": rtol}
+        return Proof(launch, Path(scratch), is_native=native is not None, **options).verdict()

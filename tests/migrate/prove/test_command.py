@@ -1,0 +1,167 @@
+"""`prove` on real commands: launchers, the environment, the report, and the processes that must not be left."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import compat
+from compat.migrate.cli import main
+
+slow = pytest.mark.slow
+PROVE = [sys.executable, "-m", "compat.migrate", "prove"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+
+# It never ends by itself, seeds nothing, and leaves a process that has escaped from its family.
+TRAINER = """
+import multiprocessing, os, random, subprocess, sys
+{imports}
+import numpy, torch, torch.distributed as dist
+
+def train(rank, store):
+    dist.init_process_group("gloo", **(dict(init_method=store, rank=rank, world_size=2) if store else {{}}))
+    subprocess.run("setsid sleep 600 & echo $! >> pids", shell=True)
+    print(os.getpid(), file=open("pids", "a"))
+    model = torch.nn.Linear(3, 2)
+    {wrapping}
+    while True:
+        print("training")
+        optimizer.zero_grad()
+        noise = random.random() + numpy.random.rand() + hash("text") % 7 + dist.get_rank()
+        model(torch.randn(4, 3) * noise).square().mean().backward()
+        optimizer.step()
+
+if __name__ == "__main__":
+    out = sys.argv[1]
+    assert os.listdir(out) == []
+    if "RANK" in os.environ:
+        train(None, None)
+    for rank in range(2):
+        multiprocessing.get_context(sys.argv[2]).Process(target=train, args=(rank, f"file://{{out}}/store")).start()
+"""
+ON_FAIRSCALE = TRAINER.format(
+    imports="from fairscale.nn import ShardedDataParallel\nfrom fairscale.optim import OSS",
+    wrapping="optimizer = OSS(model.parameters(), lr=0.01); model = ShardedDataParallel(model, optimizer)",
+)
+ON_TORCH = TRAINER.format(
+    imports="import compat, sitecustomize; assert compat.IS_OURS and sitecustomize.IS_OURS",
+    wrapping="optimizer = torch.optim.SGD(model.parameters(), 0.01); "
+    "model = torch.nn.parallel.DistributedDataParallel(model)",
+)
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(compat.__file__).parents[1]))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+
+
+@pytest.fixture
+def prove(capfd):
+    """Runs the command, and returns its status, its report and what it wrote to stderr."""
+
+    def run(*words):
+        status = main(["prove", "--json", *map(str, words)])
+        report, progress = capfd.readouterr()
+        return status, json.loads(report), progress
+
+    return run
+
+
+def still_running():
+    pids = map(int, Path("pids").read_text().split())
+    return [pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
+
+
+def test_a_script_that_starts_its_own_ranks(prove):
+    Path("train.py").write_text(ON_FAIRSCALE)
+    status, report, progress = prove("--steps", 2, "--", sys.executable, "train.py", "{out}", "fork")
+    assert (status, report["ok"], report["steps"], report["notes"]) == (0, True, 2, []), progress
+    assert "fairscale has taken 2 of 2 steps" in progress and "compat has taken 2 of 2 steps" in progress
+    assert len(Path("pids").read_text().split()) == 8 and still_running() == []
+
+
+@slow
+def test_a_module_under_torchrun_against_plain_torch_with_its_own_compat_and_sitecustomize(prove, monkeypatch):
+    for name, text in {
+        "train.py": ON_FAIRSCALE,
+        "new code/train.py": ON_TORCH,
+        "new code/compat.py": "IS_OURS = True",
+        "site/sitecustomize.py": "IS_OURS = True",
+    }.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("site"), prepend=os.pathsep)
+    native = f"cd 'new code' && ln -s ../pids && {sys.executable} train.py {{out}} spawn"
+    words = ["--native", native, "--record", "run.zip", "--", *TORCHRUN, "--nproc-per-node=2", "-m", "train", "{out}"]
+    status, report, progress = prove(*words)
+    assert (status, report["steps"]) == (0, 5), progress
+    assert len(Path("pids").read_text().split()) == 8 and still_running() == []
+    assert Path("run.zip").exists()
+
+
+@slow
+def test_a_second_process_continues_the_count(prove):
+    Path("train.py").write_text(
+        "import torch, fairscale\n"
+        "model = fairscale.nn.checkpoint_wrapper(torch.nn.Linear(2, 2))\n"
+        "model(torch.ones(2)).sum().backward()\n"
+        "torch.optim.SGD(model.parameters(), lr=0.1).step()\n"
+    )
+    status, report, progress = prove("--steps", 2, "--", "sh", "-c", f"{sys.executable} train.py && " * 2 + "exit 9")
+    assert (status, report["steps"]) == (0, 2), progress
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["./missing.py"], "cannot be started"),
+        ([sys.executable, "-c", "exit(3)"], "crashed with exit status 3"),
+        ([sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"], "crashed with exit status 137"),
+        ([sys.executable, "-c", "print('{}')"], "no optimizer step was seen"),
+        (["PYTHONPATH=.", sys.executable, "-c", "pass"], "not replace it"),
+    ],
+)
+def test_a_command_that_does_not_train_proves_nothing(prove, command, words):
+    status, report, _ = prove("--", *command)
+    assert (status, report["ok"], report["steps"]) == (1, False, 0) and words in json.dumps(report)
+
+
+@slow
+def test_the_first_run_may_not_be_under_compat_run(prove):
+    Path("train.py").write_text(ON_FAIRSCALE)
+    status, report, _ = prove("--", sys.executable, "-m", "compat.run", "train.py", "{out}", "fork")
+    assert status == 1 and "the run on fairscale used compat's OSS" in report["message"]
+
+
+@slow
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
+def test_no_process_outlives_an_interrupted_proof(tmp_path, number, status):
+    def with_ctrl_c():  # a background job ignores it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    (scratch := tmp_path / "scratch").mkdir()
+    command = [*PROVE, "--", "sh", "-c", "(setsid sleep 600 & echo $! $$ > draft); mv draft pids; sleep 600"]
+    with subprocess.Popen(command, preexec_fn=with_ctrl_c, env={**os.environ, "TMPDIR": str(scratch)}) as process:
+        while not Path("pids").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.send_signal(number)
+    while number == signal.SIGKILL and still_running():  # nothing is left to wait for the keeper
+        time.sleep(0.05)
+    assert (process.returncode, still_running()) == (status, [])
+    assert number == signal.SIGKILL or list(scratch.glob("compat-*")) == []
+
+
+@pytest.mark.parametrize("words", ["", "--steps 0 -- x", "--atol nan -- x", "--rtol -1 -- x", "--native= -- x"])
+def test_usage_errors(words):
+    with pytest.raises(SystemExit, match="2"):
+        main(["prove", *words.split()])
