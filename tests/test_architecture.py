@@ -15,8 +15,8 @@ ROOT = Path(__file__).parents[1]
 
 # From the bottom up. A module may import only from its own entry and from earlier ones.
 LAYERS = {
-    "compat": "_torch _bytecode _collectives _tables _imports checkpoint internal utils optim nn fair_dev migrate run "
-    "testing",
+    "compat": "_torch _bytecode _collectives _tables _imports checkpoint internal utils optim nn fair_dev run testing "
+    "migrate",
     "compat.checkpoint": "errors limits units assumptions progress threads collector keywords plain_model stores "
     "layouts protocol "
     "tensors options containers contents advice integrity ranked copies joining frameworks transforms models sources "
