@@ -3,12 +3,13 @@
 python -m compat._tables.reference > migration_guide/reference.md
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from compat._tables import names
+from compat._tables import members, names
 from compat._tables.arguments import ARGUMENTS
 from compat._tables.fates import Argument
 from compat._tables.replacements import BY_REPLACEMENT
+from compat._tables.successors import SUCCESSORS
 
 _INTRODUCTION = """\
 # Names and arguments
@@ -36,6 +37,10 @@ def render() -> str:
         "## Names without a shim",
         "Importing one raises an ImportError with this advice. A module stands for all in it that has no shim.",
         _table(("Module or name", "Use"), ((_code(*paths), advice) for advice, paths in BY_REPLACEMENT.items())),
+        "## From the shims to plain torch",
+        "This is the advice of `audit`. A module stands for the shims inside it.",
+        _table(("Shim", "Use"), ((_code(path), _with_recipe(*successor)) for path, successor in SUCCESSORS.items())),
+        _table(("Method or attribute", "`audit` lists it", "Use"), _member_rows()),
         "## Arguments",
         _FATES,
     ]
@@ -43,6 +48,15 @@ def render() -> str:
         rows = ((_code(name), _fate(argument), argument.note) for name, argument in arguments.items())
         sections += [f"### {owner}", _table(("Argument", "Fate", "Note"), rows)]
     return "\n\n".join(sections) + "\n"
+
+
+def _member_rows() -> Iterator[tuple[str, ...]]:
+    for member_names, _, rarity, replacement, recipe in members.ROWS:
+        yield _code(*member_names.split()), rarity.value, _with_recipe(replacement, recipe)
+
+
+def _with_recipe(replacement: str, recipe: str) -> str:
+    return f"[{replacement}](examples/recipes/{recipe}.py)"
 
 
 def _fate(argument: Argument) -> str:

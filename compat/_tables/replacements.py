@@ -20,7 +20,9 @@ BY_REPLACEMENT: dict[str, tuple[str, ...]] = {
     "torch.distributions.Gumbel or torch.nn.functional.one_hot": _within(
         "nn.moe.top2gate", "gumbel_rsample", "one_hot"
     ),
-    "torch.optim.Adam or torch.optim.AdamW, with fused=True": _within("optim", "Adam", "Precision", "adam"),
+    "torch.optim.AdamW with fused=True, since its weight decay is decoupled": _within(
+        "optim", "Adam", "Precision", "adam"
+    ),
     "torch.amp.GradScaler": ("optim.layerwise_gradient_scaler", "optim.grad_scaler.OptState", "experimental.optim"),
     "torch.nn.parallel.DistributedDataParallel": (
         *_within("nn.misc", "GradBucket", "ParamBucket", "param_bucket"),
@@ -60,7 +62,7 @@ BY_REPLACEMENT: dict[str, tuple[str, ...]] = {
         "fair_dev",
         *_within("utils", "golden_testing_data", "testing_memory"),
     ),
-    "compat.__version__": ("version",),
+    "torch.__version__, where a check is still needed": ("version",),
 }
 
 REPLACEMENTS: dict[str, str] = {path: replacement for replacement, paths in BY_REPLACEMENT.items() for path in paths}

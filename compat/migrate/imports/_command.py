@@ -1,31 +1,32 @@
 """The arguments, the report and the exit status."""
 
 import argparse
-import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TextIO
 
-from compat.checkpoint.errors import printable
-from compat.checkpoint.units import counted
-from compat.migrate.imports._files import overwrite
 from compat.migrate.imports._patch import patch_of
+from compat.migrate.imports._review import Finding
 from compat.migrate.imports._revisions import Revision, revise
-from compat.migrate.imports._source import Finding
+from compat.migrate.imports._writing import overwrite
+from compat.migrate.scan.code_base import add_paths
+from compat.migrate.terminal import counted, say
+
+_EXAMPLES = """\
+The exit status is 1 if something needs a person or --check finds changes, and otherwise 0.
+
+examples:
+  python -m compat.migrate imports . --diff
+  python -m compat.migrate imports src/ train.py
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", type=_existing_path, metavar="PATH", help="files, or folders to search")
+    parser.epilog, parser.formatter_class = _EXAMPLES, argparse.RawDescriptionHelpFormatter
+    add_paths(parser)
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--check", action="store_true", help="write nothing, and exit with 1 if a file would change")
     mode.add_argument("--diff", action="store_true", help="write nothing, and print a patch for `git apply -p0`")
-
-
-def _existing_path(text: str) -> Path:
-    if not (os.path.isfile(text) or os.path.isdir(text)):
-        raise argparse.ArgumentTypeError(f"{printable(text)} is not a file or folder")
-    return Path(text)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -39,13 +40,13 @@ def run(arguments: argparse.Namespace) -> int:
     verb = "rewrote" if writes else "would rewrite"
     report = [*_findings(files), _summary(verb, files)]
     if not arguments.diff:
-        _say(sys.stdout, [*(f"{verb} {file.path}" for file in changed), *report])
+        say(sys.stdout, [*(f"{verb} {file.path}" for file in changed), *report])
     elif changed:
         patch, command = patch_of(changed)
         _show_patch(sys.stdout, patch)
-        _say(sys.stderr, [*report, f"To apply the patch, save it as FILE and run: {command}"])
+        say(sys.stderr, [*report, f"To apply the patch, save it as FILE and run: {command}"])
     else:
-        _say(sys.stderr, report)
+        say(sys.stderr, report)
     return int(any(file.findings for file in files) or (arguments.check and bool(changed)))
 
 
@@ -74,13 +75,6 @@ def _summary(verb: str, files: list[Revision]) -> str:
     return summary
 
 
-def _say(stream: TextIO, lines: list[str]) -> None:
-    """Print lines that may hold names with control codes, or with letters that the terminal's encoding lacks."""
-    encoding = stream.encoding or "utf-8"
-    print("\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding), file=stream)
-    stream.flush()
-
-
 def _show_patch(stream: TextIO, patch: bytes) -> None:
     """Write the exact bytes to a file or a pipe, and harmless text to a terminal or a notebook."""
     if hasattr(stream, "buffer") and not stream.isatty():
@@ -88,4 +82,4 @@ def _show_patch(stream: TextIO, patch: bytes) -> None:
         stream.buffer.write(patch)
         stream.flush()
     else:
-        _say(stream, [line.decode(errors="backslashreplace").expandtabs() for line in patch.splitlines()])
+        say(stream, [line.decode(errors="backslashreplace").expandtabs() for line in patch.splitlines()])

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from compat.migrate.imports._files import own_compat
-from compat.migrate.imports._names import Names
+from compat.migrate.scan.files import own_compat
+from compat.migrate.scan.names import Names
 
 _ANY_MODULE = "*"
 _PATH_IN_STRING = re.compile(r"(?:\w+\.)*(\w+)\.fairscale(?:\.\w+)*")  # as `mock.patch` takes it
@@ -33,12 +33,16 @@ def _last_name(module: ast.expr, names: Names) -> str:
     return dotted.rpartition(".")[2]
 
 
-def must_keep_name(path: Path, asked: set[str]) -> bool:
+def is_exporter(path: Path, asked: set[str]) -> bool:
+    """Whether a file is one of the modules that are asked for fairscale."""
     path = _absolute(path)
-    if path.stem != "__init__":
-        return not asked.isdisjoint((path.stem, _ANY_MODULE))
+    return not asked.isdisjoint((path.parent.name if path.stem == "__init__" else path.stem, _ANY_MODULE))
+
+
+def must_keep_name(path: Path, asked: set[str]) -> bool:
+    """Whether `import fairscale` has to become `import compat as fairscale` for the sake of other files."""
     # A package's variables and its submodules share one namespace.
-    return not asked.isdisjoint((path.parent.name, _ANY_MODULE)) or own_compat(path.parent) is not None
+    return is_exporter(path, asked) or (path.stem == "__init__" and own_compat(_absolute(path).parent) is not None)
 
 
 def _absolute(path: Path) -> Path:

@@ -26,9 +26,13 @@ def _diff(path: Path, file: Revision) -> bytes:
     return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
 
 
+def _in_octal(match: re.Match[bytes]) -> bytes:
+    return b"".join(b"\\%03o" % byte for byte in match[0])
+
+
 def _name(path: Path) -> bytes:
     """A file's name as git and patch read it."""
     name = os.fsencode(path)
     if _NEEDS_QUOTES.search(name):
-        return b'"%s"' % _NEEDS_QUOTES.sub(lambda found: b"".join(b"\\%03o" % byte for byte in found[0]), name)
+        return b'"%s"' % _NEEDS_QUOTES.sub(_in_octal, name)
     return name + b"\t" if b" " in name else name  # patch ends a name at a space otherwise

@@ -4,13 +4,14 @@ import ast
 import functools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import compat
 from compat._tables.arguments import ARGUMENTS, refusal
 from compat._tables.fates import Fate
 from compat._tables.names import EXPORTS, SHIMS, explain_absence, has_shim, todays_path
-from compat.migrate.imports._names import Names, imports_from_fairscale, is_within, within_package
-from compat.migrate.imports._source import Finding
+from compat.migrate.scan.mentions import is_within, within_package
+from compat.migrate.scan.names import Names
 
 _MODULE_ATTRIBUTES = ("__dict__", "__doc__", "__file__", "__name__", "__package__", "__path__", "__spec__")
 # These hand their other keywords to `wrapper_cls`.
@@ -18,14 +19,21 @@ _WRAPPING_FUNCTIONS = ("auto_wrap", "enable_wrap", "wrap")
 _KEYWORDS_OF_WRAPPING = ("auto_wrap_policy", "module", "wrapper_cls")
 
 
+class Finding(NamedTuple):
+    """A place in a file that needs a person."""
+
+    line: int
+    message: str
+
+
 def obstacles(names: Names) -> set[Finding]:
-    found: set[Finding] = set()
+    findings: set[Finding] = set()
     for node in names.nodes:
         if isinstance(node, ast.Call):
-            found.update(_refused_arguments(node, names))
+            findings.update(_refused_arguments(node, names))
         elif isinstance(node, ast.alias | ast.Attribute | ast.Name):
-            found.update(Finding(node.lineno, _explanation(path)) for path in _missing_paths(node, names))
-    return found
+            findings.update(Finding(node.lineno, _explanation(path)) for path in _missing_paths(node, names))
+    return findings
 
 
 def _explanation(path: str) -> str:
@@ -46,16 +54,20 @@ def _missing_paths(node: ast.alias | ast.Attribute | ast.Name, names: Names) -> 
 def _imported_paths(alias: ast.alias, statement: ast.AST) -> list[str]:
     if isinstance(statement, ast.ImportFrom):
         imported = f"{statement.module}.{alias.name}".removesuffix(".*")
-        return [within_package(imported)] if imports_from_fairscale(statement) else []
+        return [within_package(imported)] if statement.level == 0 and is_within("fairscale", imported) else []
     return [within_package(alias.name)] if is_within("fairscale", alias.name) else []
 
 
 def _used_paths(node: ast.Attribute | ast.Name, names: Names) -> set[str]:
     if isinstance(node, ast.Name):  # an imported name is reported at its import, unless a star brought it
-        return set() if names.is_bound(node) else set(map(within_package, names.origins(node)))
+        return set() if names.is_bound(node) else _paths_in_fairscale(node, names)
     # A chain is reported once, at the first link that is missing.
-    owners = [path for path in map(within_package, names.origins(node.value)) if _is_module(path)]
+    owners = [path for path in _paths_in_fairscale(node.value, names) if _is_module(path)]
     return {f"{owner}.{node.attr}".removeprefix(".") for owner in owners}
+
+
+def _paths_in_fairscale(expression: ast.expr, names: Names) -> set[str]:
+    return {within_package(path) for path in names.origins(expression) if is_within("fairscale", path)}
 
 
 def _exists(path: str) -> bool:
@@ -100,14 +112,14 @@ def _callees(call: ast.Call, names: Names) -> tuple[set[str], list[ast.expr]]:
         function, positional = positional[0], positional[1:]
     elif isinstance(function, ast.Attribute) and function.attr == "__init__":
         if isinstance(function.value, ast.Call) and getattr(function.value.func, "id", None) == "super":
-            # A later base gets only what the first one passes on.
-            return {shim for base in _enclosing_bases(call, names)[:1] for shim in _shims(base, names)}, positional
+            bases = _enclosing_bases(call, names)  # a later one gets only what the first passes on
+            return (_shims(bases[0], names) if bases else set()), positional
         function, positional = function.value, positional[1:]
     return _shims(function, names), positional
 
 
 def _shims(expression: ast.expr, names: Names) -> set[str]:
-    return {path.rpartition(".")[2] for path in names.origins(expression) if has_shim(within_package(path))}
+    return {path.rpartition(".")[2] for path in _paths_in_fairscale(expression, names) if has_shim(path)}
 
 
 def _enclosing_bases(node: ast.AST | None, names: Names) -> list[ast.expr]:
@@ -145,5 +157,6 @@ def _refusal(owner: str, name: str, value: ast.expr) -> str | None:
     try:
         return refusal(owner, name, ast.literal_eval(value))
     except (ValueError, TypeError):  # the value is known only when the program runs
-        unless = " or ".join(map(repr, argument.harmless))
-        return f"{owner} does not support {name}{f', unless it is {unless}' if unless else ''}. {argument.note}"
+        harmless = " or ".join(map(repr, argument.harmless))
+        exception = f", unless it is {harmless}" if harmless else ""
+        return f"{owner} does not support {name}{exception}. {argument.note}"

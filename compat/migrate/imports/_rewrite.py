@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import TypeGuard
 
-from compat.migrate.imports._names import Names, Scope, imports_from_fairscale, is_within
-from compat.migrate.imports._source import Edit, Source
+from compat.migrate.scan.mentions import is_within
+from compat.migrate.scan.names import Names, Scope
+from compat.migrate.scan.source import Edit, Source
 
 _GAP = r"(?:[ \t\f]|\\(?:\r\n|\r|\n))*"
 _FROM = re.compile(f"from{_GAP}")
@@ -37,7 +38,7 @@ def _plain_swaps(source: Source, names: Names) -> tuple[list[Edit], list[ast.ali
     edits: list[Edit] = []
     bare: list[ast.alias] = []
     for node in names.nodes:
-        if isinstance(node, ast.ImportFrom) and imports_from_fairscale(node):
+        if isinstance(node, ast.ImportFrom) and node.level == 0 and is_within("fairscale", node.module):
             edits.append(_swap(source.offset(node) + len(_matched(_FROM, source, node))))
         elif isinstance(node, ast.Import):
             aliases = [alias for alias in node.names if is_within("fairscale", alias.name)]
@@ -65,6 +66,7 @@ def _constants(source: Source) -> list[object]:
 
 
 def _can_rename(names: Names, bare: list[ast.alias]) -> bool:
+    """Whether the variable `fairscale`, which the `bare` imports bind, can be called `compat` in all of a file."""
     scopes = {names.scope_of[alias] for alias in bare}
     return (
         not _is_compat_taken(names, scopes)
@@ -98,6 +100,7 @@ def _strings_that_name_variables(names: Names) -> Iterator[str]:
             if node.id in _NAMESPACES and isinstance(user, ast.Call):
                 user = names.parent_of[user]
             holders.append(names.parent_of[user] if isinstance(user, ast.Attribute) else user)
-        for part in (part for holder in holders if holder is not None for part in ast.walk(holder)):
-            if isinstance(part, ast.Constant) and isinstance(part.value, str):
-                yield part.value
+        for holder in filter(None, holders):
+            for part in ast.walk(holder):
+                if isinstance(part, ast.Constant) and isinstance(part.value, str):
+                    yield part.value

@@ -28,7 +28,7 @@ def check_rewrite(rewrite, before, after):
     [
         "from @@.optim import OSS as O, GradScaler  # fairscale",
         "from @@.nn import (\n\twrap,  # from fairscale\n\tauto_wrap,\n)\n",
-        "from @@ import nn, __version__\nnn.wrap(m)\ndef f():\n from torch import nn\n nn.Linear\n",
+        "from @@ import nn\nnn.wrap(m)\ndef f():\n from torch import nn\n nn.Linear\n",
         "from @@.nn.wrap import *\nwrap(m)\n",
         "import os, @@.optim.oss as oss, @@ as fs, fairscale_extras\nfs.optim.OSS.step\n",
         "import @@\nimport @@.nn\nclass A(@@.optim.oss.OSS): x: @@.optim.OSS = o.fairscale(fairscale=1)\n",
@@ -191,13 +191,38 @@ def test_a_file_that_needs_a_person_is_reported_and_stays(rewrite, monkeypatch, 
     assert (Path("code.py").read_bytes(), Path("other.py").read_bytes()) == (code, AFTER)
 
 
+@pytest.mark.parametrize(
+    "check",
+    [
+        "new = fairscale.__version__ >= '0.4.5'",
+        "print('new' if parse(fs.__version__) > old else 'old')",
+        "version = fairscale.__version__",
+        "require(f'{fairscale.__version__}')",
+        "from fairscale import __version__ as FAIRSCALE_VERSION",
+        "getattr(fairscale, '__version__', '0')",
+        "for module in (torch, fairscale): check(module)",
+    ],
+)
+def test_a_file_that_may_check_the_version_stays(rewrite, check):
+    code = f"import fairscale, fairscale as fs\n{check}\n"
+    status, output = rewrite({"code.py": code})
+    assert (status, Path("code.py").read_text()) == (1, code) and "code.py:2: fairscale's version" in output
+
+
+@pytest.mark.parametrize("user", ["from lib.optional import fairscale", "from lib import optional"])
+def test_a_file_stays_whose_import_another_checks(rewrite, user):
+    owner = "fairscale" if user.endswith("fairscale") else "optional.fairscale"
+    status, output = rewrite({"lib/optional.py": "import fairscale", "user.py": f"{user}\n{owner}.__version__ > '0'"})
+    assert (status, Path("lib/optional.py").read_text()) == (1, "import fairscale") and "user.py:2: " in output
+
+
 def test_the_rewriter_accepts_exactly_what_imports(rewrite):
-    listed = [
-        f"{module}.{name}" for table in (names.SHIMS, names.EXPORTS) for module in table for name in table[module]
-    ]
-    old = [f"{path}.{name}" for path, today in names.OLD_PATHS.items() for name in names.SHIMS[today]]
-    others = [f"{module}.{name}" for module in names.SHIMS for name in ("torch", "Any", "misspelt")]
-    paths = [*names.SHIMS, *names.EXPORTS, *names.OLD_PATHS, *REPLACEMENTS, *listed, *old, *others]
+    old = {path: names.SHIMS[today] for path, today in names.OLD_PATHS.items()}
+    others = dict.fromkeys(names.SHIMS, ("torch", "Any", "misspelt"))
+    paths = list(REPLACEMENTS)
+    for table in (names.SHIMS, names.EXPORTS, old, others):
+        for module, listed in table.items():
+            paths += [module, *(f"{module}.{name}" for name in listed)]
     statements = ["from {} import {}".format(*f"compat.{path}".rsplit(".", 1)) for path in paths]
     rewrite({f"{number}.py": text.replace("compat", "fairscale", 1) for number, text in enumerate(statements)})
 
@@ -287,5 +312,5 @@ def test_links_and_modes_stay(rewrite):
 
 
 def test_it_does_not_import_torch():
-    code = "import sys, compat.migrate.imports; assert 'torch' not in sys.modules"
+    code = "import sys; from compat.migrate import audit, imports, prove; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

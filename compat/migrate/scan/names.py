@@ -7,23 +7,11 @@ from dataclasses import dataclass, field
 
 from compat._tables.names import has_shim
 from compat._tables.replacements import REPLACEMENTS
+from compat.migrate.scan.mentions import COMPAT, FAIRSCALE, within_package
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _BINDING_STATEMENTS = (ast.Import, ast.ImportFrom, ast.Assign, ast.ClassDef, ast.FunctionDef)
-
-
-def is_within(package: str, dotted: str | None) -> bool:
-    return dotted is not None and dotted.partition(".")[0] == package
-
-
-def imports_from_fairscale(node: ast.ImportFrom) -> bool:
-    return node.level == 0 and is_within("fairscale", node.module)
-
-
-def within_package(dotted: str) -> str:
-    """A dotted path without its leading `fairscale`, as the tables have it."""
-    return dotted.partition(".")[2]
 
 
 @dataclass(eq=False)
@@ -64,36 +52,36 @@ class Names:
         return [node for node in self.nodes if name in _bound_by(node)]
 
     def is_bound(self, name: ast.Name) -> bool:
-        return bool(self._visible_binders(name))
+        return bool(self.visible_binders(name))
 
     def origins(self, expression: ast.AST, _seen: tuple[ast.AST, ...] = ()) -> set[str]:
-        """The dotted paths in fairscale that a name, or a chain of attributes, may stand for."""
+        """The dotted paths of imported things that a name, or a chain of attributes, may stand for."""
         suffix = ""
         while isinstance(expression, ast.Attribute):
             suffix = f".{expression.attr}{suffix}"
             expression = expression.value
         if not isinstance(expression, ast.Name):
             return set()
-        found = set()
-        binders = self._visible_binders(expression)
+        paths = set()
+        binders = self.visible_binders(expression)
         for binder in self._in_force(binders, expression):
             statement = self.parent_of[binder]
             if isinstance(binder, ast.alias):
-                found.add(_imported_path(statement, binder))
+                paths.add(_imported_path(statement, binder))
             elif isinstance(statement, ast.Assign) and binder not in _seen:
-                found |= self.origins(statement.value, (*_seen, *binders))
+                paths |= self.origins(statement.value, (*_seen, *binders))
         if not binders:
-            found = self._starred(expression.id)
-        return {path + suffix for path in found if is_within("fairscale", path)}
+            paths = self._starred(expression.id)
+        return {path + suffix for path in paths}
 
     def uses(self, binder: ast.Name) -> list[ast.Name]:
         """The places that may read what was bound here."""
         namesakes = (node for node in self.nodes if isinstance(node, ast.Name) and node.id == binder.id)
-        return [node for node in namesakes if isinstance(node.ctx, ast.Load) and binder in self._visible_binders(node)]
+        return [node for node in namesakes if isinstance(node.ctx, ast.Load) and binder in self.visible_binders(node)]
 
     def defined_name(self, name: ast.Name) -> str:
         """The name before an import changed it: `a` for the `b` of `from module import a as b`."""
-        return next((binder.name for binder in self._visible_binders(name) if isinstance(binder, ast.alias)), name.id)
+        return next((binder.name for binder in self.visible_binders(name) if isinstance(binder, ast.alias)), name.id)
 
     def called_name(self, node: ast.AST | None) -> str:
         """The last part of the name of the function that a node calls. It is empty if the node is no call."""
@@ -123,7 +111,8 @@ class Names:
     def _is_in_function(self, node: ast.AST) -> bool:
         return isinstance(self.scope_of[node].node, _FUNCTIONS)
 
-    def _visible_binders(self, name: ast.Name) -> list[ast.AST]:
+    def visible_binders(self, name: ast.Name) -> list[ast.AST]:
+        """The nodes that bind a name in the innermost scope that has any."""
         scope: Scope | None = self.scope_of[name]
         while scope is not None:
             if name.id in scope.binders and (scope is self.scope_of[name] or not isinstance(scope.node, ast.ClassDef)):
@@ -132,8 +121,10 @@ class Names:
         return []
 
     def _starred(self, name: str) -> set[str]:
+        """The paths in fairscale and the shims from which a star import may have brought a name."""
         stars = [star for star in self.module.binders.get("*", []) if isinstance(star, ast.alias)]
         paths = {_imported_path(self.parent_of[star], star).removesuffix("*") + name for star in stars}
+        paths = {path for path in paths if path.partition(".")[0] in (FAIRSCALE, COMPAT)}
         return {path for path in paths if has_shim(within_package(path)) or within_package(path) in REPLACEMENTS}
 
 
@@ -144,16 +135,17 @@ def _imported_path(statement: ast.AST, alias: ast.alias) -> str:
 
 
 def _children(node: ast.AST, scope: Scope) -> Iterator[tuple[ast.AST, Scope]]:
+    """A node's children, each with the scope in which Python evaluates it."""
     opens_scope = isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef))
     inner = Scope(node, scope) if opens_scope else scope
     for name, value in ast.iter_fields(node):
         if isinstance(node, ast.arguments) and name.endswith("defaults"):
-            own = scope.parent or scope
+            child_scope = scope.parent or scope
         else:
-            own = scope if name in ("decorator_list", "bases", "keywords", "returns") else inner
+            child_scope = scope if name in ("decorator_list", "bases", "keywords", "returns") else inner
         for child in value if isinstance(value, list) else [value]:
             if isinstance(child, ast.AST):
-                yield child, own
+                yield child, child_scope
 
 
 def _bound_by(node: ast.AST) -> list[str]:

@@ -1,14 +1,12 @@
-"""Find a code base's files, and write them back."""
+"""Find a code base's files."""
 
 import os
-import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import compat
-from compat.checkpoint.errors import printable
-from compat.migrate.imports._source import interpreter_line
-from compat.migrate.imports._texts import is_searched_as_text
+from compat.migrate.scan.source import interpreter_line
+from compat.migrate.scan.texts import is_searched_as_text
 
 _FOREIGN_FOLDERS = ("__pycache__", "dist-packages", "node_modules", "site-packages")
 _ENVIRONMENT_MARKERS = ("conda-meta", "pyvenv.cfg")
@@ -65,7 +63,9 @@ def _is_foreign(folder: Path) -> bool:
 def is_copy_of_fairscale(folder: Path) -> bool:
     """Whether a folder is fairscale itself, which some projects, such as VISSL, ship."""
     parts = ("__init__.py", "nn/data_parallel", "optim/oss.py")
-    return os.path.abspath(folder).endswith(f"{os.sep}fairscale") and all(os.path.exists(folder / p) for p in parts)
+    return os.path.abspath(folder).endswith(f"{os.sep}fairscale") and all(
+        os.path.exists(folder / part) for part in parts
+    )
 
 
 def is_python(path: Path) -> bool:
@@ -86,28 +86,6 @@ def hiding_module(path: Path, root: Path, *, is_script: bool) -> Path | None:
 
 
 def own_compat(folder: Path) -> Path | None:
+    """The file of a module or package in a folder that is called compat, and is not this project."""
     candidates = (folder / "compat.py", folder / "compat" / "__init__.py")
     return next((path for path in candidates if os.path.isfile(path) and not path.samefile(compat.__file__)), None)
-
-
-def why_not_writable(path: Path, roots: list[Path]) -> str | None:
-    target = path.resolve()
-    if not any(target.is_relative_to(root.resolve()) for root in roots):
-        return f"It links to {printable(target)}, outside the given paths. Name that file too."
-    # The mode is the owner's wish, which holds for root as well.
-    if not (target.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH) and os.access(target, os.W_OK)):
-        return "It is read-only. Make it writable and run again."
-    return None
-
-
-def overwrite(path: Path, old: bytes, new: bytes) -> None:
-    """Change a file in place, which keeps its links, owner and permissions."""
-    try:
-        with path.open("ab") as file:  # a full disk must show before any old byte is lost
-            file.write(new[len(old) :])
-    except OSError:
-        os.truncate(path, len(old))
-        raise
-    with path.open("r+b") as file:
-        file.write(new)
-        file.truncate()

@@ -13,12 +13,9 @@ from typing import NamedTuple
 _LINE_END = re.compile(r"\r\n|\r|\n")  # `str.splitlines` also splits at form feeds, and Python does not
 
 
-class Finding(NamedTuple):
-    line: int
-    message: str
-
-
 class Edit(NamedTuple):
+    """One replacement in a file."""
+
     start: int  # in the text
     old: str
     new: str

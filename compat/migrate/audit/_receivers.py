@@ -1,0 +1,103 @@
+"""What one file shows of the objects whose methods it calls."""
+
+import ast
+from collections.abc import Iterator
+
+from compat._tables.members import OWNERS
+from compat.migrate.scan.mentions import COMPAT, FAIRSCALE
+from compat.migrate.scan.names import Names
+
+_GIVE_FSDP = ("wrap", "auto_wrap", "enable_wrap")
+_HAVE_NAMESAKES = ("torch", "accelerate", "deepspeed", "lightning")
+
+
+def wrapper_behind(dotted: str) -> str | None:
+    """The wrapper that a class or function of fairscale or the shims makes, if it is one with members to look for."""
+    package, _, path = dotted.partition(".")
+    if package not in (FAIRSCALE, COMPAT):
+        return None
+    parts = path.split(".")
+    if parts[-1] in _GIVE_FSDP:
+        return "FullyShardedDataParallel"
+    return next((part for part in parts if part in OWNERS), None)
+
+
+class Receivers:
+    """Follows assignments, annotations and subclasses within a file, in whatever order they run."""
+
+    def __init__(self, names: Names) -> None:
+        self._names = names
+        self._assigned: dict[str, list[ast.expr]] = {}  # by the text of an attribute such as `self.model`
+        for node in names.nodes:
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                self._assigned.setdefault(ast.unparse(node), []).extend(self._given_to(node))
+
+    def wrappers_of(self, receiver: ast.expr) -> set[str | None]:
+        """The wrappers that an object may be, or be an instance of."""
+        return {wrapper_behind(path) for path in self._makers(receiver, set())} - {None}
+
+    def wrappers_of_class(self, node: ast.AST) -> set[str | None]:
+        """The wrappers from which a class derives. Any other node has none."""
+        return set().union(*map(self.wrappers_of, node.bases)) if isinstance(node, ast.ClassDef) else set()
+
+    def is_foreign(self, receiver: ast.expr, member: str) -> bool:
+        """Whether an object is an imported module or class, comes from a library with namesakes, or has its own."""
+        is_from_library = any(path.partition(".")[0] in _HAVE_NAMESAKES for path in self._makers(receiver, set()))
+        return bool(self._names.origins(receiver)) or is_from_library or self.has_its_own(receiver, member)
+
+    def has_its_own(self, receiver: ast.expr, member: str) -> bool:
+        """Whether an object is of a class in this file that defines the member itself."""
+        for maker in self._definitions(receiver, set()):
+            if isinstance(maker, ast.ClassDef):
+                for node in ast.walk(maker):
+                    is_assigned = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+                    if getattr(node, "attr" if is_assigned else "name", None) == member:
+                        return True
+        return False
+
+    def _makers(self, expression: ast.expr, seen: set[ast.AST]) -> Iterator[str]:
+        """The imported classes and functions that may have made an object, and the bases of its class."""
+        for definition in self._definitions(expression, seen):
+            if isinstance(definition, ast.ClassDef):
+                for base in definition.bases:
+                    yield from self._makers(base, seen)
+            else:
+                yield from self._names.origins(definition)
+
+    def _definitions(self, node: ast.AST, seen: set[ast.AST]) -> Iterator[ast.AST]:
+        """The imported names and the classes to which an expression leads back."""
+        if node in seen:
+            return
+        seen.add(node)
+        if isinstance(node, ast.ClassDef) or self._names.origins(node):
+            yield node
+        for source in self._sources(node):
+            yield from self._definitions(source, seen)
+
+    def _sources(self, node: ast.AST) -> list[ast.AST]:
+        """The nodes from which an expression takes its value or its class, one step back."""
+        if isinstance(node, ast.Name):
+            sources: list[ast.AST] = []
+            for binder in self._names.visible_binders(node):
+                sources += [binder] if isinstance(binder, ast.ClassDef) else self._given_to(binder)
+            return sources + self._enclosing_class(node) if node.id in ("self", "super") else sources
+        if isinstance(node, ast.Attribute):
+            return list(self._assigned.get(ast.unparse(node), []))
+        if isinstance(node, ast.Call):
+            is_move = isinstance(node.func, ast.Attribute) and node.func.attr in ("to", "cuda", "half", "train", "eval")
+            return [node.func.value] if is_move else [node.func]  # type: ignore[attr-defined]
+        if isinstance(node, ast.IfExp):
+            return [node.body, node.orelse]
+        return []
+
+    def _given_to(self, target: ast.AST) -> list[ast.expr]:
+        """The value and the annotation that a variable, an attribute or an argument gets."""
+        statement = target if isinstance(target, ast.arg) else self._names.parent_of[target]
+        if not isinstance(statement, ast.arg | ast.Assign | ast.AnnAssign):
+            return []
+        return [node for node in (getattr(statement, "value", None), getattr(statement, "annotation", None)) if node]
+
+    def _enclosing_class(self, node: ast.AST | None) -> list[ast.AST]:
+        while node is not None and not isinstance(node, ast.ClassDef):
+            node = self._names.parent_of.get(node)
+        return [] if node is None else [node]

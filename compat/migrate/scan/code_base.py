@@ -1,0 +1,126 @@
+"""Read a code base, and list what each of its files says of fairscale and the shims."""
+
+import argparse
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from compat._tables.members import MEMBERS
+from compat.migrate.scan.files import find_files, is_copy_of_fairscale, is_python
+from compat.migrate.scan.imported import imports_and_uses
+from compat.migrate.scan.lookups import mentions_in_strings
+from compat.migrate.scan.mentions import Kind, Mention, names_in_text
+from compat.migrate.scan.names import Names
+from compat.migrate.scan.setup_py import requirements_in_setup
+from compat.migrate.scan.source import Source
+from compat.migrate.scan.texts import Line, is_searched_as_text, lines_of, without_comment
+
+_IGNORE = re.compile(rb"compat:\s*ignore\b")
+_TELLING_WORDS = [name for name, member in MEMBERS.items() if member.counts_anywhere] + ["FullyShardedDataParallel"]
+_WORTH_READING = re.compile(rb"(?i:fairscale)|\bcompat\b|" + "|".join(_TELLING_WORDS).encode())
+
+
+class Problem(NamedTuple):
+    """Why a file cannot be searched, and what to do."""
+
+    line: int
+    message: str
+
+
+@dataclass
+class ScannedFile:
+    path: Path
+    root: Path  # the argument that led to it
+    data: bytes = b""
+    problem: Problem | None = None
+    is_copy_of_fairscale: bool = False  # it then stands for its whole folder
+    source: Source | None = None  # if it is Python
+    names: Names | None = None
+    lines: list[Line] = field(default_factory=list)  # if it is searched as text, without the comments
+    mentions: list[Mention] = field(default_factory=list)
+    ignored_lines: set[int] = field(default_factory=set)  # those with the comment `compat: ignore`
+
+    @property
+    def is_script(self) -> bool:
+        """Whether Python may be started on this file, which puts its folder onto the path."""
+        return self.data.startswith(b"#!") or b"__main__" in self.data
+
+    @property
+    def text(self) -> str:
+        """The file's ASCII letters, whatever its encoding."""
+        return self.data.replace(b"\0", b"").decode("ascii", errors="ignore")
+
+
+def add_paths(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", type=_existing_path, metavar="PATH", help="files, or folders to search")
+
+
+def _existing_path(text: str) -> Path:
+    if not (os.path.isfile(text) or os.path.isdir(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file or folder")
+    return Path(text)
+
+
+def scan(roots: list[Path]) -> list[ScannedFile]:
+    """The files that may have to do with fairscale, and those that cannot be read."""
+    files = _read(roots)
+    for file in files:
+        if file.data and is_searched_as_text(file.path) and not is_python(file.path):
+            _search_text(file)
+        elif file.data:
+            _search_python(file)
+        file.ignored_lines = {number for number, line in enumerate(file.data.splitlines(), 1) if _IGNORE.search(line)}
+        file.mentions = [mention for mention in dict.fromkeys(file.mentions) if mention.line not in file.ignored_lines]
+    return files
+
+
+def _read(roots: list[Path]) -> list[ScannedFile]:
+    files: list[ScannedFile] = []
+
+    def report(error: OSError) -> None:
+        path = Path(error.filename)
+        files.append(ScannedFile(path, path, problem=Problem(1, f"It cannot be read: {error.strerror}.")))
+
+    candidates = []
+    for root in roots:
+        candidates += [(path, root) for path in find_files(root, report)]
+    seen = set()
+    for path, root in sorted(candidates, key=lambda pair: pair[0].is_symlink()):  # a file goes by its own name
+        try:
+            if path.name == "__init__.py" and is_copy_of_fairscale(path.parent):
+                files.append(ScannedFile(path, root, is_copy_of_fairscale=True))
+            elif (target := path.resolve()) not in seen:
+                seen.add(target)
+                data = path.read_bytes()
+                if _WORTH_READING.search(data.replace(b"\0", b"")):  # UTF-16 has zeros between the letters
+                    files.append(ScannedFile(path, root, data))
+        except OSError as error:
+            error.filename = path
+            report(error)
+    return files
+
+
+def _search_text(file: ScannedFile) -> None:
+    try:
+        lines = lines_of(file.path, file.data)
+    except (ValueError, RecursionError):
+        file.problem = Problem(1, "It may use fairscale, and is not valid JSON. Repair the notebook, and run again.")
+        return
+    file.lines = [Line(number, without_comment(text)) for number, text in lines]
+    for number, text in file.lines:
+        file.mentions += [Mention(number, Kind.TEXT, name) for name in names_in_text(text)]
+
+
+def _search_python(file: ScannedFile) -> None:
+    try:
+        file.source = Source(file.data)
+    except SyntaxError as error:
+        cause = f"It may use fairscale, and does not parse: {' '.join(error.msg.rstrip('.').split())}."
+        file.problem = Problem(error.lineno or 1, f"{cause} Fix it, or run this with the Python that it is for.")
+        return
+    file.names = Names(file.source.tree)
+    file.mentions = [*imports_and_uses(file.names), *mentions_in_strings(file.names)]
+    if file.path.name == "setup.py":
+        file.mentions += requirements_in_setup(file.names)

@@ -1,0 +1,84 @@
+"""Where Python code names fairscale or the shims in a string: look-ups by name, and commands that it runs."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from compat.migrate.scan.mentions import Kind, Mention, names_in_text
+from compat.migrate.scan.names import Names
+
+# Frameworks wrap importlib in helpers of their own, such as `_is_package_available`.
+_LOOKS_UP_PACKAGES = re.compile(
+    r"import(?!_?(error|warning))|find_(spec|loader)|available|installed|version|distribution|metadata|require"
+    r"|(load|get|has|run)_?module|module_?exists|lazy_?load|resolve_name|^locate$|^patch$|^setattr$",
+    re.IGNORECASE,
+)
+_MODULE_OR_REQUIREMENT = re.compile(r"(fairscale([-_]compat)?|compat)(\.[\w.:{}%]*|:\w+|\s*[<>=!~]=?\s*\d.*)?")
+_CLASS_KEYS = ("_target_", "class_path")  # Hydra and LightningCLI import what these name
+_RUNS_TEXT = ("Popen", "call", "check_call", "check_output", "exec", "install", "pip_install", "main", "run", "system")
+
+
+def mentions_in_strings(names: Names) -> Iterator[Mention]:
+    for node in names.nodes:
+        if not (isinstance(node, ast.Constant) and isinstance(node.value, str)):
+            continue
+        for name in names_in_text(node.value):
+            if _MODULE_OR_REQUIREMENT.fullmatch(node.value) and _is_looked_up(node, names):
+                yield Mention(node.lineno, Kind.LOOKUP, name)
+            elif _is_run(node, names):
+                yield Mention(node.lineno, Kind.TEXT, name)
+
+
+def _is_run(text: ast.AST, names: Names) -> bool:
+    """Whether a string is in a command or in code that the program runs, as in `os.system("pip install fairscale")`."""
+    user = names.parent_of[text]
+    while isinstance(user, ast.List | ast.Tuple | ast.JoinedStr | ast.BinOp):
+        user = names.parent_of[user]
+    return names.called_name(user) in _RUNS_TEXT
+
+
+def _is_looked_up(text: ast.AST, names: Names) -> bool:
+    """Whether a string reaches a look-up, also through formatting, lists, loops and variables."""
+    pending, seen = [text], {text}
+    while pending:
+        value = pending.pop()
+        user = names.parent_of[value]
+        if _looks_up(user, value, names):
+            return True
+        carriers = set(_carriers(user, names)) - seen
+        pending += carriers
+        seen |= carriers
+    return False
+
+
+def _carriers(user: ast.AST, names: Names) -> list[ast.AST]:
+    """The expressions that hold a value, or text made from it, after `user` took it."""
+    formats = isinstance(user, ast.JoinedStr | ast.FormattedValue | ast.BinOp) or names.called_name(user) == "format"
+    if formats or isinstance(user, ast.keyword | ast.Attribute | ast.List | ast.Tuple | ast.Set):
+        return [user]
+    targets = []
+    if isinstance(user, ast.Assign):
+        targets = user.targets
+    elif isinstance(user, ast.AnnAssign | ast.For | ast.comprehension):
+        targets = [user.target]
+    uses: list[ast.AST] = []
+    for target in targets:
+        if isinstance(target, ast.Name):
+            uses += names.uses(target)
+    return uses
+
+
+def _looks_up(user: ast.AST, value: ast.AST, names: Names) -> bool:
+    if isinstance(user, ast.Call):
+        on_sys_modules = _is_sys_modules(getattr(user.func, "value", None))
+        return on_sys_modules or bool(_LOOKS_UP_PACKAGES.search(names.called_name(user)))
+    if isinstance(user, ast.Dict):
+        pairs = zip(user.keys, user.values, strict=True)
+        return any(item is value and getattr(key, "value", None) in _CLASS_KEYS for key, item in pairs)
+    if isinstance(user, ast.keyword):
+        return user.arg in _CLASS_KEYS
+    return isinstance(user, ast.Subscript | ast.Compare) and any(map(_is_sys_modules, ast.iter_child_nodes(user)))
+
+
+def _is_sys_modules(node: ast.AST | None) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr == "modules" and getattr(node.value, "id", None) == "sys"
