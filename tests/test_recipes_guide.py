@@ -1,4 +1,4 @@
-"""Each recipe of the guide trains as its fairscale side does, and resumes from that side's file."""
+"""Each recipe on the guide's page trains as its fairscale side does, and resumes from that side's file."""
 
 import contextlib
 import importlib
@@ -14,11 +14,9 @@ from torch.distributed.tensor import DTensor
 
 from compat.testing import run_ranks
 
-pytest.importorskip("fairscale")
-
 CLOSE = {"rtol": 0, "atol": 2e-6}
 PAGE = (Path(__file__).parents[1] / "migration_guide" / "recipes.md").read_text(encoding="utf-8")
-OFFLOAD, SLOWMO, ADAM, PIPE = (re.findall(r"```python\n(.*?)```", part, re.DOTALL) for part in PAGE.split("\n## ")[1:])
+OFFLOAD, SLOWMO, ADAM = (re.findall(r"```python\n(.*?)```", part, re.DOTALL) for part in PAGE.split("\n## ")[1:])
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +28,7 @@ def script(*blocks, device="cpu", seed=0, **names):
     """The variables of a script that builds a model and then runs the blocks."""
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Linear(6, 5), nn.Linear(5, 3))
-    scope = {"torch": torch, "model": model, "device": torch.device(device), "loss_fn": nn.MSELoss(), **names}
+    scope = {"torch": torch, "model": model, "device": torch.device(device), **names}
     for block in blocks:
         exec(block, scope)
     return types.SimpleNamespace(**scope)
@@ -41,10 +39,7 @@ def train(run, steps, *, rank=0):
         torch.manual_seed(step * (1 + 100 * rank))  # the first batch is the same on every rank
         inputs, targets = torch.randn(8, 4).to(run.device), torch.randn(8, 3).to(run.device)
         run.optimizer.zero_grad()
-        if hasattr(run, "forward_and_backward"):
-            run.forward_and_backward(inputs, targets)
-        else:
-            run.loss_fn(run.model(inputs), targets).backward()
+        nn.functional.mse_loss(run.model(inputs), targets).backward()
         run.optimizer.step()
         if hasattr(run, "after_step"):
             run.after_step(step + 1)
@@ -131,9 +126,3 @@ def train_with_fairscales_adam(rank):
 def test_adam():
     (expected,) = run_ranks(train_with_fairscales_adam, 1)
     torch.testing.assert_close(train_fresh_and_resumed(ADAM), (expected, expected), **CLOSE)
-
-
-def test_pipe():
-    (expected,) = run_ranks(lambda rank: train_and_save_halfway(script(PIPE[0], devices=["cpu"] * 2)), 1)
-    first, second = run_ranks(lambda rank: train_fresh_and_resumed(PIPE), 2)
-    torch.testing.assert_close([a + b for a, b in zip(first, second, strict=True)], [expected] * 2, **CLOSE)

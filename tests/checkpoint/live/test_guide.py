@@ -8,36 +8,39 @@ import torch
 
 from compat.checkpoint import load
 from compat.testing import run_ranks
-from tests.checkpoint.live.harness import assert_same
 
-PAGE = Path(__file__).parents[3] / "migration_guide" / "going_native.md"
+PAGE = (Path(__file__).parents[3] / "migration_guide" / "going_native.md").read_text(encoding="utf-8")
+WRAPPING = PAGE[PAGE.index("## The new wrapping") : PAGE.index("\n## load")]
+START, END, ZERO, SHARDED, TWO_DIMENSIONS, STOCK_END = re.findall(r"```python\n(.*?)```", WRAPPING, re.DOTALL)
+
+PLAIN = "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)\n"
+MESH = re.findall(r"`(mesh=init_device_mesh.*)`", WRAPPING)[0].replace("replicas, shards", "2, 2")
+HYBRID = SHARDED.replace("(module)", f"(module, {MESH})")
+ON_THE_SHIMS = f"import compat.nn\nmodel = compat.nn.FullyShardedDataParallel(model)\n{PLAIN}"
 
 
 @pytest.mark.slow
 def test_one_run_passes_through_every_example(tmp_path, monkeypatch):
-    start, end, *wrappings, stock = re.findall(
-        r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8").partition("## Resuming in accelerate")[0], re.DOTALL
-    )
-    plain = "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)\n"
-    assert len(wrappings) == 10
-
     def run(folder, scripts, world_size):
         def work(rank):
             for script in scripts:
                 exec(script, scope := {})
-            return scope.get("state", {}).get("extra")
+                torch.distributed.barrier()
+            return scope["step"], torch.nn.utils.get_total_norm([p.grad for p in scope["model"].parameters()]).item()
 
         (tmp_path / folder).mkdir(exist_ok=True)
         monkeypatch.chdir(tmp_path / folder)
-        return run_ranks(work, world_size)
+        return run_ranks(work, world_size)[0]
 
-    scripts = [start + wrapping + end for wrapping in wrappings]
-    run("moved", scripts[:6], 2)
-    assert run("moved", [*scripts[6:], start + wrappings[5] + stock], 4) == [{"step": 20}] * 4
-    run("plain", [start + plain + end] * 10, 1)
-    models = []
-    for folder in ("moved", "plain"):
-        exec(start[start.index("model = ") :], scope := {"nn": torch.nn})
-        assert load(tmp_path / folder / "last", scope["model"]) == {"step": 20}
-        models.append(scope["model"].state_dict())
-    assert_same(*models, atol=2e-6)
+    on_the_shims = START.replace("nn.utils.clip_grad_norm_(model.parameters(), ", "model.clip_grad_norm_(")
+    run("moved", [on_the_shims + ON_THE_SHIMS + END, START + ZERO + END], 2)
+    endings = [HYBRID + END, TWO_DIMENSIONS + END, TWO_DIMENSIONS + STOCK_END, SHARDED + STOCK_END, SHARDED + STOCK_END]
+    assert run("moved", [START + ending for ending in endings], 4)[0] == 13
+    assert run("plain", [START + PLAIN + END] * 7, 1) == (13, pytest.approx(1))  # so the limit was reached
+
+    def final_weights(folder):
+        exec(re.findall(r"^model = .*", START, re.MULTILINE)[0], scope := {"nn": torch.nn})
+        load(tmp_path / folder / "last", scope["model"])
+        return scope["model"].state_dict()
+
+    torch.testing.assert_close(final_weights("moved"), final_weights("plain"), atol=2e-6, rtol=0)
