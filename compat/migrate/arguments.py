@@ -11,7 +11,7 @@ from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.format import Writing
 from compat.checkpoint.outputs.formats import FORMATS, Output
 from compat.checkpoint.stores import locate
-from compat.migrate import imports, prove
+from compat.migrate import audit, imports, prove
 
 _SOURCE_HELP = "a folder, a plain .tar, a glob or files, by path or URL; one shard brings in its siblings"
 _CONFIG = "KEY=VALUE|FILE.json"
@@ -56,8 +56,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     command("convert", "convert a checkpoint, and verify the result", _add_source, _add_all, _add_writing, _add_reading)
     command("verify", "compare a source with an output, to the bit", _add_source, _add_dest, _add_reading)
     command("imports", "rewrite fairscale imports to compat", imports.add_arguments)
+    command("audit", "list what stands between a code base and plain torch", audit.add_arguments)
     command("prove", "run a command on fairscale and on its successor, and compare the steps", prove.add_arguments)
-    if not argv or argv[0] not in commands.choices or argv[0] in ("imports", "prove"):
+    if not argv or argv[0] not in commands.choices or argv[0] in ("imports", "audit", "prove"):
         return parser.parse_args(argv)
     own = commands.choices[argv[0]]
     arguments = own.parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))

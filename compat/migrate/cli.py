@@ -20,7 +20,7 @@ from compat.checkpoint.ranks import torchrun
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.stores import locate
 from compat.checkpoint.stores.urls import without_credentials
-from compat.migrate import imports, prove, run_text, text
+from compat.migrate import audit, imports, prove, run_text, text
 from compat.migrate.arguments import output_of, parse, reading_of
 from compat.migrate.streams import run_guarded
 
@@ -34,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _main(arguments: argparse.Namespace) -> int:
     if arguments.command == "imports":
         return imports.run(arguments)
+    if arguments.command == "audit":
+        return audit.run(arguments)
     if arguments.command == "prove":
         return prove.run(arguments)
     if arguments.command != "convert" or not torchrun.started_this_process("compat.migrate"):
