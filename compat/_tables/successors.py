@@ -28,7 +28,9 @@ SUCCESSORS: dict[str, Successor] = {
     "optim.grad_scaler": Successor("torch.amp.GradScaler", "scalers"),
     "optim.utils": Successor("torch.distributed.broadcast_object_list", "broadcast_object"),
     "nn.data_parallel.sharded_ddp": Successor(
-        "torch.nn.parallel.DistributedDataParallel, or torch.distributed.fsdp.fully_shard to shard gradients", "oss"
+        "torch.nn.parallel.DistributedDataParallel, which does not pass its model's attributes on, or "
+        "torch.distributed.fsdp.fully_shard to shard the gradients",
+        "oss",
     ),
     _FSDP: Successor("torch.distributed.fsdp.fully_shard", "fsdp"),
     f"{_FSDP}.TrainingState": Successor(

@@ -53,6 +53,8 @@ def audit(roots: list[Path]) -> list[Finding]:
         if file.problem is not None and _may_matter(file):
             findings.add(Finding(path, file.problem.line, file.path.name, file.problem.message))
         for mention in mentions[file.path]:
+            if mention.kind is Kind.USE and mention.name.rpartition(".")[2] in MEMBERS:
+                continue  # as in `FSDP.consolidate_shard_weights`, which has advice of its own below
             finding = Finding(path, mention.line, mention.name, _advice(mention))
             (requirements if mention.name == DISTRIBUTION else findings).add(finding)
         for line, name in members.uses_in(file):

@@ -48,7 +48,7 @@ class RunFolder:
         return cls(path)
 
     def write_note(self, name: str, content: Any) -> None:
-        """Leave a fact for `prove`: "world size", "error", or under a library's name the first thing that was used."""
+        """Leave a fact for `prove`: "world size", "error", "crash", or under a library's name its first use."""
         draft = self.path / f"{os.getpid()}.draft"
         draft.write_text(json.dumps(content))
         draft.replace(self.path / f"{name}.note")

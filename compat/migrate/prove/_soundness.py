@@ -28,9 +28,10 @@ def steps_of_sound_run(run: RunFolder, status: int | None) -> int:
             f"the command for {name} cannot be started",
             "Give it as you would type it, such as: prove -- python train.py",
         )
-    if status:
+    if status or run.note("crash"):
+        cause = run.note("crash") or f"exit status {status}"
         raise NothingProved(
-            f"{name} crashed with exit status {status}, after {counted(min(counts, default=0), 'step')}",
+            f"{name} crashed with {cause}, after {counted(min(counts, default=0), 'step')}",
             "Its own output, above, has the cause.",
         )
     if not any(counts):

@@ -7,6 +7,7 @@ A step's snapshot has the optimizer that stepped, and the models that it trains.
     idle_optimizers     the classes of the optimizers whose parameters no step has covered yet
 """
 
+import atexit
 import gc
 import itertools
 import sys
@@ -96,6 +97,7 @@ class Watcher:
             raise _Unwatchable(f"it trains on {self._folder.world_size} ranks, and then on {world_size}")
         self._folder.write_note("world size", world_size)
         self._rank = rank
+        atexit.register(self._note_crash)
         if self._folder.steps_of(rank) == 0:  # or else an earlier process of the command took some
             self._folder.write_snapshot(rank, START, self._snapshot(optimizer, with_other_models=False))
 
@@ -140,6 +142,11 @@ class Watcher:
         take = take_whole_snapshot if self._folder.side is Side.NATIVE else take_local_snapshot
         snapshot = take(parts, None, self._log, averaged, use_state_dicts=False)
         return snapshot | notes_on_fairscale(models_in(parts)) if self._folder.side is Side.FAIRSCALE else snapshot
+
+    def _note_crash(self) -> None:
+        """Tell `prove` of an uncaught exception, since a pipe or a launcher may hide the exit status."""
+        if error := getattr(sys, "last_value", None):
+            self._folder.write_note("crash", f"{type(error).__name__}: {error}"[:300])
 
     def _give_up(self, cause: str) -> NoReturn:
         self._folder.write_note("error", cause)

@@ -32,7 +32,9 @@ def mentions_in_strings(names: Names) -> Iterator[Mention]:
 def _is_run(text: ast.AST, names: Names) -> bool:
     """Whether a string is in a command or in code that the program runs, as in `os.system("pip install fairscale")`."""
     user = names.parent_of[text]
-    while isinstance(user, ast.List | ast.Tuple | ast.JoinedStr | ast.BinOp):
+    while isinstance(user, ast.List | ast.Tuple | ast.JoinedStr) or isinstance(
+        getattr(user, "op", None), ast.Add | ast.Mod
+    ):
         user = names.parent_of[user]
     return names.called_name(user) in _RUNS_TEXT
 

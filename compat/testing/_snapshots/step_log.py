@@ -74,4 +74,4 @@ def _averages(module: Any) -> bool:
     if is_fsdp(module):
         return module.world_size > 1
     is_wrapper = is_a(module, "ShardedDataParallel", "DistributedDataParallel", "FSDPModule", "DDP")
-    return is_wrapper and dist.get_world_size(vars(module).get("process_group")) > 1
+    return is_wrapper and dist.is_initialized() and dist.get_world_size(vars(module).get("process_group")) > 1

@@ -13,6 +13,16 @@ from torch.nn.parallel import DistributedDataParallel
 from toy import ADAM, loss_of, network, train, weights_of
 
 
+class PassingOn(DistributedDataParallel):
+    """ShardedDataParallel answers for its model's attributes. torch's wrapper needs `.module`, or else this."""
+
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+
 def before():
     model = network()
     optimizer = OSS(model.parameters(), optim=torch.optim.AdamW, **ADAM)
@@ -83,14 +93,14 @@ def before_by_hand():
 def after_by_hand():
     model = network()
     model.register_buffer("count", torch.zeros(1))
-    model = DistributedDataParallel(model)
+    model = PassingOn(model)
     optimizer = ZeroRedundancyOptimizer(model.parameters(), optimizer_class=torch.optim.AdamW, **ADAM)
     with model.no_sync():
         loss_of(model, 0).backward()
     for parameter in model.parameters():
         dist.all_reduce(parameter.grad.div_(dist.get_world_size()))
     optimizer.step()
-    model.module.count.add_(1 + dist.get_rank())  # this wrapper does not pass attributes on
+    model.count.add_(1 + dist.get_rank())
     for buffer in model.buffers():
         dist.broadcast(buffer, src=0)
     updated_here = optimizer.optim.param_groups[0]["params"]  # the ranks divide them in another way

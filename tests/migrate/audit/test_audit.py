@@ -157,6 +157,7 @@ def test_under_either_name(audit, files, package):
         {"train.py": "from compat.optim import OSS\nOSS(p).refresh", "compat/__init__.py": "", "compat/optim.py": ""},
         {"tests/a.py": "from compat.utils import to_text\nfrom .compat import nn\nimport tensorflow.compat.nn"},
         {"a.py": "class Saver:\n def local_state_dict(self): ...", "b.py": "saver.local_state_dict()"},
+        {"a.py": "test.run(FIXTURES / 'fairscale')\nos.system('pip install %s' % 'fairscale')  # !"},
         {"a.py": "p._is_sharded = True", "b.py": "hasattr(p, '_is_sharded')"},
         {"old.py": "import fairscale; print 'old'  # !", "older.py": "import compat; print 'older'"},
         {"a.ipynb": json.dumps({"cells": [{"cell_type": "markdown", "source": ["model.local_state_dict()"]}]})},
