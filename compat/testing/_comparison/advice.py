@@ -11,13 +11,26 @@ _SIXTEEN_BIT_ROUNDING = Tolerance(atol=1e-4, rtol=0.02)
 
 
 def for_rounding(divergence: Divergence) -> list[str]:
-    """The advice where Adam magnified rounding, and all else agrees, apart from a batch norm's mean behind it."""
-    if not divergence.from_rounding or divergence.without_rounding().kinds - {Kind.BUFFER}:
-        return []
-    return [
-        "The true gradient of some values is about zero, as for attention's key bias or a bias before a batch norm, "
-        "and Adam magnifies the rounding. Give Adam eps=1e-3 for the proof."
-    ]
+    """The advice where Adam's state agrees and the weights do not, nor perhaps a batch norm's mean behind them."""
+    rest = divergence.without_rounding().kinds
+    if divergence.from_rounding and rest <= {Kind.BUFFER}:
+        return [
+            "The true gradient of some values is about zero, as for attention's key bias or a bias before a batch "
+            "norm, and Adam magnifies the rounding. Give Adam eps=1e-3 for the proof."
+        ]
+    if rest - {Kind.BUFFER} == {Kind.WEIGHT} and _uses_adam(divergence):
+        return [
+            "Adam's state agrees, so the gradients are within the tolerance. Unless other code writes to the weights, "
+            "they are small enough for Adam to magnify rounding. Prove a smaller model, or give Adam eps=1e-3."
+        ]
+    return []
+
+
+def _uses_adam(divergence: Divergence) -> bool:
+    for theirs, _ in state_pairs(divergence):
+        if any("exp_avg_sq" in entry for entry in theirs.values()):
+            return True
+    return False
 
 
 def for_plain_torch(divergence: Divergence) -> list[str]:
