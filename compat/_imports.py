@@ -38,6 +38,8 @@ def _exports(module: ModuleType) -> tuple[str, ...]:
 
 
 class _Mirror(ModuleType):
+    """A module that loads its exports on first use, and explains the names of fairscale's that it lacks."""
+
     def __getattr__(self, name: str) -> Any:
         full_name = f"{self.__name__}.{name}"
         if name in _exports(self):
@@ -77,6 +79,8 @@ def _is_submodule(package: ModuleType, name: str) -> bool:
 
 
 class _SearchPath(list[str]):
+    """A package's `__path__`, whose last entry leads to `_TableFinder`."""
+
     def __iter__(self) -> Iterator[str]:
         # Anybody may clear this cache, so the finder is entered before each search.
         sys.path_importer_cache[_TABLES_ENTRY] = _TableFinder()
@@ -84,6 +88,8 @@ class _SearchPath(list[str]):
 
 
 class _TableFinder:
+    """Answers for the submodules that have no file: old paths, and those without a shim."""
+
     def find_spec(self, fullname: str, target: ModuleType | None = None) -> ModuleSpec | None:
         path = _relative(fullname)
         if path in names.OLD_PATHS:

@@ -16,6 +16,8 @@ class Rarity(enum.Enum):
 
 
 class Member(NamedTuple):
+    """A method or attribute of fairscale's wrappers."""
+
     owners: tuple[str, ...]  # the classes that have it, or that put it on their parameters
     rarity: Rarity
     successor: Successor
@@ -76,7 +78,8 @@ ROWS: list[tuple[str, tuple[str, ...], Rarity, str, str]] = [
     ("non_shared_params", _FSDP, _UNIQUE, "parameters of torch.nn.Module", "fsdp"),
     ("params_with_grad", _FSDP, _COMMON, "parameters of torch.nn.Module", "fsdp"),
     ("append_shared_param", _FSDP, _UNIQUE, "one torch.distributed.fsdp.fully_shard for all that share it", "fsdp"),
-    ("_reset_lazy_init _lazy_init _is_root", _FSDP, _SHARED, f"reshard of {_FSDP_MODULE}, or nothing", "fsdp"),
+    ("_reset_lazy_init", _FSDP, _UNIQUE, f"reshard of {_FSDP_MODULE}, or nothing", "fsdp"),
+    ("_lazy_init _is_root", _FSDP, _SHARED, "nothing, since torch finds the root in the first forward pass", "fsdp"),
     ("assert_state training_state", _FSDP, _COMMON, "a flag of your own, since torch keeps its state private", "fsdp"),
     ("process_group rank world_size", _FSDP, _COMMON, "a torch.distributed.device_mesh.DeviceMesh", "fsdp"),
     ("clip_grad_norm", _OSS, _TOLD_BY_CALL, "torch.nn.utils.clip_grad_norm_", "oss"),
@@ -87,9 +90,9 @@ ROWS: list[tuple[str, tuple[str, ...], Rarity, str, str]] = [
         "consolidate_state_dict(to=rank) of torch.distributed.optim.ZeroRedundancyOptimizer",
         "oss",
     ),
-    ("partition_parameters", _OSS, _SHARED, "optim of torch.distributed.optim.ZeroRedundancyOptimizer", "oss"),
+    ("partition_parameters", _OSS, _UNIQUE, "optim of torch.distributed.optim.ZeroRedundancyOptimizer", "oss"),
     ("refresh_trainable", _OSS + _DDP, _UNIQUE, "a new torch.nn.parallel.DistributedDataParallel", "oss"),
-    ("sync_buffers", _DDP, _SHARED, "torch.distributed.broadcast of each buffer", "oss"),
+    ("sync_buffers", _DDP, _UNIQUE, "torch.distributed.broadcast of each buffer", "oss"),
     ("reduce", _DDP, _COMMON, "a last backward pass outside no_sync, or torch.distributed.all_reduce", "oss"),
     (
         "set_num_gradients_to_accumulate scale_grad_by_num_grads_to_accum",
@@ -102,7 +105,7 @@ ROWS: list[tuple[str, tuple[str, ...], Rarity, str, str]] = [
     ("flat_state_dict", _FLAT, _UNIQUE, "state_dict of torch.nn.Module", "flat_parameters"),
     ("flat_param_0", _FSDP + _FLAT, _UNIQUE, "torch.nn.utils.parameters_to_vector", "flat_parameters"),
     ("flat_param flat_params", _FLAT, _COMMON, "torch.nn.utils.parameters_to_vector", "flat_parameters"),
-    ("get_param_views unflatten_params", _FLAT, _SHARED, "parameters of torch.nn.Module", "flat_parameters"),
+    ("get_param_views unflatten_params", _FLAT, _UNIQUE, "parameters of torch.nn.Module", "flat_parameters"),
     ("get_master_weight", _LINEAR, _UNIQUE, "full_tensor of torch.distributed.tensor.DTensor", "tensor_parallel"),
     ("l_aux", ("MOELayer",), _COMMON, "a balancing loss that your own torch.nn.Module keeps", "experts"),
     ("partitions devices", ("Pipe",), _COMMON, "a PipelineStage of torch.distributed.pipelining on each rank", "pipe"),

@@ -65,4 +65,6 @@ BY_REPLACEMENT: dict[str, tuple[str, ...]] = {
     "torch.__version__, where a check is still needed": ("version",),
 }
 
-REPLACEMENTS: dict[str, str] = {path: replacement for replacement, paths in BY_REPLACEMENT.items() for path in paths}
+REPLACEMENTS: dict[str, str] = {}  # by path
+for _replacement, _paths in BY_REPLACEMENT.items():
+    REPLACEMENTS.update(dict.fromkeys(_paths, _replacement))

@@ -9,6 +9,8 @@ RECIPES = "migration_guide/examples/recipes"
 
 
 class Successor(NamedTuple):
+    """The plain torch replacement of a shim or of one of its members."""
+
     replacement: str  # it completes the sentence "Use ..."
     recipe: str  # the name of a file in `RECIPES`, without its suffix
 

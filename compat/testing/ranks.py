@@ -42,6 +42,8 @@ class RankError(AssertionError):
 
 
 class _Outcome(NamedTuple):
+    """How a rank's function ended, and when."""
+
     time: float
     kind: str  # "returned", "failed", or pytest's "skip" or "xfail"
     text: str = ""

@@ -33,6 +33,8 @@ _FOR_A_COPY = "This folder is a copy of fairscale. Delete it when torch.distribu
 
 
 class Finding(NamedTuple):
+    """One thing that has to be replaced. Its fields are the keys in `--json`."""
+
     file: str
     line: int
     name: str

@@ -35,6 +35,8 @@ _DAMAGE = (
 
 
 class _Header(NamedTuple):
+    """The content of a recording's `recording.json`."""
+
     format: str
     version: int
     world_size: int

@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Outcome(enum.Enum):
+    """The ways in which a proof can end. The value is `outcome` in `--json`."""
+
     SAME = "same"
     DIFFERENT = "different"
     NOT_REPEATABLE = "not repeatable"
@@ -15,6 +17,8 @@ class Outcome(enum.Enum):
 
 @dataclass
 class Verdict:
+    """What `prove` reports. Its fields are the keys in `--json`."""
+
     outcome: Outcome
     message: str
     steps: int = 0  # how many were compared

@@ -31,6 +31,8 @@ class Problem(NamedTuple):
 
 @dataclass
 class ScannedFile:
+    """One file of a code base, and what the scan learnt of it."""
+
     path: Path
     root: Path  # the argument that led to it
     data: bytes = b""

@@ -20,6 +20,8 @@ _IMPORTED_NAME = re.compile(r"\s+import\s+\(?(\w+)")
 
 
 class Kind(enum.Enum):
+    """The way in which a file names a package."""
+
     IMPORT = enum.auto()
     USE = enum.auto()  # a name that is reached through an imported module, as in `fairscale.optim.OSS`
     VERSION = enum.auto()  # the package's version is read, and may decide something
@@ -29,6 +31,8 @@ class Kind(enum.Enum):
 
 
 class Mention(NamedTuple):
+    """One place in a file that names fairscale or compat."""
+
     line: int
     kind: Kind
     name: str  # a dotted path that starts with fairscale or compat, or else `DISTRIBUTION`

@@ -28,6 +28,8 @@ _JSON_STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?')
 
 
 class Line(NamedTuple):
+    """A line of text, with its number in the file."""
+
     number: int
     text: str
 

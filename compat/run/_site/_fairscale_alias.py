@@ -37,6 +37,8 @@ def _in_compat(name: str) -> str:
 
 
 class _Finder:
+    """Finds and loads `fairscale` and its submodules as compat's."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         root, *rest = name.split(".")
         if root != "fairscale":

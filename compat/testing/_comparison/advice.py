@@ -27,10 +27,10 @@ def for_rounding(divergence: Divergence) -> list[str]:
 
 
 def _uses_adam(divergence: Divergence) -> bool:
+    entries: list[dict[str, Any]] = []
     for theirs, _ in state_pairs(divergence):
-        if any("exp_avg_sq" in entry for entry in theirs.values()):
-            return True
-    return False
+        entries += theirs.values()
+    return any("exp_avg_sq" in entry for entry in entries)
 
 
 def for_plain_torch(divergence: Divergence) -> list[str]:

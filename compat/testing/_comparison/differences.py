@@ -27,6 +27,8 @@ class Kind(enum.IntEnum):
 
 
 class Difference(NamedTuple):
+    """One thing in which two snapshots differ, with the words for it."""
+
     kind: Kind
     rank: int
     part: str  # the name of the model, optimizer or other part

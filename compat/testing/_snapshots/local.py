@@ -1,6 +1,6 @@
 """Take a snapshot of a run on fairscale or the shims: each rank's state as it holds it, without communicating."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,21 +9,12 @@ from torch import nn
 from compat.checkpoint.layouts.names import unwrapped
 from compat.checkpoint.layouts.optimizer import settings
 from compat.testing._snapshots import kinds
-from compat.testing._snapshots.format import Member, Snapshot
+from compat.testing._snapshots.format import Snapshot
 from compat.testing._snapshots.held import held_tensors
 from compat.testing._snapshots.layouts import flat_units
+from compat.testing._snapshots.members import Pieces, Place, members_of
 from compat.testing._snapshots.plain import plain, plain_result
 from compat.testing._snapshots.step_log import StepLog
-
-_Pieces = dict[str, slice]  # the slices that parameters take up in a flat shard
-
-
-class _Place(NamedTuple):
-    """Where in the models a parameter is."""
-
-    model: str
-    name: str
-    pieces: _Pieces | None  # if it is a flat shard
 
 
 def take_local_snapshot(
@@ -32,19 +23,19 @@ def take_local_snapshot(
     """The snapshot of this rank. With `use_state_dicts`, models are seen as they are saved, with their hooks."""
     snapshot: Snapshot = {"weights": {}, "buffers": {}, "state": {}, "owners": {}, "members": {}, "peers": {}}
     snapshot.update(result=plain_result(result), losses=list(log.losses))
-    places: dict[torch.Tensor, _Place] = {}
+    places: dict[torch.Tensor, Place] = {}
     for name, model in kinds.models_in(parts).items():
         # The state dict of a FlattenParamsWrapper has whole parameters, unless FSDP shards it.
         units = [unit for unit in flat_units(model) if unit.fsdp is not None or not use_state_dicts]
         pieces = {unit.key: unit.pieces() for unit in units}
         for key, parameter in model.named_parameters():
-            places.setdefault(parameter, _Place(name, unwrapped(key), pieces.get(unwrapped(key))))
+            places.setdefault(parameter, Place(name, unwrapped(key), pieces.get(unwrapped(key))))
         tensors = kinds.local_state(model) if use_state_dicts else held_tensors(model)
         snapshot["weights"][name], snapshot["buffers"][name] = _weights_and_buffers(model, plain(tensors), pieces)
     for name, part in parts.items():
         if isinstance(part, torch.optim.Optimizer):
             snapshot["state"][name], snapshot["owners"][name] = _optimizer_state(part, places)
-            snapshot["members"][name] = _members(part, places, log, averaged)
+            snapshot["members"][name] = members_of(part, places, log, averaged)
         elif not isinstance(part, nn.Module):
             snapshot["state"][name] = plain(kinds.local_state(part))
         if kinds.is_a(part, "OSS"):
@@ -53,7 +44,7 @@ def take_local_snapshot(
 
 
 def _weights_and_buffers(
-    model: nn.Module, tensors: dict[str, Any], pieces: dict[str, _Pieces]
+    model: nn.Module, tensors: dict[str, Any], pieces: dict[str, Pieces]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     buffer_names = {unwrapped(key) for key, _ in model.named_buffers(remove_duplicate=False)}
     weights, buffers = {}, {}
@@ -68,11 +59,11 @@ def _weights_and_buffers(
     return weights, buffers
 
 
-def _on_this_rank(pieces: _Pieces) -> _Pieces:
+def _on_this_rank(pieces: Pieces) -> Pieces:
     return {name: piece for name, piece in pieces.items() if piece.start < piece.stop}
 
 
-def _optimizer_state(optimizer: Any, places: dict[torch.Tensor, _Place]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _optimizer_state(optimizer: Any, places: dict[torch.Tensor, Place]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The state that this rank holds, and the model and the parameter behind each of its keys."""
     held = kinds.held_state(optimizer)
     state: dict[str, Any] = {}
@@ -97,18 +88,3 @@ def _optimizer_state(optimizer: Any, places: dict[torch.Tensor, _Place]) -> tupl
 def _cut(value: Any, piece: slice | None, shard: torch.Tensor) -> Any:
     """One parameter's piece of a value of a flat shard's state. A count belongs to all of them."""
     return value[piece] if piece is not None and torch.is_tensor(value) and value.shape == shard.shape else value
-
-
-def _members(
-    optimizer: Any, places: dict[torch.Tensor, _Place], log: StepLog, averaged: set[torch.Tensor]
-) -> list[Member]:
-    members = []
-    loose_count = 0
-    for group, parameter in kinds.grouped_parameters(optimizer):
-        model, name, pieces = places.get(parameter, (None, str(loose_count), None))
-        loose_count += parameter not in places
-        shares: dict[str, Any] = {name: None} if pieces is None else pieces
-        for member, piece in shares.items():
-            gradient, is_averaged = log.gradient_of(parameter, piece), parameter in averaged
-            members.append(Member(model=model, name=member, group=group, gradient=gradient, is_averaged=is_averaged))
-    return members

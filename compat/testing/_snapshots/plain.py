@@ -47,6 +47,8 @@ def without_contents_of_objects(copied: Any) -> Any:
 
 
 class _Copier:
+    """Copies one value, and notes the classes of the objects in it that it cannot look into."""
+
     def __init__(self, whole: bool) -> None:
         self._whole = whole
         self._enclosing_objects: list[int] = []

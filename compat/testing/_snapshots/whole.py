@@ -16,10 +16,9 @@ from compat.checkpoint.layouts.optimizer import settings
 from compat.testing._snapshots import kinds
 from compat.testing._snapshots.format import Member, Snapshot, state_key
 from compat.testing._snapshots.held import held_tensors
+from compat.testing._snapshots.members import Place, members_of
 from compat.testing._snapshots.plain import plain, plain_result
 from compat.testing._snapshots.step_log import StepLog
-
-_Place = tuple[str | None, str]  # a model and a name in it, or None and the number of a loose parameter
 
 
 def take_whole_snapshot(
@@ -29,7 +28,7 @@ def take_whole_snapshot(
     snapshot: Snapshot = {"weights": {}, "buffers": {}, "state": {}, "ties": {}, "trains": {}, "members": {}}
     snapshot.update(result=plain_result(result, whole=True), losses=list(log.losses))
     models = kinds.models_in(parts)
-    places: dict[torch.Tensor, _Place] = {}
+    places: dict[torch.Tensor, Place] = {}
     for name, model in models.items():
         tensors = plain(model.state_dict() if use_state_dicts else held_tensors(model), whole=True)
         snapshot["weights"][name], snapshot["buffers"][name] = _weights_and_buffers(model, tensors)
@@ -37,10 +36,10 @@ def take_whole_snapshot(
         named = model.named_parameters(remove_duplicate=False)
         snapshot["ties"][name] = {_plain_name(key, model): first_names[parameter] for key, parameter in named}
         for parameter, first_name in first_names.items():
-            places.setdefault(parameter, (name, first_name))
+            places.setdefault(parameter, Place(name, first_name))
     for name, part in parts.items():
         if isinstance(part, torch.optim.Optimizer):
-            members = snapshot["members"][name] = _members(part, places, log, averaged)
+            members = snapshot["members"][name] = members_of(part, places, log, averaged)
             snapshot["state"][name] = _optimizer_state(part, members, len(models))
             snapshot["trains"][name] = list(dict.fromkeys(member["model"] for member in members if member["model"]))
         elif name not in models:
@@ -77,19 +76,6 @@ def _weights_and_buffers(model: nn.Module, tensors: dict[str, Any]) -> tuple[dic
         else:
             weights[name] = value
     return weights, buffers
-
-
-def _members(
-    optimizer: Any, places: dict[torch.Tensor, _Place], log: StepLog, averaged: set[torch.Tensor]
-) -> list[Member]:
-    members = []
-    loose_count = 0
-    for group, parameter in kinds.grouped_parameters(optimizer):
-        model, name = places.get(parameter, (None, str(loose_count)))
-        loose_count += parameter not in places
-        gradient, is_averaged = log.gradient_of(parameter), parameter in averaged
-        members.append(Member(model=model, name=name, group=group, gradient=gradient, is_averaged=is_averaged))
-    return members
 
 
 def _optimizer_state(optimizer: Any, members: list[Member], model_count: int) -> dict[str, Any]:

@@ -1,0 +1,37 @@
+"""List an optimizer's parameters by their names in the models."""
+
+from typing import NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from compat.testing._snapshots.format import Member
+from compat.testing._snapshots.kinds import grouped_parameters
+from compat.testing._snapshots.step_log import StepLog
+
+Pieces = dict[str, slice]  # the slices that parameters take up in a flat shard
+
+
+class Place(NamedTuple):
+    """Where in the models a parameter is."""
+
+    model: str
+    name: str
+    pieces: Pieces | None = None  # if it is a flat shard
+
+
+def members_of(
+    optimizer: Optimizer, places: dict[torch.Tensor, Place], log: StepLog, averaged: set[torch.Tensor]
+) -> list[Member]:
+    """A member for each parameter of an optimizer, and for a flat shard one for each parameter in it."""
+    members = []
+    loose_count = 0
+    for group, parameter in grouped_parameters(optimizer):
+        model, name, pieces = places.get(parameter, (None, str(loose_count), None))
+        if model is None:
+            loose_count += 1
+        for member in [name] if pieces is None else pieces:
+            gradient = log.gradient_of(parameter, None if pieces is None else pieces[member])
+            is_averaged = parameter in averaged
+            members.append(Member(model=model, name=member, group=group, gradient=gradient, is_averaged=is_averaged))
+    return members
