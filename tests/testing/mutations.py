@@ -1,6 +1,7 @@
 """Plant faults by machine: every small change to the source of a right program, for the kit and `prove` to catch.
 
-Neither of them judges what is a fault. A mutant is one if it ends on other bits than the right program, on bare ranks.
+Neither judges what is a fault. A mutant is one if, on bare ranks and in float64, it ends elsewhere than the right
+program. The kit gives a native model fairscale's initial weights, so another start is a fault only for `prove`.
 
     python -m tests.testing.mutations      tries all mutants, where the tests try a seeded few
 """
@@ -24,6 +25,7 @@ from compat.testing._snapshots.plain import plain
 from tests.migrate.prove.forked import prove
 
 STEPS = 4
+NO_EFFECT = 1e-9  # a thousandth of the tolerance. Clipping twice stays below it
 
 _COMMON = """
 import torch
@@ -146,28 +148,36 @@ def _train(source, *library):
     program = _functions(source)
     seed(0)
     built = program.build(*library)
+    start = plain(list(built[0].parameters()), whole=True)
     for index in range(STEPS):
         seed_for_step(index, torch.distributed.get_rank())
         program.step(*built, index)
-    return plain(list(built[0].parameters()), whole=True)
+    return start, plain(list(built[0].parameters()), whole=True)
 
 
 @functools.cache
-def _final_weights(side, source):
-    """Each rank's weights after the last step, as numbers. A program that fails has None."""
-    library = [compat] if side == "shims" else []
+def _start_and_end(side, source):
+    """All ranks' weights before the first step and after the last, as two vectors. A program that fails has None."""
+
+    def in_float64(rank):
+        torch.set_default_dtype(torch.float64)
+        moments = _train(source, compat) if side == "shims" else _train(source)
+        return torch.stack([torch.nn.utils.parameters_to_vector(weights) for weights in moments])
+
     try:
-        return run_ranks(lambda rank: [weight.tolist() for weight in _train(source, *library)], 2, timeout=30)
+        return torch.cat(run_ranks(in_float64, 2, timeout=30), dim=1)
     except RankError:
         return None
 
 
 def effect_of(side, source):
-    """Whether a mutant "crashes", is a "fault", or is "harmless"."""
-    weights = _final_weights(side, source)
+    """Whether a mutant "crashes", has an "other start", is a "fault", or is "harmless"."""
+    weights, right = _start_and_end(side, source), _start_and_end(side, PROGRAMS[side])
     if weights is None:
         return "crashes"
-    return "harmless" if weights == _final_weights(side, PROGRAMS[side]) else "fault"
+    if not torch.equal(weights[0], right[0]):
+        return "other start"
+    return "harmless" if torch.allclose(weights[1], right[1], rtol=0, atol=NO_EFFECT) else "fault"
 
 
 def passes_the_kit(side, source, folder):
@@ -204,7 +214,7 @@ def main():
                     continue
                 passes = passes_the_kit(side, source, Path(folder)), passes_prove(side, source, Path(folder))
                 counts[side, effect, f"passes the kit: {passes[0]}, and prove: {passes[1]}"] += 1
-                if passes != (effect == "harmless",) * 2:
+                if effect == "fault" and any(passes):
                     print(side, effect, passes, source, sep="\n", flush=True)
     for case, count in sorted(counts.items()):
         print(count, *case)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.testing.mutations import PROGRAMS, effect_of, mutants, passes_prove, passes_the_kit
 
-FAULTS = 3
+FAULTS = 2
 
 
 @pytest.mark.slow

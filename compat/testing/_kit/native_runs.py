@@ -32,7 +32,7 @@ def run(
 
     `start` is the first moment of fairscale's run. This run starts there, or else resumes from `files`.
     """
-    check, log = runs.LibraryCheck(None), StepLog()
+    check, log = runs.LibraryCheck(None, is_resuming=files is not None), StepLog()
     log.install()
     runs.seed(0)
     with check.watching():
@@ -47,7 +47,7 @@ def run(
         except LayoutUnknown:
             return [as_built] * 2  # the caller meets the same error when it compares, and knows the recording's name
     elif training.load is not None:
-        with check.watching():
+        with runs.LibraryCheck(None).watching():
             training.load(*arguments, files)
     else:
         try:

@@ -97,7 +97,7 @@ class Proof:
     def _run_library(self, title: str, library: str, folder: Path, *, is_resuming: bool) -> list[Moment]:
         __tracebackhide__ = True
         by_rank = self._ranks.run(title, functools.partial(runs.run, self._training, library, folder, is_resuming))
-        if not any(has_used_library for _, has_used_library in by_rank):
+        if not (is_resuming or any(has_used_library for _, has_used_library in by_rank)):
             raise AssertionError(
                 f"`build` and `step` used nothing of {library}, so the run proves nothing. "
                 "Take the classes and functions from the argument of `build`, as in `library.optim.OSS`."

@@ -36,16 +36,20 @@ class Training:
 
 
 class LibraryCheck:
-    """Holds the user's functions to the library that they should use, or with None to plain torch."""
+    """Holds the user's functions to the library that they should use, or with None to plain torch.
 
-    def __init__(self, library: str | None) -> None:
+    That slows them down, so a resumed run, which calls the same functions again, is not watched.
+    """
+
+    def __init__(self, library: str | None, *, is_resuming: bool = False) -> None:
         self._library = library
+        self._libraries_to_watch = set() if is_resuming else {FAIRSCALE, SHIMS}
         self.used: dict[str, str] = {}  # by library, the first of its names that was called
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         usage = Usage(self.used.__setitem__, expected=self._library)
-        usage.watch(*({FAIRSCALE, SHIMS} - self.used.keys()))
+        usage.watch(*(self._libraries_to_watch - self.used.keys()))
         try:
             yield
         finally:
@@ -72,7 +76,7 @@ def run(training: Training, library: str, folder: Path, is_resuming: bool, rank:
     A run that is not resuming saves to `folder`.
     """
     module = _oracle.prepared_fairscale() if library == FAIRSCALE else importlib.import_module(library)
-    check, log = LibraryCheck(library), StepLog()
+    check, log = LibraryCheck(library, is_resuming=is_resuming), StepLog()
     log.install()
     seed(0)
     with check.watching():

@@ -18,8 +18,8 @@ def _end():
     raise _Ended
 
 
-def prove(program, native=None, *, ranks=2, native_ranks=None, steps=3, record=None, atol=1e-6, rtol=1e-5):
-    """The verdict on `program(library)`, against itself on the shims or against `native()`."""
+def prove(program, native=None, *, ranks=2, native_ranks=None, steps=3, record=None, jobs=1, atol=1e-6, rtol=1e-5):
+    """The verdict on `program(library)`, against the shims or against `native()`. A run is `jobs` in a row."""
 
     def work(run, rank):
         _watcher._wait_to_be_ended = _end
@@ -36,7 +36,7 @@ def prove(program, native=None, *, ranks=2, native_ranks=None, steps=3, record=N
     def launch(run):
         world_size = native_ranks if native_ranks and run.side is Side.NATIVE else ranks
         try:
-            return run_ranks(lambda rank: work(run, rank), world_size, timeout=60)[0]
+            return [run_ranks(lambda rank: work(run, rank), world_size, timeout=60)[0] for _ in range(jobs)][-1]
         except RankError as error:
             print(error)
             return 1

@@ -77,10 +77,11 @@ def prove(capfd):
 
 
 def still_running():
-    pids = map(int, Path("pids").read_text().split())
-    return [pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
+    running = {each.pid for each in psutil.process_iter(["status"]) if each.info["status"] != psutil.STATUS_ZOMBIE}
+    return sorted(running.intersection(map(int, Path("pids").read_text().split())))
 
 
+@slow
 def test_a_script_that_starts_its_own_ranks(prove):
     Path("train.py").write_text(ON_FAIRSCALE)
     status, report, progress = prove("--steps", 2, "--", sys.executable, "train.py", "{out}", "fork")
@@ -109,15 +110,10 @@ def test_a_module_under_torchrun_against_plain_torch_with_its_own_compat_and_sit
 
 
 @slow
-def test_a_second_process_continues_the_count(prove):
-    Path("train.py").write_text(
-        "import torch, fairscale\n"
-        "model = fairscale.nn.checkpoint_wrapper(torch.nn.Linear(2, 2))\n"
-        "model(torch.ones(2)).sum().backward()\n"
-        "torch.optim.SGD(model.parameters(), lr=0.1).step()\n"
-    )
-    status, report, progress = prove("--steps", 2, "--", "sh", "-c", f"{sys.executable} train.py && " * 2 + "exit 9")
-    assert (status, report["steps"]) == (0, 2), progress
+def test_a_crash_counts_although_a_pipe_hides_its_status(prove):
+    Path("train.py").write_text("import torch; torch.optim.SGD([torch.ones(1)]).step(); 1 / 0")
+    status, report, _ = prove("--", "sh", "-c", f"{sys.executable} train.py | cat")
+    assert status == 1 and "crashed with ZeroDivisionError: division by zero, after 1 step" in report["message"]
 
 
 @pytest.mark.parametrize(

@@ -152,6 +152,11 @@ def test_a_short_program_passes_only_if_both_sides_end_together(tmp_path):
 
 
 @slow
+def test_a_second_job_of_the_command_continues_the_count():
+    assert_passes(prove(lambda library: train(*fsdp(library), steps=2), jobs=2))
+
+
+@slow
 def test_a_native_side_may_not_call_a_shim():
     def native():
         model = fixed_network()
