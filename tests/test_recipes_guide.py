@@ -16,7 +16,7 @@ from compat.testing import run_ranks
 
 CLOSE = {"rtol": 0, "atol": 2e-6}
 PAGE = (Path(__file__).parents[1] / "migration_guide" / "recipes.md").read_text(encoding="utf-8")
-OFFLOAD, SLOWMO, ADAM = (re.findall(r"```python\n(.*?)```", part, re.DOTALL) for part in PAGE.split("\n## ")[1:])
+OFFLOAD, SLOWMO, ADAM = (re.findall(r"```python\n(.*?)```", part, re.DOTALL) for part in PAGE.split("\n## ")[1:4])
 
 
 @pytest.fixture(autouse=True)
