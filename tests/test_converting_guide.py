@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from compat.checkpoint import convert
 from compat.migrate.cli import main
 from tests.checkpoint import support
 from tests.checkpoint.test_frameworks import fairseq_envelope
@@ -18,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 GUIDE = ROOT / "migration_guide"
 ARCHITECTURES = support.FIXTURES / "architectures"
 COMMAND = "python -m compat.migrate "
+CONVERTING = re.compile(f"{COMMAND}(convert|inspect|verify)")  # the proofs have tests of their own
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
@@ -39,10 +41,18 @@ def run_page(page):
             exec(text, {})
             count += 1
         elif language == "sh":
-            for line in (line for line in text.splitlines() if COMMAND in line):
+            for line in (line for line in text.splitlines() if CONVERTING.search(line)):
                 assert main(shlex.split(line.partition(COMMAND)[2], comments=True)) == 0, line
                 count += 1
     return count
+
+
+def put_models_here():
+    shutil.copytree(ARCHITECTURES / "llama2/input", "llama-2-70b")
+    shutil.copytree(ARCHITECTURES / "opt-flat-2-parts/input", "opt")
+    convert(ARCHITECTURES / "gpt2-fsdp/input", "run/step_500", format="dcp")
+    Path("published-model").mkdir()
+    shutil.copy(ARCHITECTURES / "gpt2-fsdp/gpt2.json", "published-model/config.json")
 
 
 def test_the_page_on_converting(in_a_copy):
@@ -50,13 +60,12 @@ def test_the_page_on_converting(in_a_copy):
 
 
 def test_the_page_on_models(in_a_copy):
-    shutil.copytree(ARCHITECTURES / "llama2/input", "llama-2-70b")
-    shutil.copytree(ARCHITECTURES / "opt-flat-2-parts/input", "opt")
+    put_models_here()
     assert run_page(GUIDE / "models.md")
 
 
 def test_the_readme(in_a_copy, capsys):
-    shutil.copytree(ARCHITECTURES / "llama2/input", "llama-2-70b")
+    put_models_here()
     assert run_page(ROOT / "README.md") >= 2
     shown = re.search(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     assert shown in capsys.readouterr().out

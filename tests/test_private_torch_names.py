@@ -44,6 +44,7 @@ HOMES = {
 # Not torch's: named tuples have the first three, and the shims put the others on parameters and layers.
 OF_OTHERS = {"_fields", "_replace", "_asdict", "_is_sharded", "_orig_size", "_statistics_are_paused"}
 OF_OTHERS |= {"_strip_protocol", "_fs_token", "_intrans"}  # fsspec's
+OF_OTHERS |= {"_from_config", "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"}  # transformers'
 
 
 def is_private(name):

@@ -48,10 +48,6 @@ SURE_OPTIMIZER_FILE = _words(
     "^training_state",  # allennlp
 )
 DIFFERENCE_FILE = _words("model-diff")  # LLaMA2-Accessory
-DESCRIBING_FILE = _words(
-    r"\.(json|txt|jinja|py|model|spm|codes|tiktoken)$",  # the configs, tokenizers and code of transformers and Meta
-    r"^checklist\.chk$",  # Meta's downloads
-)
 SIDE_FILE = _words(
     "(?:lr[-_]?)?scheduler|(?:grad[-_]?)?scaler",  # transformers
     "extra_state(?=_world_size_)",  # verl

@@ -79,6 +79,7 @@ class Findings:
 
     allows_partial: bool = False  # the user takes the files as they are
     is_partial: bool = False  # and they show that the model has more
+    is_checked: bool = True
     notices: list[str] = field(default_factory=list)
     assumed: list[str] = field(default_factory=list)
     not_kept: list[str] = field(default_factory=list)
@@ -95,6 +96,11 @@ class Findings:
         self._add("assumed", self.assumed, text)
         if as_notice_too:
             self.notice(text)
+
+    def unchecked(self, text: str) -> None:
+        """State what could not be checked. The output is then not called verified."""
+        self.is_checked = False
+        self.notice(text)
 
     def lack(self, refusal: CheckpointError) -> None:
         """Raise a refusal for something that is missing, or state it if the user takes the files as they are."""

@@ -18,7 +18,10 @@ def render(summary: Summary) -> str:
         return table([*_source_rows(summary)[:1], *remarks(summary), *rows])
     rows = _source_rows(summary) + remarks(summary) + losses(summary)
     if isinstance(summary, Report):
-        rows.append(("wrote", f"{summary.destination} ({summary.format}, {in_bytes(summary.bytes_written)}), verified"))
+        verdict = "verified" if summary.verified else "read back, but its names were not checked"
+        rows.append(
+            ("wrote", f"{summary.destination} ({summary.format}, {in_bytes(summary.bytes_written)}), {verdict}")
+        )
     elif isinstance(summary, Description):
         checksums = "convert also checks every checksum" if summary.has_checksums else "these files have no checksums"
         rows.append(("problems", f"none in the structure; {checksums}"))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from compat.checkpoint import CheckpointError, InternalError, convert
+from compat.migrate.cli import main
 from tests.checkpoint import models
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -173,6 +174,11 @@ def converted(source, folder, **options):
 
 def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def migrate(*words):
+    """Run a command that has to succeed."""
+    assert main(list(map(str, words))) == 0
 
 
 def refusal(source, folder, name="refused.pt", **options):

@@ -11,7 +11,7 @@ from compat.checkpoint.containers.objects import Foreign, descendants
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError, blaming, listing, owning_up
 from compat.checkpoint.integrity import require_listed_md5, source_storages
-from compat.checkpoint.models.config import Given
+from compat.checkpoint.models.config import Given, entries_of
 from compat.checkpoint.options import Reading, Writing
 from compat.checkpoint.outputs.destination import may_be_a_source, require_apart
 from compat.checkpoint.outputs.formats import Output
@@ -54,7 +54,7 @@ def convert(
         max_shard_size=max_shard_size,
         bare=bare,
         parts=parts,
-        config=config,
+        config=entries_of(config, storage_options),
         overwrite=overwrite,
     )
     sources, output = located(source, storage_options), Output.choose(locate(dest, storage_options), writing)
@@ -84,6 +84,7 @@ def convert_on(team: Team, source: Source, reading: Reading, output: Output, pro
         format=output.format.name,
         bare=output.writing.bare,
         bytes_written=plan.size,
+        verified=checkpoint.findings.is_checked,
     )
 
 

@@ -17,7 +17,7 @@ from compat.checkpoint.containers.objects import tensors_in
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import blaming
 from compat.checkpoint.options import Reading
-from compat.checkpoint.outputs import readback, side_files
+from compat.checkpoint.outputs import folders_of_0_6, readback, side_files
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.progress import progress_bar
@@ -53,7 +53,11 @@ def output_differences(
     if not differences:
         differences += readback.changed_frames(plan, containers)
     if plan.side_files:
-        differences += side_files.differences(containers[0].file.path.parent, plan, containers[0].notes)
+        folder, notes = containers[0].file.path.parent, containers[0].notes
+        files = plan.side_files
+        if not notes.side_files:
+            files = folders_of_0_6.expected_files(folder, files, source.findings)
+        differences += side_files.differences(folder, replace(plan, side_files=files), notes)
     return plan, differences
 
 

@@ -42,7 +42,8 @@ def verify(
     A folder with several outputs passes only if all do, unless `format` picks one. A copy of the source passes too.
     """
     sources, destination = located(source, storage_options), locate(dest, storage_options)
-    return compare(sources, destination, Reading(**reading_options), Writing(format=format, config=config), progress)
+    writing = Writing(format=format, config=entries_of(config, storage_options))
+    return compare(sources, destination, Reading(**reading_options), writing, progress)
 
 
 def compare(

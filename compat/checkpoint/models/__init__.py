@@ -1,20 +1,47 @@
 """Architectures. To add one, write a module with a `Family`, and list it here."""
 
+from collections.abc import Mapping
+
+from compat.checkpoint import assumptions
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.models import any_transformers, config_files, fairseq, fairseq_settings, llama, opt
-from compat.checkpoint.models.config import Entries
-from compat.checkpoint.models.config_files import PARAMS
+from compat.checkpoint.errors import UnsupportedError
+from compat.checkpoint.models import (
+    any_transformers,
+    carried_files,
+    config_files,
+    config_keys,
+    llama,
+    llama4,
+    mistral,
+    opt,
+)
+from compat.checkpoint.models.config import Entries, GivenConfig
 from compat.checkpoint.models.export import Export
+from compat.checkpoint.models.fairseq import bart, fsmt, m2m, roberta, xglm
 from compat.checkpoint.models.family import Family
+from compat.checkpoint.models.llama import translation as llama_translation
 from compat.checkpoint.models.llama.names import EMBEDDING
 from compat.checkpoint.models.split_rules import Shapes
 from compat.checkpoint.options import option
+from compat.checkpoint.stores import Location
 
-# The first that recognises a model counts.
-FAMILIES = {family.name: family for family in (llama.FAMILY, fairseq.FAMILY, opt.FAMILY)}
+# The first that fits counts. Those with the same names are split alike, and the most general of them comes last.
+_ALL = (
+    llama4.FAMILY,
+    mistral.FAMILY,
+    llama.FAMILY,
+    roberta.FAMILY,
+    fsmt.FAMILY,
+    bart.FAMILY,
+    xglm.FAMILY,
+    m2m.FAMILY,
+    opt.FAMILY,
+)
+FAMILIES = {family.name: family for family in reversed(_ALL)}
 
 
 def recognise(shapes: Shapes) -> Family | None:
+    """The most general family with these names. That is enough for all but a translation."""
     return next((family for family in FAMILIES.values() if family.recognise(shapes)), None)
 
 
@@ -24,16 +51,40 @@ def part_count(shapes: Shapes) -> int:
     return (family.part_count(shapes) if family else None) or 1
 
 
-def translates(checkpoint: Checkpoint) -> bool:
-    """Whether a family gives this model other names for transformers, and derives its config."""
-    family = recognise(checkpoint.shapes)
-    return family is llama.FAMILY or (family is not None and fairseq_settings.has_fairseqs_names(checkpoint))
+def translator(checkpoint: Checkpoint, given: Entries) -> Family | None:
+    """The family that gives this model other names for transformers, and derives its config."""
+    shapes = checkpoint.shapes
+    return next((family for family in _ALL if family.recognise(shapes) and family.fits(checkpoint, given)), None)
 
 
-def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
-    family = recognise(checkpoint.shapes)
-    export = None if family is None else family.to_transformers(checkpoint, given)
-    return export or any_transformers.to_transformers(checkpoint, given)
+def to_transformers(checkpoint: Checkpoint, given: GivenConfig, beside_config: Mapping[str, Location]) -> Export:
+    """`beside_config` are the files in the folder of a config that the user gave."""
+    _refuse_adapters(checkpoint)
+    checkpoint = carried_files.with_files_of_the_config(checkpoint, beside_config)
+    family = translator(checkpoint, given)
+    export = (any_transformers.to_transformers if family is None else family.to_transformers)(checkpoint, given)
+    return _with_known_keys(export, given, f"a model of type {export.config['model_type']}")
+
+
+def to_meta(checkpoint: Checkpoint, given: GivenConfig, parts: int) -> Export:
+    _refuse_adapters(checkpoint)
+    return _with_known_keys(llama_translation.to_meta(checkpoint, given, parts), given, "a Llama in Meta's code")
+
+
+def _refuse_adapters(checkpoint: Checkpoint) -> None:
+    if adapters := [name for name in checkpoint.weights if assumptions.ADAPTER.search(name)]:
+        raise UnsupportedError(
+            f"has LoRA or other adapters, such as {adapters[0]}, and without them the fine-tune would be lost",
+            advice="Convert to safetensors, load that into the model with its adapters, merge them there, as with "
+            "peft's merge_and_unload, and convert the result.",
+        )
+
+
+def _with_known_keys(export: Export, given: GivenConfig, owner: str) -> Export:
+    if export.settings is not None:
+        config_keys.require_known(given, export.settings, owner)
+        config_keys.require_same_kinds(given, export.settings)
+    return export
 
 
 def notice_next_step(checkpoint: Checkpoint) -> None:
@@ -41,12 +92,12 @@ def notice_next_step(checkpoint: Checkpoint) -> None:
     origin, family = checkpoint.origin, recognise(checkpoint.shapes)
     if not origin.files:
         return
-    if family is not None and (origin.parts > 1 or origin.side_files.get(PARAMS)):
+    if family is not None and (origin.parts > 1 or config_files.PARAMS in origin.side_files):
         checkpoint.findings.notice(
             f"The output keeps {family.trained_by}'s names. For a transformers model, pass "
             f"{option('format', 'transformers')}."
         )
-    elif EMBEDDING in checkpoint.weights and origin.side_files.get(config_files.CONFIG):
+    elif EMBEDDING in checkpoint.weights and config_files.CONFIG in origin.side_files:
         checkpoint.findings.notice(
             "These are the names of transformers, and the output keeps them. For a Llama in Meta's parts, pass "
             f"{option('format', 'meta')}. For a folder with its config, pass {option('format', 'transformers')}."

@@ -5,41 +5,70 @@ import copy
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from compat.checkpoint.contents import Findings
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, UnsupportedError
 from compat.checkpoint.models import config_files, releases
 from compat.checkpoint.options import option
-from compat.checkpoint.stores import locate
+from compat.checkpoint.stores import Location, StorageOptions, locate
 from compat.checkpoint.stores.tar import through_archive
 
 Entries = dict[str, Any]  # a key with dots leads into a nested dict
 Given = Mapping[str, Any] | str | os.PathLike[str]
 
+_YES_OR_NO = ("true", "false", "yes", "no", "on", "off", "y", "n")
 _ENTRY = re.compile(r"([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
 
 
-def entries_of(given: Given | Iterable[Given] | None) -> Entries:
-    """The entries of `--config`: dicts, KEY=VALUE and JSON files, of which the later ones win."""
-    if given is None:
-        return {}
-    if isinstance(given, Mapping):
-        return json.loads(json.dumps(dict(given)))  # it raises TypeError for what no config can hold
-    if not isinstance(given, str | os.PathLike):
-        return {key: value for own in given for key, value in entries_of(own).items()}
-    match = _ENTRY.fullmatch(given) if isinstance(given, str) else None
-    if match is not None and not os.path.isfile(given):
-        return {match[1]: _value(match[2])}
-    path = through_archive(locate(given))
-    return config_files.read_object(path / "config.json" if path.is_folder() else path)
+class GivenConfig(dict[str, Any]):
+    """The entries of `--config`, with where they came from."""
+
+    typed: frozenset[str] = frozenset()  # the keys that were given one by one, and so may be misspelt
+    folder: Location | None = None  # of the last file that was a model's whole config
+
+
+def entries_of(given: Given | Iterable[Given] | None, storage_options: StorageOptions = None) -> GivenConfig:
+    """The entries of `--config`: dicts, KEY=VALUE, JSON files and folders, of which the later ones win."""
+    if isinstance(given, GivenConfig):
+        return given
+    merged = GivenConfig()
+    for item in [given] if isinstance(given, Mapping | str | os.PathLike) else given or ():
+        entries, file = _read(item, storage_options)
+        is_whole = ("model_type" in entries and len(entries) > 1) or {"dim", "n_heads"} <= entries.keys()
+        if file is None and not is_whole:
+            _require_plain_words(entries)
+            merged.typed |= entries.keys()
+        if file is not None and is_whole:
+            merged.folder = file.parent
+        entries = releases.for_both(entries)
+        outdated = [key for key in merged if key.partition(".")[0] in entries and "." in key]
+        if "rope_parameters" not in entries and any(map(releases.is_older_rope_key, entries)):
+            outdated.append("rope_parameters")  # transformers 5 would prefer it
+        for key in (*outdated, *entries):
+            merged.pop(key, None)
+        merged.update(entries)
+    return merged
+
+
+def _read(item: Given, storage_options: StorageOptions) -> tuple[Entries, Location | None]:
+    if isinstance(item, Mapping):
+        return json.loads(json.dumps(dict(item))), None  # it raises TypeError for what no config can hold
+    match = _ENTRY.fullmatch(item) if isinstance(item, str) else None
+    if match is not None and not os.path.exists(item):
+        return {match[1]: _value(match[2])}, None
+    path = through_archive(locate(item, storage_options))
+    if path.is_folder():
+        has_only_params = (path / config_files.PARAMS).exists() and not (path / config_files.CONFIG).exists()
+        path /= config_files.PARAMS if has_only_params else config_files.CONFIG
+    return config_files.read_object(path), path
 
 
 def _value(text: str) -> Any:
     """JSON, or else Python's spelling of it, or else text."""
     try:
-        return json.loads(text)
+        return json.loads(text.lower() if text.lower() in ("true", "false", "null") else text)
     except ValueError:
         try:
             return json.loads(json.dumps(ast.literal_eval(text)))
@@ -47,11 +76,19 @@ def _value(text: str) -> Any:
             return text
 
 
+def _require_plain_words(entries: Entries) -> None:
+    """Any text counts as true, also one that means no."""
+    for key, value in entries.items():
+        if isinstance(value, str) and value.lower() in _YES_OR_NO:
+            raise ValueError(f"{option('config')} has the text {value!r} for {key}: write true or false")
+
+
 class Config:
     """A config in the making. `entries` always has the user's entries in place of the derived ones."""
 
     def __init__(self, given: Entries, findings: Findings) -> None:
         self.given, self._findings = releases.for_both(given), findings
+        self.typed: Collection[str] = getattr(given, "typed", ())
         self._derived: Entries = {}
 
     @property
@@ -72,6 +109,10 @@ class Config:
 
     def __getitem__(self, key: str) -> Any:
         return self.given.get(key, self._derived.get(key))
+
+    @property
+    def derived(self) -> Entries:
+        return self._derived
 
     def is_given(self, key: str) -> bool:
         return key in self.given or key.partition(".")[0] in self.given

@@ -6,16 +6,17 @@ from typing import Any
 from compat.checkpoint import limits
 from compat.checkpoint.contents import Origin
 from compat.checkpoint.errors import DamagedError, UnsupportedError
-from compat.checkpoint.models.tokenizer_files import TOKENIZER_FILES
+from compat.checkpoint.models.tokenizers.files import TOKENIZER_FILES
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.storage import SourceFile
 
 CONFIG = "config.json"
 PARAMS = "params.json"
 SENTENCEPIECE = "tokenizer.model"  # Llama 3 keeps a tiktoken file under this name
+GENERATION = "generation_config.json"
 OTHER_FILES = (
-    *("generation_config.json", "chat_template.jinja", "chat_template.json"),
-    *("preprocessor_config.json", "processor_config.json"),
+    *(GENERATION, "chat_template.jinja", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 )
 USUAL_NAMES = (CONFIG, PARAMS, *TOKENIZER_FILES, *OTHER_FILES)
 

@@ -1,30 +1,38 @@
 """A model for another tool: its weights under that tool's names, its config, and its tokenizer."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError, listing
+from compat.checkpoint.models import config_keys
 from compat.checkpoint.models.config import Config, Entries
 from compat.checkpoint.options import option
+from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.transforms import ties
 
 Shapes = dict[str, tuple[int, ...]]
 
 HEAD = "lm_head.weight"
-OUR_TOKENIZER = {"converted_by": "compat"}  # in tokenizer_config.json; it tells ours from one that the user added
 
 
 @dataclass
 class Export:
     checkpoint: Checkpoint
     config: Entries
-    tokenizer: dict[str, bytes] = field(default_factory=dict)  # its files, by name
+    files: dict[str, bytes] = field(default_factory=dict)  # the tokenizer and the other side files, by name
+    # The settings that the architecture has, with their usual values where those are known. None if nothing tells.
+    settings: Entries | None = None
 
 
-def exported(checkpoint: Checkpoint, config: Config, tokenizer: dict[str, bytes]) -> Export:
-    """The finished export for transformers, whose config names the user's dtype, or that of most weights."""
+def exported(
+    checkpoint: Checkpoint, config: Config, files: dict[str, bytes], more_keys: Iterable[str] | None
+) -> Export:
+    """The finished export for transformers, whose config names the user's dtype, or that of most weights.
+
+    `more_keys` are the architecture's settings besides those that were derived.
+    """
     elements: Counter[str] = Counter()
     for tensor in checkpoint.weights.values():
         if tensor.dtype.is_floating_point:
@@ -32,7 +40,14 @@ def exported(checkpoint: Checkpoint, config: Config, tokenizer: dict[str, bytes]
     asked = None if "model_type" in config.given else config.given.get("dtype") or config.given.get("torch_dtype")
     dtype = asked or max(elements, key=elements.__getitem__, default=None)
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), dtype) if dtype else {}
-    return Export(replace(checkpoint, extra={}), config.entries | dtypes, tokenizer)
+    settings = None if more_keys is None else dict.fromkeys([*config_keys.OF_EVERY_MODEL, *more_keys]) | config.derived
+    return Export(replace(checkpoint, extra={}), config.entries | dtypes, files, settings)
+
+
+def with_new_tensors(checkpoint: Checkpoint, tensors: Mapping[str, LazyTensor], why: str) -> Checkpoint:
+    """Add tensors that transformers wants and the source lacks, and name them in the report."""
+    checkpoint.findings.notice(f"The output also has {listing(tensors, None)}: {why}.")
+    return replace(checkpoint, weights={**checkpoint.weights, **tensors})
 
 
 def linear(name: str, rows: int, columns: int, has_bias: bool = True) -> Shapes:
@@ -82,8 +97,8 @@ def misfit(model: str, problems: list[str]) -> MismatchError:
         f"is not {model} as its settings describe it:",
         details=problems,
         most_shown=6,
-        advice=f"Check that the settings are this model's. Leave out what the model does not need with "
-        f"{option('exclude')}, and take off a prefix with {option('rename')}.",
+        advice=f"Check that the settings are this model's. Take off a prefix with {option('rename')}. What "
+        f"{option('exclude')} leaves out is lost, so use it only for tensors that the model does not need.",
     )
 
 

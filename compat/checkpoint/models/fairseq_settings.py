@@ -6,10 +6,12 @@ from typing import Any
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.models.config import Config, unsupported
-from compat.checkpoint.models.export import Shapes, layer_norm, linear, misfit
-from compat.checkpoint.transforms import naming
+from compat.checkpoint.models.export import Shapes, layer_norm, linear, misfit, rows_of
+from compat.checkpoint.transforms import cutting, naming
 
 Settings = dict[Any, Any]
+
+MOST_LAYERS = 10_000
 
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_accurate": "gelu_new", "gelu_fast": "gelu_new", "tanh": "tanh"}
 _ACTIVATIONS |= {"relu_squared": "relu2", "swish": "silu", "linear": "linear"}
@@ -20,8 +22,17 @@ _WITHOUT_COUNTERPART = (
     *("no_token_positional_embeddings", "cross_self_attention", "no_cross_attention", "quant_noise_scalar"),
     *("moe_cmr", "moe_fom", "moe_top1_expert"),
 )
-_BOOKKEEPING = re.compile(r".*\.(version|_float_tensor)")
-_UNUSED_COPIES = re.compile(r"encoder\.layers\.[0-9]+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)")  # of fairseq 0.12.2
+_BOOKKEEPING = re.compile(r".*\.(version|_float_tensor|embed_positions\.weights)")
+_OLD_NAMES = {
+    r"(.*\.layers\.[0-9]+)\.layer_norms\.0\.": r"\1.self_attn_layer_norm.",
+    r"(decoder\.layers\.[0-9]+)\.layer_norms\.1\.": r"\1.encoder_attn_layer_norm.",
+    r"(.*\.layers\.[0-9]+)\.layer_norms\.[12]\.": r"\1.final_layer_norm.",
+    r"decoder\.embed_out$": "decoder.output_projection.weight",
+    r"(.*_attn)\.in_proj_(weight|bias)$": r"\1.in_proj.\2",
+}
+_UNUSED_COPIES = re.compile(
+    r"encoder\.(sentence_encoder\.)?layers\.[0-9]+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)"
+)  # of fairseq 0.12.2
 
 
 def settings_of(checkpoint: Checkpoint) -> Settings:
@@ -35,6 +46,13 @@ def settings_of(checkpoint: Checkpoint) -> Settings:
     }
     stated = {key: value for key, value in {**model, **nested}.items() if value is not None}
     return {**_dict_at(cfg, "task"), **stated} if model else {}
+
+
+def section_of(checkpoint: Checkpoint, name: str) -> Settings:
+    """The settings of the task, the BPE or the tokenizer, with its kind under "_name". Old files have all in `args`."""
+    args = _dict_at(checkpoint.extra, "args")
+    section = _dict_at(_dict_at(checkpoint.extra, "cfg"), name) or (args if args.get(name) else {})
+    return {**section, "_name": section.get(name) or section.get("_name")} if section else {}
 
 
 def _dict_at(holder: Settings, key: str) -> Settings:
@@ -76,11 +94,40 @@ def without_bookkeeping(checkpoint: Checkpoint) -> Checkpoint:
     return naming.without(checkpoint, unused, "fairseq's bookkeeping, which is no part of the model")
 
 
-def derive_activation(config: Config, settings: Settings) -> None:
-    name = settings.get("activation_fn", "relu" if settings else None)
-    if name is not None and str(name) not in _ACTIVATIONS and not config.is_given("activation_function"):
+def in_todays_form(checkpoint: Checkpoint) -> Checkpoint:
+    """The model's own tensors, under the names of fairseq 0.12, with attention's projections apart."""
+    checkpoint = naming.renamed(without_bookkeeping(checkpoint), lambda name: naming.new_name(name, _OLD_NAMES))
+    checkpoint = cutting.unfuse(checkpoint, "in_proj", ("q_proj", "k_proj", "v_proj"))
+    return cutting.unfuse(checkpoint, "qkv_proj", ("k_proj", "v_proj", "q_proj"))
+
+
+def derive_activation(
+    config: Config, settings: Settings, key: str = "activation_function", usual: str = "relu"
+) -> None:
+    name = settings.get("activation_fn", usual if settings else None)
+    if name is not None and str(name) not in _ACTIVATIONS and not config.is_given(key):
         raise unsupported("activation_fn", name, "transformers")
-    config.require("activation_function", _ACTIVATIONS.get(str(name)), "activation_fn")
+    config.require(key, _ACTIVATIONS.get(str(name)), "activation_fn")
+
+
+def hidden_size(checkpoint: Checkpoint, settings: Settings, side: str) -> Any:
+    """The rows of `fc1`."""
+    held = (name for name in checkpoint.weights if name.startswith(f"{side}.") and name.endswith("fc1.weight"))
+    return settings.get(f"{side}_ffn_embed_dim", rows_of(checkpoint, next(held, "")))
+
+
+def is_norm_first(checkpoint: Checkpoint, side: str) -> bool:
+    """Only a stack that normalises before each block has a last norm."""
+    return bool(
+        settings_of(checkpoint).get(f"{side}_normalize_before", f"{side}.layer_norm.weight" in checkpoint.weights)
+    )
+
+
+def derive_positions(config: Config, stated: Iterable[object], published: int) -> None:
+    if lengths := [length for length in stated if type(length) is int]:
+        config.derive(max_position_embeddings=max(lengths))
+    else:
+        config.assume("max_position_embeddings", published, "as in the published models")
 
 
 def derive_dropout(config: Config, settings: Settings, *keys: str) -> None:

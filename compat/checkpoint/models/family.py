@@ -39,8 +39,10 @@ class Family:
     model_of_flat: Callable[[FlatPart], PlainModel | None] = lambda part: None
     # Why a model that the user gave cannot be the one of these saved settings. None if nothing shows that.
     contradiction: Callable[[dict[Any, Any], PlainModel], str | None] = lambda settings, model: None
-    # The model under transformers' names, with the user's entries in its config. None if it has those names already.
-    to_transformers: Callable[[Checkpoint, Entries], Export | None]
+    # Whether a model with such names is of this family, by its settings and by the user's entries for its config.
+    fits: Callable[[Checkpoint, Entries], bool] = lambda checkpoint, given: True
+    # The model under transformers' names, with the user's entries in its config.
+    to_transformers: Callable[[Checkpoint, Entries], Export]
     head_counts: Callable[[Checkpoint], list[int]]  # of its attention, as far as the files state them
     rules_for_whole: Callable[[Checkpoint], dict[str, Rule]] = lambda checkpoint: {}  # those that shapes cannot tell
     derived: tuple[str, ...] = ()  # the last components of tensors that the model computes, and that old files hold

@@ -19,6 +19,11 @@ def is_from_5(config: Entries) -> bool:
     return major.isdecimal() and major not in ("2", "3", "4")
 
 
+def ties_every_t5(config: Entries) -> bool:
+    """Whether a file with this config may lack the head of a T5 that 4.57 takes for untied."""
+    return config.get("model_type") in ("t5", "mt5") and is_from_5(config)
+
+
 def for_both(config: Entries, depth: int = 0) -> Entries:
     """The config as both releases read it, and so those of its submodels."""
     config = {

@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from compat.checkpoint import models
 from compat.checkpoint.containers import notes
 from compat.checkpoint.containers.torch_file import Writer
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.models import new_parts
+from compat.checkpoint.models.config import entries_of
 from compat.checkpoint.models.config_files import PARAMS
-from compat.checkpoint.models.llama.translation import to_meta
 from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs import side_files
 from compat.checkpoint.outputs.format import Format
@@ -24,7 +25,7 @@ _CHECKSUMS = "checklist.chk"  # Meta's list of the checksums of the files that a
 
 def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
     count = writing.parts or checkpoint.origin.parts
-    export = to_meta(checkpoint, writing.config, count)
+    export = models.to_meta(checkpoint, entries_of(writing.config), count)
     # Meta's code gives the output projection its own values, and may split it on another dim than the embedding.
     whole = replace(export.checkpoint, ties={})
     parts = cut_into_parts(whole, new_parts.rules_for(whole, count), count)

@@ -12,17 +12,20 @@ from typing import Any
 from compat.checkpoint.containers.notes import Notes, digest_of
 from compat.checkpoint.errors import CheckpointError, DestinationError, listing
 from compat.checkpoint.models import config_files
+from compat.checkpoint.models.carried_files import TOKENIZER_CONFIG, tokens_past
+from compat.checkpoint.models.config_files import GENERATION
 from compat.checkpoint.models.export import Export
-from compat.checkpoint.models.tokenizer_files import TOKENIZER_FILES, token_count
+from compat.checkpoint.models.tokenizers.files import TIKTOKEN, TOKENIZER_FILES, token_count
+from compat.checkpoint.models.tokenizers.tokenizer_json import WRITTEN_BY_US
 from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
 from compat.checkpoint.stores import Location
 
-_GENERATION = "generation_config.json"
+_OF_0_6 = (TOKENIZER_CONFIG, "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 
 
 def of_export(export: Export, config_name: str) -> dict[str, bytes]:
     """The files by name, with the config last."""
-    return {**export.tokenizer, config_name: config_files.as_json(export.config)}
+    return {**export.files, config_name: config_files.as_json(export.config)}
 
 
 def added_to(plan: OutputPlan, files: dict[str, bytes]) -> OutputPlan:
@@ -46,13 +49,14 @@ def replaced(folder: Location, names: Sequence[str], plan: OutputPlan, old_notes
     known = [name for name in names if name in {*written, *tokenizer, *old_notes.side_files} and name != _config]
     contents = {name: config_files.read_bytes(folder / name) for name in known if (folder / name).is_file()}
     users = []
+    are_of_0_6 = _are_of_0_6(contents, old_notes)
     for name, data in contents.items():
         is_ours = data == plan.side_files.get(name) or digest_of(data) in (
             old_notes.side_files.get(name),
             rivals.side_files.get(name),
         )
         is_junk = name in written and token_count(name, data) is None and not _may_be_edited(name, data, plan)
-        if not is_ours and not is_junk:
+        if not (is_ours or is_junk or (are_of_0_6 and name in _OF_0_6)):
             users.append(name)
     if set(users) & set(tokenizer):  # the files of a tokenizer work only together
         users = list(dict.fromkeys([*users, *tokenizer]))
@@ -73,9 +77,9 @@ def replaced(folder: Location, names: Sequence[str], plan: OutputPlan, old_notes
     for problem in _tokenizer_problems({name: contents[name] for name in tokenizer if name not in going}, plan):
         advice = "Move the tokenizer's files out of the folder, or choose another path."
         raise DestinationError(f"has a tokenizer that would stay, and cannot be this model's: {problem}", advice=advice)
-    if _GENERATION in names and _GENERATION not in going and config_files.CONFIG in plan.side_files:
+    if GENERATION in names and GENERATION not in going and config_files.CONFIG in plan.side_files:
         for problem in _generation_problems(folder, plan):
-            cause = f"has settings that would stay, and cannot be this model's: {problem}"
+            cause = f"has a {GENERATION} that would stay, and cannot be this model's: {problem}"
             raise DestinationError(cause, advice="Move that file out of the folder, or choose another path.")
     return going
 
@@ -94,15 +98,21 @@ def require_a_models_config(config: Location) -> None:
     raise DestinationError(cause, advice="Move it out of the folder, or choose another path.")
 
 
-def _generation_problems(folder: Location, plan: OutputPlan) -> Iterator[str]:
+def _generation_problems(folder: Location, plan: OutputPlan) -> list[str]:
     """For a file that does not come with the output. Its tokens must be the model's."""
-    rows, settings = _vocabulary_of(plan), {}
     with contextlib.suppress(CheckpointError):
-        settings = config_files.read_object(folder / _GENERATION)
-    for key, value in settings.items():
-        ids = value if isinstance(value, list) else [value]
-        if key.endswith("_token_id") and rows is not None and any(type(n) is int and n >= rows for n in ids):
-            yield f"{_GENERATION} has {value} for {key}, and the model {rows:,} tokens"
+        if (rows := _vocabulary_of(plan)) is not None:
+            return list(tokens_past(config_files.read_object(folder / GENERATION), rows))
+    return []
+
+
+def _are_of_0_6(contents: Mapping[str, bytes], old_notes: Notes) -> bool:
+    """Whether a tokenizer is as 0.6.0 wrote it. That release kept no notes, and marked the tokenizer's settings."""
+    with contextlib.suppress(LookupError, RecursionError, ValueError):
+        settings = _object_in(contents[TOKENIZER_CONFIG])
+        is_unedited = config_files.as_json(settings) == contents[TOKENIZER_CONFIG] and "chat_template" not in settings
+        return not old_notes.side_files and WRITTEN_BY_US.items() <= settings.items() and is_unedited
+    return False
 
 
 def _tokenizer_problems(contents: Mapping[str, bytes], plan: OutputPlan) -> Iterator[str]:
@@ -117,7 +127,7 @@ def _tokenizer_problems(contents: Mapping[str, bytes], plan: OutputPlan) -> Iter
 
 def _vocabulary_of(plan: OutputPlan) -> int | None:
     config = json.loads(list(plan.side_files.values())[-1])
-    size = config.get("vocab_size")
+    size = config.get("vocab_size", config.get("src_vocab_size"))
     if size == -1 and plan.content is not None:  # Meta's code then asks the tokenizer
         return plan.content.weights["tok_embeddings.weight"].shape[0]
     return size if type(size) is int else None
@@ -142,6 +152,8 @@ def differences(folder: Location, plan: OutputPlan, notes: Notes) -> Iterator[st
         elif name in notes.side_files:
             if digest_of(data) != notes.side_files[name]:
                 yield f"{name} has changed since it was written"
+        elif name == config_files.SENTENCEPIECE and TIKTOKEN.match(data) and _are_of_0_6(contents, notes):
+            continue  # transformers passes it over
         elif has_tokenizer:
             yield f"{name} is not expected, and would be part of the tokenizer"
         else:

@@ -8,18 +8,27 @@ from compat.checkpoint.containers import notes
 from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.models import config_files
+from compat.checkpoint.models.config import GivenConfig, entries_of
 from compat.checkpoint.models.config_files import CONFIG
+from compat.checkpoint.models.export import Export
 from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs import safetensors, side_files
 from compat.checkpoint.outputs.format import Format
 from compat.checkpoint.outputs.plan import OutputPlan
+from compat.checkpoint.sources.survey.listing import Folders
+from compat.checkpoint.sources.survey.side_files import SideFiles
 from compat.checkpoint.stores import Location
 
 _SHARD_BYTES = 5 * 10**9
 
 
+def export_of(checkpoint: Checkpoint, given: GivenConfig) -> Export:
+    beside_config = {} if given.folder is None else SideFiles(Folders()).in_folder(given.folder)
+    return models.to_transformers(checkpoint, given, beside_config)
+
+
 def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
-    export, most = models.to_transformers(checkpoint, writing.config), writing.max_shard_size or _SHARD_BYTES
+    export, most = export_of(checkpoint, entries_of(writing.config)), writing.max_shard_size or _SHARD_BYTES
     size = sum(tensor.nbytes for tensor in export.checkpoint.weights.values())
     files = side_files.of_export(export, CONFIG)
     plan = safetensors.plan_weights(
@@ -38,11 +47,11 @@ def _as_stored(source: Checkpoint, writing: Writing, stored: Container) -> tuple
     """A config that came from elsewhere is taken from the output. The notes show whether it is still the same."""
     has_config = bool(writing.config) or source.origin.side_files.get(CONFIG) is not None
     config = stored.file.path.with_name(CONFIG)
-    if has_config or models.translates(source) or not config.exists():
+    if has_config or models.translator(source, {}) is not None or not config.exists():
         return source, writing
     if CONFIG not in stored.notes.side_files:
         source.findings.notice(f"The source has no {CONFIG}, so the output's is compared only with the tensors.")
-    return source, replace(writing, config=config_files.read_object(config))
+    return source, replace(writing, config=GivenConfig(config_files.read_object(config)))
 
 
 FORMAT = Format(

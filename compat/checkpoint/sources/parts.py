@@ -39,7 +39,7 @@ def read_parts(parts: Ranked[PartFiles], save: Save, reading: Reading, findings:
         else:
             checkpoint = assembled.first
             stated = family and family.stated_part_count(checkpoint.shapes, save.side_files)
-            count = max(models.part_count(checkpoint.shapes), stated or 1)
+            count = stated or models.part_count(checkpoint.shapes)
             if model is None and not is_ours and count > 1:
                 hint = f" If this is a whole model with such shapes, say so with {option('model')}."
                 findings.lack(parts.incomplete(count, hint))

@@ -92,6 +92,11 @@ class Driver:
         own = self.fs.protocol
         return not set(names).isdisjoint([own] if isinstance(own, str) else own)
 
+    def is_above_repositories(self, path: PurePath) -> bool:
+        """Whether a path on the Hugging Face Hub names only an owner. Its driver fails when asked about one."""
+        names = path.parts[2:] if path.parts[1:2] in (("datasets",), ("spaces",), ("buckets",)) else path.parts[1:]
+        return self.has_protocol("hf") and len(names) < 2 and path != self.path
+
     def info(self, path: PurePath) -> dict[str, Any]:
         """All that the driver tells of a file."""
         try:
@@ -157,7 +162,7 @@ class Driver:
     def _uncached(self, request: Callable[[str], T], path: PurePath, *, as_folder: bool = False) -> T:
         """fsspec keeps listings for as long as the process lives, whoever changes the store."""
         self.fs.invalidate_cache(self.own(path))
-        self.fs.invalidate_cache(self.own(path.parent))
+        self.fs.invalidate_cache(self.own(path if self.is_above_repositories(path.parent) else path.parent))
         try:
             return request(self.own(path, as_folder=as_folder))
         finally:

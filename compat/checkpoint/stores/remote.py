@@ -51,7 +51,7 @@ class RemoteStore:
             return status
         if listing is not None and path.name not in listing and not self.driver.is_web:  # a page may hide names
             return None
-        if not path.name and not self.driver.is_web:
+        if self.driver.is_above_repositories(path) or (not path.name and not self.driver.is_web):
             return Status(Kind.FOLDER, 0, None)
         with self._refusing_denial(path):
             return self._look_up(path)
@@ -84,8 +84,10 @@ class RemoteStore:
         return self.resolved(path) == self.resolved(other)
 
     def names(self, folder: PurePath) -> list[str]:
-        if self.driver.has_buckets and not folder.name and folder not in self.named:
-            return []  # the search for a file's siblings stays in its bucket
+        if self.driver.is_above_repositories(folder) or (
+            self.driver.has_buckets and not folder.name and folder not in self.named
+        ):
+            return []  # the search for a file's siblings stays in its bucket, or in its repository
         if folder not in self._listings:
             with self._refusing_denial(folder):
                 self._listings[folder] = self.driver.entries(folder)

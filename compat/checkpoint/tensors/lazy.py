@@ -344,6 +344,24 @@ class Gathered(LazyTensor):
         np.take(nearby, rows - first, axis=0, out=out, mode="clip")  # the default mode would copy once more
 
 
+class Transposed(LazyTensor):
+    """A matrix with its rows as columns."""
+
+    __slots__ = ("_base",)
+
+    def __init__(self, base: LazyTensor) -> None:
+        super().__init__(base.dtype, base.shape[::-1])
+        self._base = base
+
+    def storages(self) -> Iterator[Storage]:
+        return self._base.storages()
+
+    def fill_box(self, offsets: Shape, out: np.ndarray) -> None:
+        box = np.empty(out.shape[::-1], out.dtype)
+        self._base.fill_box(offsets[::-1], box)
+        out[...] = box.T
+
+
 class Computed(LazyTensor):
     """An elementwise torch function of another tensor."""
 

@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from compat.checkpoint import convert
 from compat.testing import run_ranks
 from tests.checkpoint.support import FIXTURES
 
@@ -30,6 +31,25 @@ def edit(path, change):
     torch.save(saved, path)
 
 
+def with_settings(name, folder, section="model", **settings):
+    """A copy of a fixture of fairseq, with other settings in each of its files."""
+
+    def change(saved):
+        held = saved["cfg"][section]
+        (held if isinstance(held, dict) else vars(held)).update(settings)
+
+    source = case(name, folder)
+    for path in source.glob("*.pt"):
+        edit(path, change)
+    return source
+
+
+def to_transformers(source, **options):
+    """Convert to the folder `model` beside the source. Returns the config and the report."""
+    report = convert(source, source.parent / "model", format="transformers", overwrite=True, **options)
+    return read_json(source.parent / "model/config.json"), report
+
+
 def read_json(path):
     return json.loads(path.read_text())
 
@@ -50,7 +70,7 @@ def opened(folder, kind=None):
 
 @torch.no_grad()
 def logits_of(model, tokens=TOKENS, decoder_tokens=None):
-    more = {} if decoder_tokens is None else {"decoder_input_ids": decoder_tokens}
+    more = {} if decoder_tokens is None else {"decoder_input_ids": decoder_tokens, "use_cache": False}
     return model(input_ids=tokens, attention_mask=torch.ones_like(tokens), **more).logits
 
 

@@ -1,5 +1,8 @@
 """Models of transformers that were trained under fairscale, and so have the right names already."""
 
+import json
+import sys
+
 import pytest
 import torch
 import transformers
@@ -8,7 +11,7 @@ from compat.checkpoint import convert, verify
 from tests.checkpoint import support as checkpoints
 from tests.checkpoint.architectures import support
 from tests.checkpoint.architectures.support import TOKENS, logits_of, opened, read_json
-from tests.checkpoint.support import refusal
+from tests.checkpoint.support import migrate, refusal
 
 SIZES = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 19}
 T5 = {"d_model": 8, "d_kv": 4, "d_ff": 6, "num_layers": 1, "num_heads": 2, "vocab_size": 19}
@@ -27,11 +30,17 @@ MODELS = {
     "M2M100ForConditionalGeneration": BART,
 }
 LLAMA = MODELS["LlamaForCausalLM"] | {"num_key_value_heads": 1, "head_dim": 4}
-MORE_MODELS = {  # with those above, one of each outline
+MORE_MODELS = {  # each is built, tied or named in a way of its own
     **dict.fromkeys(("GPTBigCodeForCausalLM", "BloomForCausalLM", "XGLMForCausalLM"), SIZES),
     **dict.fromkeys(("RobertaForMaskedLM", "XLMRobertaForSequenceClassification"), SIZES | {"intermediate_size": 6}),
     **dict.fromkeys(("LlamaForSequenceClassification", "MistralForCausalLM", "Qwen3ForCausalLM"), LLAMA),
-    "GemmaForCausalLM": LLAMA,
+    **dict.fromkeys(("GemmaForCausalLM", "Gemma2ForCausalLM", "Olmo2ForCausalLM"), LLAMA),
+    "MixtralForCausalLM": LLAMA | {"num_local_experts": 2, "intermediate_size": 8},
+    "Qwen3MoeForCausalLM": LLAMA | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 4},
+    "Phi3ForCausalLM": LLAMA | {"pad_token_id": 0},
+    "FalconForCausalLM": SIZES,
+    "DebertaV2ForSequenceClassification": SIZES | {"intermediate_size": 6, "pooler_hidden_size": 8},
+    "DistilBertForMaskedLM": SIZES | {"hidden_dim": 6},
     "GPTJForCausalLM": SIZES | {"rotary_dim": 2},
     "GPTNeoForCausalLM": SIZES | {"num_layers": 2, "attention_types": [[["global", "local"], 1]]},
     "MT5ForConditionalGeneration": T5,
@@ -39,6 +48,11 @@ MORE_MODELS = {  # with those above, one of each outline
     "BartForCausalLM": BART,
     "MarianMTModel": BART | {"share_encoder_decoder_embeddings": False, "pad_token_id": 0},
 }
+
+
+@pytest.fixture
+def without_transformers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
 
 
 def trained(name, **settings):
@@ -198,7 +212,7 @@ def rope(theta):
         ),
     ],
 )
-def test_a_config_of_transformers_5_also_has_what_4_reads(saved, older, tmp_path):
+def test_a_config_of_transformers_5_also_has_what_4_reads(saved, older, tmp_path, without_transformers):
     torch.save({"norm.weight": torch.ones(2), "up.weight": torch.ones(2, 2)}, tmp_path / "weights.pt")
     convert(tmp_path / "weights.pt", tmp_path / "model", format="transformers", config=saved)
     config = read_json(tmp_path / "model/config.json")
@@ -209,3 +223,53 @@ def test_the_users_theta_wins_in_both_releases(tmp_path):
     source = save_whole(trained("Qwen2ForCausalLM"), tmp_path / "run")
     convert(source, tmp_path / "model", format="transformers", config={"rope_theta": 3.0})
     assert_same_model(tmp_path / "model", trained("Qwen2ForCausalLM", rope_theta=3.0))
+
+
+def test_without_transformers_the_folder_is_not_called_verified(tmp_path, monkeypatch):
+    source = save_whole(model := trained("GPT2LMHeadModel"), tmp_path / "run")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        assert "2 layers" in refusal(source, tmp_path, "model", format="transformers", config={"n_layer": 3})
+        report = convert(source, tmp_path / "model", format="transformers")
+    assert not report.verified and "not installed" in " ".join(report.notices)
+    assert_same_model(tmp_path / "model", model)
+    assert verify(source, tmp_path / "model")
+
+
+def test_the_models_own_code_is_copied_and_never_run(tmp_path, capsys):
+    source = save_whole(trained("GPT2LMHeadModel"), tmp_path / "run")
+    config = read_json(source / "config.json") | {"model_type": "mine", "auto_map": {"AutoModel": "modeling_mine.Mine"}}
+    (source / "config.json").write_text(json.dumps(config))
+    assert "lacks modeling_mine.py" in refusal(source, tmp_path, "model", format="transformers")
+    mark = f"open({str(tmp_path / 'ran')!r}, 'w')\n"
+    (source / "modeling_mine.py").write_text(f"{mark}from .layers import Block\n")
+    for name in ("layers.py", "train.py", "transformers.py"):
+        (source / name).write_text(mark)
+    migrate("convert", source, "-o", tmp_path / "model", "--format", "transformers")
+    said = capsys.readouterr().out.replace(str(tmp_path), "")
+    assert {path.name for path in (tmp_path / "model").glob("*.py")} == {"modeling_mine.py", "layers.py"}
+    assert "not checked" in said and "verified" not in said and not (tmp_path / "ran").exists()
+
+
+def test_the_config_brings_the_files_of_its_folder(tmp_path):
+    published = save_whole(trained("GPT2LMHeadModel"), tmp_path / "published")
+    (published / "pytorch_model.bin").rename(tmp_path / "tuned.pt")
+    files = {"vocab.txt": "a\nb\n", "chat_template.jinja": "{{ messages }}", "generation_config.json": '{"top_k": 3}'}
+    for name, text in files.items():
+        (published / name).write_text(text)
+    convert(tmp_path / "tuned.pt", tmp_path / "model", format="transformers", config=published)
+    assert {name: (tmp_path / "model" / name).read_text() for name in files} == files
+    (published / "vocab.txt").write_text("".join(f"{number}\n" for number in range(20)))
+    assert "20 tokens" in refusal(tmp_path / "tuned.pt", tmp_path, "other", format="transformers", config=published)
+
+
+def test_an_untied_bert_has_its_bias_under_both_names(tmp_path):
+    source = save_whole(model := trained("BertForMaskedLM"), tmp_path / "run")
+    convert(source, tmp_path / "model", format="transformers", config={"tie_word_embeddings": False})
+    assert_same_model(tmp_path / "model", model)
+
+
+def test_a_t5_whose_head_training_untied_is_refused(tmp_path):
+    source = save_whole(trained("T5ForConditionalGeneration"), tmp_path / "run")
+    support.edit(source / "pytorch_model.bin", lambda saved: saved["lm_head.weight"].neg_())
+    assert "scaling" in refusal(source, tmp_path, "model", format="transformers")

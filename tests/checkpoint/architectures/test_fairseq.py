@@ -5,22 +5,20 @@ import argparse
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from compat.checkpoint import convert, verify
 from tests.checkpoint.architectures import support
-from tests.checkpoint.architectures.support import CASES, TOKENS, logits_of, opened, read_json
+from tests.checkpoint.architectures.support import (
+    CASES,
+    TOKENS,
+    logits_of,
+    opened,
+    read_json,
+    to_transformers,
+    with_settings,
+)
 from tests.checkpoint.support import assert_same_bits, refusal
-
-
-def with_settings(name, folder, **settings):
-    def change(saved):
-        model = saved["cfg"]["model"]
-        (model if isinstance(model, dict) else vars(model)).update(settings)
-
-    source = support.case(name, folder)
-    for path in source.glob("*.pt"):
-        support.edit(path, change)
-    return source
 
 
 @pytest.mark.parametrize(
@@ -123,3 +121,20 @@ def test_the_advice_for_attention_within_documents_works(tmp_path):
 def test_gelu_is_assumed_where_a_fused_kernel_may_have_run(tmp_path):
     source = with_settings("fairseq-nllb-moe", tmp_path, activation_fn="gelu")
     assert "gelu_new" in " ".join(convert(source, tmp_path / "model", format="transformers").assumed)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("fairseq-wmt", "model.encoder.embed_positions.weight"),
+        ("fairseq-bart", "final_logits_bias"),
+        ("fairseq-roberta", "roberta.embeddings.token_type_embeddings.weight"),
+    ],
+)
+def test_a_tensor_that_the_source_lacks_is_named_and_verified(name, tensor, tmp_path):
+    source = support.case(name, tmp_path)
+    assert tensor in " ".join(to_transformers(source)[1].notices)
+    weights = {key: value.clone() for key, value in support.weights_in(tmp_path / "model").items()}
+    weights[tensor][0, 0] += 1
+    save_file(weights, tmp_path / "model/model.safetensors", {"format": "pt"})
+    assert tensor in " ".join(verify(source, tmp_path / "model").differences)

@@ -10,15 +10,18 @@ import transformers
 
 from compat.checkpoint import convert, inspect, verify
 from tests.checkpoint.architectures import support
-from tests.checkpoint.architectures.support import PARAMS, llama_weights, logits_of, opened, read_json, save_llama
+from tests.checkpoint.architectures.support import (
+    PARAMS,
+    llama_weights,
+    logits_of,
+    opened,
+    read_json,
+    save_llama,
+    to_transformers,
+)
 from tests.checkpoint.support import assert_same_bits, refusal
 
 BEFORE_3 = {"dim": 32, "n_layers": 2, "n_heads": 4, "vocab_size": -1, "multiple_of": 8, "norm_eps": 1e-5}
-
-
-def to_transformers(source, **options):
-    report = convert(source, source.parent / "model", format="transformers", overwrite=True, **options)
-    return read_json(source.parent / "model/config.json"), report
 
 
 @pytest.mark.parametrize(
@@ -145,7 +148,7 @@ def test_overwriting_keeps_the_users_files(tmp_path):
     (model / "images/loss.svg").write_text("<svg/>")
     assert "already exists" in refusal(source, tmp_path, "model", format="transformers")
     to_transformers(support.case("llama2", tmp_path))
-    ours = {"config.json", "model.safetensors", "tokenizer.model", "tokenizer_config.json"}
+    ours = {"config.json", "model.safetensors", "tokenizer.model", "tokenizer.json", "tokenizer_config.json"}
     assert {path.name for path in model.iterdir()} == ours | {"README.md", "images"}
     assert (model / "README.md").read_text() == "a model card" and (model / "images/loss.svg").read_text() == "<svg/>"
     assert verify(tmp_path / "llama2", model)
@@ -167,8 +170,45 @@ def test_a_tokenizer_that_is_none(data, words, tmp_path):
     assert words in refusal(source, tmp_path, "model", format="transformers")
 
 
-def test_inspect_names_the_format(tmp_path):
-    assert "format='transformers'" in " ".join(inspect(save_llama(tmp_path / "parts", llama_weights())).notices)
+def test_inspect_proposes_the_format_only_where_it_would_work(tmp_path):
+    source = save_llama(tmp_path / "parts", llama_weights())
+    assert inspect(source).next_step.endswith("--format transformers")
+    (source / "params.json").unlink()
+    assert inspect(source).next_step.endswith("converted.safetensors")
+
+
+def with_frequencies(folder, theta, params):
+    weights = llama_weights(params) | {"rope.freqs": (theta ** -torch.arange(0, 1, 0.25)).bfloat16()}
+    return save_llama(folder, weights, params, count=1)
+
+
+@pytest.mark.parametrize("theta", [1e4, 5e5, 1e6])
+def test_without_a_stated_theta_the_frequencies_tell(theta, tmp_path):
+    assert to_transformers(with_frequencies(tmp_path / "parts", theta, BEFORE_3))[0]["rope_theta"] == theta
+
+
+def test_a_theta_that_the_frequencies_contradict_is_for_the_user_to_settle(tmp_path):
+    source = with_frequencies(tmp_path / "parts", 1e6, PARAMS)
+    assert "rope.freqs" in refusal(source, tmp_path, "model", format="transformers")
+    assert "rope.freqs" in refusal(source, tmp_path, "model", format="meta")
+    assert to_transformers(source, config={"rope_theta": 5e5})[0]["rope_theta"] == 5e5
+
+
+def test_frequencies_that_fit_no_theta_are_no_evidence(tmp_path):
+    weights = llama_weights() | {"rope.freqs": torch.tensor([0.3, 0.9, 0.2, 0.5])}
+    assert to_transformers(save_llama(tmp_path / "parts", weights, count=1))[0]["rope_theta"] == PARAMS["rope_theta"]
+
+
+def test_metas_format_has_a_theta_only_for_the_code_that_takes_one(tmp_path):
+    to_transformers(support.case("llama2", tmp_path))
+    convert(tmp_path / "model", tmp_path / "meta", format="meta")
+    assert "rope_theta" not in read_json(tmp_path / "meta/params.json")
+
+
+def test_metas_format_cannot_scale_by_32(tmp_path):
+    source = save_llama(tmp_path / "parts", llama_weights(), PARAMS | {"use_scaled_rope": True})
+    to_transformers(source, config={"rope_scaling.factor": 32.0})
+    assert "cannot express" in refusal(tmp_path / "model", tmp_path, "meta", format="meta")
 
 
 @pytest.mark.slow

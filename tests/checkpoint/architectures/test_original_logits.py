@@ -21,10 +21,18 @@ def test_from_pretrained(name, tmp_path):
     options = {"config": CASES / name / about["args"][-1]} if "--config" in about["args"] else {}
     convert(CASES / name / "input", tmp_path / "model", format="transformers", **options)
     assert verify(CASES / name / "input", tmp_path / "model", **options).differences == []
-    kind = transformers.AutoModelForSeq2SeqLM if "decoder_tokens" in want else transformers.AutoModelForCausalLM
-    model = opened(tmp_path / "model", kind)
+    usual = "AutoModelForSeq2SeqLM" if "decoder_tokens" in want else "AutoModelForCausalLM"
+    model = opened(tmp_path / "model", getattr(transformers, about.get("class", usual)))
     if IS_TRANSFORMERS_4 or not about.get("logits_need_transformers_4"):
         logits = logits_of(model, want["tokens"], want.get("decoder_tokens"))
         assert_same_logits(logits[:, -want["logits"].shape[1] :], want["logits"])
+    for key, value in about.get("settings", {}).items():
+        assert getattr(model.generation_config if model.can_generate() else model.config, key) == value
     if "ids" in want:
-        assert transformers.AutoTokenizer.from_pretrained(tmp_path / "model")(want["text"]).input_ids == want["ids"]
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model", **about.get("tokenizer_options", {}))
+        assert tokenizer(want["text"]).input_ids == want["ids"]
+        assert {symbol: tokenizer.convert_tokens_to_ids(symbol) for symbol in want.get("symbols", {})} == want.get(
+            "symbols", {}
+        )
+        if "answer" in want:
+            assert tokenizer.decode(want["answer_ids"], skip_special_tokens=True).strip() == want["answer"]

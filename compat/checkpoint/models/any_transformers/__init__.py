@@ -1,45 +1,199 @@
-"""A model of transformers that was trained under fairscale. Its names are right already, and it brings its config."""
+"""A model that has the names of transformers already, and brings its config. transformers itself says what it needs."""
+
+import re
 
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import MissingError
-from compat.checkpoint.models import config_files, releases
-from compat.checkpoint.models.any_transformers import embeddings, structure
+from compat.checkpoint.errors import MismatchError, MissingError, listing
+from compat.checkpoint.models import carried_files, config_files, config_keys, releases
+from compat.checkpoint.models.any_transformers import blueprint, embeddings, sizes
+from compat.checkpoint.models.any_transformers.blueprint import Answer, Blueprint
+from compat.checkpoint.models.any_transformers.comparison import (
+    Comparison,
+    compare,
+    ignored_by_transformers,
+    stray_prefix,
+)
 from compat.checkpoint.models.config import Config, Entries
-from compat.checkpoint.models.config_files import CONFIG, OTHER_FILES
-from compat.checkpoint.models.export import Export, exported
+from compat.checkpoint.models.config_files import CONFIG
+from compat.checkpoint.models.export import HEAD, Export, exported, misfit
 from compat.checkpoint.models.llama import names as llama_names
 from compat.checkpoint.models.llama import translation as llama
-from compat.checkpoint.models.tokenizer_files import TOKENIZER_FILES
 from compat.checkpoint.options import option
+from compat.checkpoint.transforms import naming, ties
+
+# Buffers that the releases of fairscale's time saved, and that later ones compute.
+_OLD_BUFFERS = re.compile(
+    r"(^|\.)((attn|attention|crossattention)\.(masked_)?bias|embeddings\.position_ids|rotary_emb\.inv_freq"
+    r"|embed_positions\.(weights|_float_tensor)|(en|de)coder\.version)$"
+)
+# Names as one release wrote them, and as both read them.
+_RESPELLED = {r"(.+LayerNorm)\.gamma$": r"\1.weight", r"(.+LayerNorm)\.beta$": r"\1.bias"}
+_MOST_LAYERS = 10_000
 
 
 def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
-    side_files, config = checkpoint.origin.side_files, Config(given, checkpoint.findings)
-    path = side_files.get(CONFIG)
-    if path is not None and "architectures" not in given:  # which only a whole config has
+    config = _config_of(checkpoint, given)
+    code, absent_code = carried_files.own_code(checkpoint, config)
+    answer = _answer_for(checkpoint, config, has_own_code=bool(code) and config["auto_map"] is not None)
+    if absent_code and answer.unknown is not None:
+        advice = "Put the model's code beside the config."
+        raise MissingError(f"lacks {listing(absent_code)}, which its config names, and {answer.unknown}", advice=advice)
+    if answer.unknown is None:
+        checkpoint, rows = _checked(checkpoint, config, answer)
+        keys = [*answer.settings, *(config_keys.OF_ROTARY_MODELS if _is_rotary(answer) else ())]
+    else:
+        sizes.require_stated_sizes(checkpoint, config)
+        checkpoint.findings.unchecked(f"The names of the tensors were not checked, because {answer.unknown}.")
+        checkpoint, rows, keys = embeddings.by_the_names(checkpoint, config), config["vocab_size"], None
+    rows = rows if type(rows) is int else None
+    files = (
+        carried_files.tokenizer(checkpoint, config, rows, bool(code)) | carried_files.others(checkpoint, rows) | code
+    )
+    return exported(checkpoint, config, files, keys)
+
+
+def _config_of(checkpoint: Checkpoint, given: Entries) -> Config:
+    config, path = Config(given, checkpoint.findings), checkpoint.origin.side_files.get(CONFIG)
+    if path is not None and ("architectures" not in given or "model_type" not in given):  # a whole config has both
         config.derive(**releases.for_both(config_files.read_object(config_files.taken(checkpoint.origin, path))))
     if not isinstance(config["model_type"], str):
         raise MissingError(
-            f"is no Llama, OPT or transformer of fairseq, and has no {CONFIG} with a model_type beside it",
+            f"is of no family that is translated here, and has no {CONFIG} with a model_type beside it",
             advice=f"If it is a model of transformers, pass {option('config', 'config.json')}. To take off a prefix, "
             f"pass {option('rename')}.",
         )
-    if is_llama(checkpoint, config.entries):
-        checkpoint = llama.as_transformers_has_it(checkpoint, llama.config_of_transformers(checkpoint, config.entries))
-    else:
-        checkpoint = structure.checked(checkpoint, config)
-    if releases.is_from_5(config.entries) and structure.outline_for(config) is None:
-        checkpoint.findings.notice(
-            "The config is from transformers 5, which has new names for the tensors of some architectures. If 4.57 "
-            "reports missing keys, run the model on 5."
+    return config
+
+
+def _is_rotary(answer: Answer) -> bool:
+    return not config_keys.OF_ROTARY_MODELS.isdisjoint(answer.settings)
+
+
+def _class_of(config: Config) -> str | None:
+    classes = config.entries.get("architectures")
+    return classes[0] if isinstance(classes, list) and classes and isinstance(classes[0], str) else None
+
+
+def _answer_for(checkpoint: Checkpoint, config: Config, has_own_code: bool) -> Answer:
+    if has_own_code:
+        return Answer(unknown="the model has code of its own, which is never run here")
+    if config["quantization_config"]:
+        return Answer(unknown="its weights are quantised")
+    if config["model_type"] == "llama" and _is_causal_llama(checkpoint, _class_of(config)):
+        return _of_llama(checkpoint, config)
+    sizes.complete_depth(checkpoint, config)
+    return blueprint.ask(config.entries, _class_of(config))
+
+
+def _is_causal_llama(checkpoint: Checkpoint, class_name: str | None) -> bool:
+    if class_name == "LlamaForCausalLM":
+        return llama_names.LAST_NORM in checkpoint.weights
+    return class_name in (None, "LLaMAForCausalLM") and HEAD in checkpoint.weights  # as the first converters wrote it
+
+
+def _of_llama(checkpoint: Checkpoint, config: Config) -> Answer:
+    """Every tensor of a LlamaForCausalLM is known here, so it needs no transformers."""
+    complete = llama.config_of_transformers(checkpoint, config.entries)
+    tied = [[llama_names.EMBEDDING, HEAD]] if complete["tie_word_embeddings"] else []
+    shapes = llama_names.shapes_of(complete, _MOST_LAYERS)
+    known = Blueprint(shapes=shapes, ties=tied, embedding=llama_names.EMBEDDING, head=HEAD)
+    return Answer(known, settings=dict.fromkeys([*llama.CONFIG_KEYS, *llama.DERIVED_KEYS]))
+
+
+def _checked(checkpoint: Checkpoint, config: Config, answer: Answer) -> tuple[Checkpoint, int | None]:
+    """The tensors as `from_pretrained` takes them, and the rows of the embedding."""
+    checkpoint = _respelled(checkpoint, config)
+    comparison = _best_class(checkpoint, config, answer)
+    computed = {
+        f"{prefix}{name}"
+        for name in comparison.blueprint.computed
+        for prefix in ("", f"{comparison.blueprint.prefix}.")
+    }
+    old = {
+        name
+        for name in comparison.unexplained
+        if _OLD_BUFFERS.search(name) or {name, comparison.added_prefix + name} & computed
+    }
+    tolerated = old | ignored_by_transformers(comparison)
+    if not comparison.problems(comparison.unexplained) and (left := set(comparison.unexplained) - tolerated):
+        tolerated |= _of_other_heads(checkpoint, config, answer, left)
+    if problems := comparison.problems(tolerated):
+        raise _misfit(checkpoint, config, answer, comparison, problems)
+    if comparison.blueprint.shapes_in_files.keys() - comparison.expected.keys():
+        checkpoint.findings.notice("The tensors have the names of transformers 5, so 4.57 may not find them.")
+    checkpoint = naming.without(checkpoint, old, "the model computes it for itself")
+    rows = comparison.blueprint.shapes.get(comparison.blueprint.embedding or "", (None, None))
+    return embeddings.by_the_blueprint(checkpoint, config, comparison), rows[0] if len(rows) == 2 else None
+
+
+def _respelled(checkpoint: Checkpoint, config: Config) -> Checkpoint:
+    """Where the releases differ in a name, give the checkpoint the one that both read."""
+    rules = _RESPELLED | ({r"lm_head\.": "embed_out."} if config["model_type"] == "gpt_neox" else {})
+    checkpoint = naming.renamed(checkpoint, lambda name: naming.new_name(name, rules))
+    # In transformers 4, the bias of a BERT's head is one parameter under two names, and a file may have either.
+    for head in ("cls.predictions", "lm_head") if config["tie_word_embeddings"] is False else ():
+        names = [f"{head}.bias", f"{head}.decoder.bias"]
+        held = [name for name in names if name in checkpoint.weights]
+        if held and f"{head}.decoder.weight" in checkpoint.weights:
+            checkpoint = ties.with_alias(ties.with_alias(checkpoint, names[0], held[0]), names[1], held[0])
+    has_head = "shared.weight" in checkpoint.weights and "ConditionalGeneration" in str(_class_of(config))
+    if has_head and config["tie_word_embeddings"] is False and releases.ties_every_t5(config.entries):
+        checkpoint = ties.with_alias(checkpoint, HEAD, "shared.weight")
+    return checkpoint
+
+
+def _with_class(checkpoint: Checkpoint, config: Config, name: str) -> Comparison | None:
+    try:
+        found = blueprint.ask(config.entries | {"architectures": [name]}, name).blueprint
+    except MismatchError:
+        return None  # some heads need settings of their own
+    return None if found is None else compare(checkpoint.shapes, found)
+
+
+def _best_class(checkpoint: Checkpoint, config: Config, answer: Answer) -> Comparison:
+    """The class that the config names. Where it names none of transformers', the first that fits."""
+    if answer.blueprint is not None:
+        return compare(checkpoint.shapes, answer.blueprint)
+    tried: dict[str, Comparison] = {}
+    for name in answer.classes:
+        if (comparison := _with_class(checkpoint, config, name)) is not None:
+            tried[name] = comparison
+            if not comparison.problems():
+                break
+    if not tried:
+        advice = (
+            f"Check that the config is this model's, and name its class in {option('config', {'architectures': ...})}."
         )
-    paths = {name: side_files.get(name) for name in (*TOKENIZER_FILES, *OTHER_FILES)}
-    files = config_files.copied(checkpoint.origin, paths)
-    return exported(embeddings.each_once(checkpoint, config), config, files)
+        raise MismatchError("has a config from which transformers builds no model", advice=advice)
+    best = min(tried, key=lambda name: tried[name].distance)
+    checkpoint.findings.assume(f"The model is a {best}, since its config names no class of transformers.")
+    config.given.pop("architectures", None)
+    config.derive(architectures=[best])
+    return tried[best]
 
 
-def is_llama(checkpoint: Checkpoint, config: Entries) -> bool:
-    """Whether this is a LlamaForCausalLM, the one such model whose every tensor is known here."""
-    is_causal = config.get("architectures") in (None, ["LlamaForCausalLM"], ["LLaMAForCausalLM"])
-    has_names = llama_names.EMBEDDING in checkpoint.weights or config.get("architectures") is not None
-    return config.get("model_type") == "llama" and is_causal and has_names and not config.get("quantization_config")
+def _of_other_heads(checkpoint: Checkpoint, config: Config, answer: Answer, names: set[str]) -> set[str]:
+    """Those of the names that another class of this config has, as a published BERT has the heads of two."""
+    explained: set[str] = set()
+    for name in answer.classes:
+        if names - explained and (comparison := _with_class(checkpoint, config, name)) is not None:
+            explained |= names.intersection(comparison.held.values())
+    if explained == names:
+        checkpoint.findings.notice(
+            f"{_class_of(config)} does not use {listing(sorted(names))}. Other classes load them."
+        )
+    return explained
+
+
+def _misfit(
+    checkpoint: Checkpoint, config: Config, answer: Answer, comparison: Comparison, problems: list[str]
+) -> MismatchError:
+    error = misfit(f"a {_class_of(config) or config['model_type']}", problems)
+    if (prefix := stray_prefix(comparison)) is not None:
+        error.advice = f"Take off the prefix with {option('rename', {prefix: ''})}."
+    elif comparison.unexplained and comparison.lacking:
+        for name in answer.classes:
+            if (other := _with_class(checkpoint, config, name)) is not None and not other.problems():
+                error.advice = f"It fits another class: pass {option('config', {'architectures': [name]})}."
+                break
+    return error

@@ -1,71 +1,91 @@
-"""transformers restores the ties of the token embedding, and knows no others. Those keep all their names."""
+"""Store the token embedding as both releases of transformers expect it: once if tied, and else under each name."""
 
 import re
 
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import MismatchError
-from compat.checkpoint.models import releases
-from compat.checkpoint.models.any_transformers.outlines import Outline
-from compat.checkpoint.models.any_transformers.structure import outline_for, prefix_in
+from compat.checkpoint.errors import MismatchError, UnsupportedError
+from compat.checkpoint.models.any_transformers.comparison import Comparison
 from compat.checkpoint.models.config import Config
-from compat.checkpoint.models.export import HEAD, misfit
 from compat.checkpoint.options import option
-from compat.checkpoint.transforms import naming, ties
+from compat.checkpoint.transforms import ties
 
 _COPY = re.compile(r"embed|wte|shared|lm_head|decoder\.weight$|proj_out|vocab_projector")
 _INPUT = re.compile(r"embed_tokens|embed_in|embeddings|wte")
-_WITH_AN_OUTPUT_PROJECTION = re.compile(r"LMHead|CausalLM|MaskedLM|ConditionalGeneration")
-_ALWAYS_SHARING = ("t5", "mt5")  # their encoder and decoder have one embedding, whatever the config says
+# In these, tie_word_embeddings also decides whether the decoder's output is scaled.
+_SCALING_IF_TIED = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 
 
-def each_once(checkpoint: Checkpoint, config: Config) -> Checkpoint:
-    if (outline := outline_for(config)) is not None:
-        checkpoint = _complete(checkpoint, config, outline)
-    copies = _copies(checkpoint, config)
-    if config["tie_word_embeddings"] is False:
-        copies = [name for name in copies if name != HEAD] if config["model_type"] in _ALWAYS_SHARING else []
-        return ties.only_once(checkpoint, copies[1:]) if copies and ties.are_equal(checkpoint, copies) else checkpoint
-    if len(copies) < 2:
-        return checkpoint
-    if ties.are_equal(checkpoint, copies):
-        config.derive(tie_word_embeddings=True)
-        return ties.only_once(checkpoint, copies[1:])
-    if config["tie_word_embeddings"] or config["is_encoder_decoder"]:
-        cause = f"has different values in {' and '.join(copies)}, and its config ties them"
-        raise MismatchError(cause, advice=f"Pass {option('config', {'tie_word_embeddings': False})}.")
-    if outline is None or outline.is_tied:
-        checkpoint.findings.notice(f"{' and '.join(copies)} differ, so the config now says that they are not tied.")
-    config.derive(tie_word_embeddings=False)
+def by_the_blueprint(checkpoint: Checkpoint, config: Config, comparison: Comparison) -> Checkpoint:
+    """The checkpoint has some name of every tie of the blueprint."""
+    blueprint, is_untied = comparison.blueprint, config["tie_word_embeddings"] is False
+    for group in blueprint.ties:
+        held = [comparison.held[name] for name in group if name in comparison.held]
+        if not held:
+            continue  # its files have other names
+        # A name as this checkpoint would spell it, for those that it lacks.
+        names = [comparison.held.get(name, name.removeprefix(comparison.added_prefix)) for name in group]
+        head = comparison.held.get(blueprint.head or "", blueprint.head)
+        if blueprint.embedding not in group:
+            _require_equal(checkpoint, held)
+            for name in names if is_untied else names[:1]:  # transformers 5 unties a head's bias with its weight
+                checkpoint = ties.with_alias(checkpoint, name, held[0])
+        elif is_untied:
+            checkpoint = _apart(checkpoint, config, names, head)
+        else:
+            checkpoint = _tied(
+                ties.with_alias(checkpoint, names[0], held[0]), config, list(dict.fromkeys([names[0], *held]))
+            )
     return checkpoint
 
 
-def _copies(checkpoint: Checkpoint, config: Config) -> list[str]:
-    """The matrices that a tie makes one, with the name first under which transformers stores it."""
+def by_the_names(checkpoint: Checkpoint, config: Config) -> Checkpoint:
+    """Without a blueprint, the tie is among the matrices that have a row for each token."""
     shapes = checkpoint.shapes
     matrices = [name for name, shape in shapes.items() if len(shape) == 2 and shape[0] == config["vocab_size"]]
     copies = [name for name in matrices if _COPY.search(name) and not re.search("position|token_type", name)]
     if config["share_encoder_decoder_embeddings"] is False:  # Marian
         copies = [name for name in copies if ".encoder." not in name]
     copies.sort(key=lambda name: ("shared" not in name, not _INPUT.search(name)))
-    return [name for name in copies if shapes[name] == shapes[copies[0]]]
+    copies = [name for name in copies if shapes[name] == shapes[copies[0]]]
+    if config["tie_word_embeddings"] is False or len(copies) < 2:
+        return checkpoint
+    return _tied(checkpoint, config, copies)
 
 
-def _complete(checkpoint: Checkpoint, config: Config, outline: Outline) -> Checkpoint:
-    """Give the embedding the names that transformers looks for. A file may have a tie under any one of them."""
-    names, head = checkpoint.weights, f"{outline.head}.weight"
-    if outline.head == "embed_out" and HEAD in names:  # transformers 5 renames it on loading, and 4.57 does not
-        return _complete(naming.renamed(checkpoint, lambda name: head if name == HEAD else name), config, outline)
-    inputs = [f"{prefix_in(checkpoint, outline)}{module}.weight" for module in outline.embeddings.split()]
-    is_tied = outline.is_tied if config["tie_word_embeddings"] is None else config["tie_word_embeddings"]
-    held = [name for name in (*inputs, *([head] if is_tied else [])) if name in names]
-    model, classes = f"a model of type {config['model_type']}", str(config["architectures"])
-    if not held:
-        raise misfit(model, [f"it lacks {inputs[0]}"])
-    is_decoder_alone = len(inputs) > 1 and "ForCausalLM" in classes
-    checkpoint = ties.with_alias(checkpoint, inputs[-1 if is_decoder_alone else 0], held[0])
-    if not is_tied and head not in names and _WITH_AN_OUTPUT_PROJECTION.search(classes):
-        if config["model_type"] in _ALWAYS_SHARING and releases.is_from_5(config.entries):  # which ties every T5
-            return ties.with_alias(checkpoint, head, held[0])
-        if not any(name.startswith(("score.", "classifi", "qa_outputs.")) for name in names):
-            raise misfit(model, [f"it lacks {head}, which the config does not tie to the embedding"])
+def _tied(checkpoint: Checkpoint, config: Config, copies: list[str]) -> Checkpoint:
+    """Keep the first of the copies, if they are equal. Training may have parted them, as FSDP does across wrappers."""
+    if ties.are_equal(checkpoint, copies):
+        if len(copies) > 1:
+            config.derive(tie_word_embeddings=True)
+        return ties.only_once(checkpoint, copies[1:])
+    cause = f"has different values in {' and '.join(copies)}, and its config ties them"
+    if config["model_type"] in _SCALING_IF_TIED:
+        advice = (
+            "Untying them would also end the scaling of this model's logits. Convert to safetensors, and load that "
+        )
+        raise UnsupportedError(cause, advice=advice + "into a model whose head you have replaced.")
+    if config["tie_word_embeddings"] or config["is_encoder_decoder"]:
+        raise MismatchError(cause, advice=f"Pass {option('config', {'tie_word_embeddings': False})}.")
+    checkpoint.findings.notice(f"{' and '.join(copies)} differ, so the config now says that they are not tied.")
+    config.derive(tie_word_embeddings=False)
     return checkpoint
+
+
+def _apart(checkpoint: Checkpoint, config: Config, names: list[str], head: str | None) -> Checkpoint:
+    """One release ties these whatever the config says, and the other may not."""
+    inputs = [name for name in names if name != head]
+    held = [name for name in inputs if name in checkpoint.weights] or [str(head)]
+    _require_equal(checkpoint, held)
+    is_always_shared = config["model_type"] in _SCALING_IF_TIED
+    for name in (
+        *(inputs[:1] if is_always_shared else inputs),
+        *([head] if head is not None and head in names else []),
+    ):
+        checkpoint = ties.with_alias(checkpoint, name, held[0])
+    return ties.only_once(checkpoint, inputs[1:]) if is_always_shared else checkpoint
+
+
+def _require_equal(checkpoint: Checkpoint, names: list[str]) -> None:
+    if not ties.are_equal(checkpoint, names):
+        cause = f"has different values in {' and '.join(names)}, which are one parameter in transformers"
+        raise MismatchError(cause, advice="Convert to safetensors, and run the model with its own code.")

@@ -43,12 +43,11 @@ def derive(config: Config, checkpoint: Checkpoint, settings: Settings) -> None:
     checkpoint.findings.notice("transformers 5.27 routes this model's tokens to the wrong experts. Run it on 4.57.")
 
 
-def is_sparse(config: Config, side: str, number: int) -> bool:
-    return bool(config[f"{side}_sparse_step"]) and (number + 1) % config.size(f"{side}_sparse_step") == 0
-
-
-def shapes_of(config: Config, width: int, hidden: int) -> Shapes:
-    """The tensors that take the place of a layer's fc1 and fc2, under fairseq's names."""
+def shapes_in_layer(config: Config, side: str, number: int) -> Shapes | None:
+    """The tensors that take the place of a layer's fc1 and fc2, under fairseq's names. None in a dense layer."""
+    if not config[f"{side}_sparse_step"] or (number + 1) % config.size(f"{side}_sparse_step"):
+        return None
+    width, hidden = config.size("d_model"), config.size(f"{side}_ffn_dim")
     count = config.size("num_experts", 100_000)
     shapes: Shapes = {"gate.wg.weight": (count, width)}
     for number in range(count):

@@ -6,7 +6,7 @@ from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.models.config import Config
 from compat.checkpoint.models.export import HEAD, Shapes, linear, within
 
-EMBEDDING = "model.embed_tokens.weight"
+EMBEDDING, LAST_NORM = "model.embed_tokens.weight", "model.norm.weight"
 _OUTER = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
 _IN_A_LAYER = {
     "attention.wq": "self_attn.q_proj",
@@ -55,7 +55,7 @@ def shapes_of(config: Config, most_layers: int) -> Shapes:
     layer |= linear("self_attn.o_proj", width, heads * head_rows, config["attention_bias"])
     for name, shape in (("gate", (hidden, width)), ("up", (hidden, width)), ("down", (width, hidden))):
         layer |= linear(f"mlp.{name}_proj", *shape, config["mlp_bias"])
-    shapes: Shapes = {EMBEDDING: (vocabulary, width), "model.norm.weight": (width,), HEAD: (vocabulary, width)}
+    shapes: Shapes = {EMBEDDING: (vocabulary, width), LAST_NORM: (width,), HEAD: (vocabulary, width)}
     for number in range(config.size("num_hidden_layers", most_layers)):
         shapes |= within(f"model.layers.{number}", layer)
     return shapes

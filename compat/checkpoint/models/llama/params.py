@@ -1,7 +1,7 @@
 """Meta's params.json, and the config of transformers that says the same."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from compat.checkpoint.contents import Checkpoint
@@ -11,16 +11,20 @@ from compat.checkpoint.models.config import Config, Entries, unsupported
 from compat.checkpoint.models.config_files import PARAMS
 from compat.checkpoint.models.export import require_tensors, rows_of
 from compat.checkpoint.models.family import shape_of
+from compat.checkpoint.models.llama import frequencies
 from compat.checkpoint.models.split_rules import Shapes
 from compat.checkpoint.options import option
 from compat.checkpoint.stores import Location
 
-_KNOWN = {
+KNOWN = {
     *("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size", "norm_eps"),
     *("multiple_of", "ffn_dim_multiplier", "hidden_dim", "rope_theta", "use_scaled_rope", "rope_scaling_factor"),
     *("max_seq_len", "max_batch_size", "model_parallel_size"),
 }
-_ALSO_IN_TRANSFORMERS = {"head_dim", "vocab_size", "rope_theta"}
+_ALSO_IN_TRANSFORMERS = {
+    *("head_dim", "vocab_size", "rope_theta", "sliding_window", "max_position_embeddings"),
+    *("attention_chunk_size", "use_qk_norm", "attn_temperature_tuning", "floor_scale", "attn_scale"),
+}
 _META_KEYS = {  # for those entries of transformers that have another name in params.json
     **{"hidden_size": "dim", "num_hidden_layers": "n_layers", "num_attention_heads": "n_heads"},
     **{"num_key_value_heads": "n_kv_heads", "rms_norm_eps": "norm_eps", "rope_scaling": "use_scaled_rope"},
@@ -30,9 +34,9 @@ _ONLY_IN_TRANSFORMERS = {
     *("max_position_embeddings", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "dtype"),
 }
 _LLAMA_1_65B_WIDTH = 8192  # with the norm_eps of Llama 2, whose model of this width shares its keys and values
-_LLAMA_2_THETA, _LLAMA_3_THETA, _CODE_LLAMA_THETA = 1e4, 5e5, 1e6
+LLAMA_2_THETA, _LLAMA_3_THETA, _CODE_LLAMA_THETA = 1e4, 5e5, 1e6
 _LLAMA_3_2_WIDTHS = (2048, 3072)  # 1B and 3B, which scale their positions by 32 and not by 8
-_SCALING = {
+SCALING = {
     "rope_type": "llama3",
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
@@ -51,7 +55,9 @@ def stated_part_count(shapes: Shapes, side_files: Mapping[str, Location]) -> int
         wholes = {
             "attention.wq.weight": params["n_heads"] * params["head_dim"] if "head_dim" in params else 0,
             "output.weight": params.get("vocab_size", 0),
-            "feed_forward.w1.weight": feed_forward_size(params) if "multiple_of" in params else 0,
+            "feed_forward.w1.weight": feed_forward_size(params)
+            if "multiple_of" in params
+            else params.get("hidden_dim", 0),
         }
         counts = {whole / own[0] for name, whole in wholes.items() if whole > 0 and (own := shape_of(shapes, name))}
     except (ArithmeticError, CheckpointError, LookupError, TypeError, ValueError):
@@ -71,19 +77,37 @@ def read_params(checkpoint: Checkpoint) -> Entries | None:
     return None if path is None else config_files.read_object(config_files.taken(checkpoint.origin, path))
 
 
-def params_and_config(saved: Entries | None, given: Entries) -> tuple[Entries | None, Entries]:
-    """The user's entries for a config of transformers may be a params.json, or some entries of one."""
+def params_and_config(checkpoint: Checkpoint, given: Entries, known: Collection[str]) -> tuple[Entries | None, Config]:
+    """The model's params.json, and the beginning of its config. `known` are the keys that such a params.json has.
+
+    The user's entries for a config of transformers may be a whole params.json, or some entries of one.
+    """
+    saved = read_params(checkpoint)
+    typed: frozenset[str] = getattr(given, "typed", frozenset())
     if "dim" in given and "n_heads" in given:
-        entries = {key: value for key, value in given.items() if key.partition(".")[0] in _ONLY_IN_TRANSFORMERS}
-        return {key: value for key, value in given.items() if key not in entries}, entries
-    own = {key: value for key, value in given.items() if key in _KNOWN - _ALSO_IN_TRANSFORMERS}
-    others = {key: value for key, value in given.items() if key not in own}
-    if own and saved is None:
-        raise MismatchError(f"has no {PARAMS} in which to set {min(own)}", advice=ask_for_params())
-    return saved and saved | own, others
+        for_config = {key for key in given if key.partition(".")[0] in _ONLY_IN_TRANSFORMERS}
+        for_config |= {key for key in typed & given.keys() if key not in known or key == "rope_theta"}
+        saved = {key: value for key, value in given.items() if key not in for_config or key == "rope_theta"}
+    else:
+        for_params = {key: given[key] for key in given if key in known and key not in _ALSO_IN_TRANSFORMERS}
+        if for_params and saved is None:
+            raise MismatchError(f"has no {PARAMS} in which to set {min(for_params)}", advice=ask_for_params())
+        saved, for_config = saved and saved | for_params, given.keys() - for_params.keys()
+    config = Config({key: value for key, value in given.items() if key in for_config}, checkpoint.findings)
+    config.typed = typed
+    return saved, config
 
 
-def derive_architecture(config: Config, checkpoint: Checkpoint, params: Entries | None) -> None:
+def theta_of(config: Config, checkpoint: Checkpoint, params: Entries | None, default: float) -> Any:
+    """The theta of the files. The user's own settles any doubt, unless it only came with a whole config."""
+    stated = config["rope_theta"] if config.is_given("rope_theta") else (params or {}).get("rope_theta")
+    theta = stated if "rope_theta" in config.typed else frequencies.agreed_theta(checkpoint, stated)
+    return default if theta is None and params is not None else theta
+
+
+def derive_architecture(
+    config: Config, checkpoint: Checkpoint, params: Entries | None, usual_theta: float = LLAMA_2_THETA
+) -> None:
     """Fill in what decides the shapes and the logits. `checkpoint` has Meta's names."""
     require_tensors(
         checkpoint, ["tok_embeddings.weight", "output.weight", "layers.0.feed_forward.w1.weight"], "a Llama"
@@ -96,7 +120,7 @@ def derive_architecture(config: Config, checkpoint: Checkpoint, params: Entries 
         )
     config.require("num_attention_heads", known.get("n_heads"), f"n_heads, in a {PARAMS} beside it")
     config.require(
-        "rope_theta", known.get("rope_theta", params and _LLAMA_2_THETA), f"rope_theta, in a {PARAMS} beside it"
+        "rope_theta", theta_of(config, checkpoint, params, usual_theta), f"rope_theta, in a {PARAMS} beside it"
     )
     vocabulary = known.get("vocab_size")
     config.derive(
@@ -125,21 +149,33 @@ def derive_architecture(config: Config, checkpoint: Checkpoint, params: Entries 
             )
 
 
-def derive_positions(config: Config, params: Entries | None) -> None:
-    """Fill in the context length and its scaling, which params.json mostly cannot tell."""
-    known = params or {}
-    for key, value in known.items():
-        if key not in _KNOWN and value not in (None, False, -1) and not config.is_given(key):
+def refuse_unknown(config: Config, params: Entries | None, known: Collection[str], model: str) -> None:
+    """Refuse an entry of params.json that is not among the `known` ones, and is switched on."""
+    for key, value in (params or {}).items():
+        if key not in known and value not in (None, False, -1) and not config.is_given(key):
             cause = (
-                f"has {key}={str(value)[:80]} in {PARAMS}, which Llama does not have, and which may change the logits"
+                f"has {key}={str(value)[:80]} in {PARAMS}, which {model} does not have, and which may change the logits"
             )
             raise UnsupportedError(cause, advice=f"If it changes nothing, say so with {option('config', {key: None})}.")
+
+
+def switch(params: Entries, key: str) -> bool:
+    """An entry that is on or off. Any text would count as on."""
+    if params.get(key) not in (None, False, True):
+        cause = f"cannot have {params[key]!r:.40} as its {key}"
+        raise MismatchError(cause, advice=f"Correct {PARAMS}, or pass true or false to {option('config')}.")
+    return bool(params.get(key))
+
+
+def derive_positions(config: Config, checkpoint: Checkpoint, params: Entries | None) -> None:
+    """Fill in the context length and its scaling, which params.json mostly cannot tell."""
+    known = params or {}
     if params is None:
         config.assume("rope_scaling", None, "as before Llama 3.1")
-    elif known.get("use_scaled_rope"):
+    elif switch(known, "use_scaled_rope"):
         is_3_2 = config["hidden_size"] in _LLAMA_3_2_WIDTHS
         factor = known.get("rope_scaling_factor") or (32.0 if is_3_2 else 8.0)
-        config.derive(rope_scaling={**_SCALING, "factor": factor})
+        config.derive(rope_scaling={**SCALING, "factor": factor})
         if not known.get("rope_scaling_factor"):
             config.assume("rope_scaling.factor", factor, f"as in Llama {'3.2' if is_3_2 else '3.1 and 3.3'}")
     else:
@@ -153,26 +189,30 @@ def derive_positions(config: Config, params: Entries | None) -> None:
     if known.get("max_seq_len"):
         config.derive(max_position_embeddings=known["max_seq_len"])
     else:
-        positions, release = _published_positions(config)
+        positions, release = _published_positions(config, checkpoint)
         config.assume("max_position_embeddings", positions, f"as in {release}")
 
 
-def _published_positions(config: Config) -> tuple[int, str]:
+def _published_positions(config: Config, checkpoint: Checkpoint) -> tuple[int, str]:
     if config["rope_scaling"]:
         return 131072, "Llama 3.1 to 3.3"
     if config["rope_theta"] == _LLAMA_3_THETA:
         return 8192, "Llama 3"
     if config["rope_theta"] == _CODE_LLAMA_THETA:
         return 16384, "Code Llama"
+    if "rope.freqs" in checkpoint.weights:
+        return 4096, "Llama 2"
+    if any(name.startswith("layers.") and frequencies.is_saved_table(name) for name in checkpoint.weights):
+        return 2048, "Llama 1"
     is_65b = config["hidden_size"] == _LLAMA_1_65B_WIDTH == config["num_key_value_heads"] * config["head_dim"]
     return (2048, "Llama 1") if config["rms_norm_eps"] == 1e-6 or is_65b else (4096, "Llama 2")
 
 
 def is_before_llama_3(theta: Any, is_scaled: Any) -> bool:
-    return theta in (_LLAMA_2_THETA, _CODE_LLAMA_THETA) and not is_scaled
+    return theta in (LLAMA_2_THETA, _CODE_LLAMA_THETA) and not is_scaled
 
 
-def params_for(config: Config, given: Entries, checkpoint: Checkpoint) -> Entries:
+def params_for(config: Config, given: Entries) -> Entries:
     """The params.json of a transformers config. `given` are the user's entries for it."""
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     neutral = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "head_dim": width / heads}
@@ -190,7 +230,7 @@ def params_for(config: Config, given: Entries, checkpoint: Checkpoint) -> Entrie
         "norm_eps": config["rms_norm_eps"],
         "rope_theta": config["rope_theta"],
     }
-    if "use_scaled_rope" not in given and _is_scaled(config, checkpoint):
+    if "use_scaled_rope" not in given and _is_scaled(config):
         params["use_scaled_rope"] = True
     return params
 
@@ -212,16 +252,12 @@ def require_fitting(given: Entries, params: Entries, config: Config) -> None:
         raise MismatchError(f"does not have the {wrong[0]} of {option('config')}", advice="Leave that entry out.")
 
 
-def _is_scaled(config: Config, checkpoint: Checkpoint) -> bool:
+def _is_scaled(config: Config) -> bool:
     scaling = config["rope_scaling"]
     if not scaling or (isinstance(scaling, dict) and scaling.get("rope_type") == "default"):
         return False
     stated = {key: value for key, value in scaling.items() if key != "type"} if isinstance(scaling, dict) else {}
-    if stated == {**_SCALING, "factor": 32} and config["hidden_size"] in _LLAMA_3_2_WIDTHS:
-        checkpoint.findings.notice(
-            f"{PARAMS} has no place for the rope factor of 32, so {_META} uses 8, as it does for Llama 3.2."
-        )
-    elif stated != {**_SCALING, "factor": 8}:
+    if stated != {**SCALING, "factor": 8}:
         raise UnsupportedError(
             f"has rope_scaling={str(scaling)[:160]}, which {_META} cannot express",
             advice=f"To accept other logits, pass {option('config', {'use_scaled_rope': True})}, as in Llama 3.1, or "

@@ -1,20 +1,40 @@
-"""Llama's tokenizer.model: sentencepiece up to Code Llama, and tiktoken from Llama 3 on."""
+"""The tokenizers of Meta and Mistral: sentencepiece up to Code Llama, and tiktoken from Llama 3 on."""
 
-from typing import NamedTuple, NoReturn
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.errors import DamagedError
-from compat.checkpoint.models import config_files
+from compat.checkpoint.errors import DamagedError, UnsupportedError
+from compat.checkpoint.models import carried_files, config_files
 from compat.checkpoint.models.config import Config
-from compat.checkpoint.models.export import OUR_TOKENIZER
-from compat.checkpoint.models.llama import params, tiktoken_file
-from compat.checkpoint.models.tokenizer_files import TIKTOKEN, count_lines, count_pieces
+from compat.checkpoint.models.config_files import SENTENCEPIECE as NAME
+from compat.checkpoint.models.llama import params
+from compat.checkpoint.models.tokenizers import sentencepiece_json, sentencepiece_model, tiktoken_file, tokenizer_json
+from compat.checkpoint.models.tokenizers.files import TIKTOKEN, count_lines
+from compat.checkpoint.models.tokenizers.sentencepiece_model import Kind
 from compat.checkpoint.stores import Location
 
-NAME = "tokenizer.model"
-_SPECIAL_TOKENS = 256
-_LLAMA_3_NAMES = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
-_LLAMA_3_1_NAMES = {**_LLAMA_3_NAMES, 4: "finetune_right_pad_id", 8: "eom_id", 10: "python_tag"}
+_GET_IT_AGAIN = "Get it again, or move it away to convert without a tokenizer."
+
+
+class Tiktoken(NamedTuple):
+    """What a release's code knows about its tiktoken file, and the file does not say."""
+
+    words: str  # the pattern that cuts text into words
+    special: Sequence[str]  # the tokens that follow the file's own; the first starts a text
+    stops: Sequence[int]  # the places among those of the tokens that end one: first that of a base model
+
+
+def _llama_3(names: dict[int, str], stops: Sequence[int]) -> Tiktoken:
+    words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
+    reserved = (f"reserved_special_token_{number}" for number in range(256))
+    return Tiktoken(words, [f"<|{names.get(number) or next(reserved)}|>" for number in range(256)], stops)
+
+
+_NAMES = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
+LLAMA_3 = _llama_3(_NAMES, (1, 9))
+LLAMA_3_1 = _llama_3({**_NAMES, 4: "finetune_right_pad_id", 8: "eom_id", 10: "python_tag"}, (1, 8, 9))
 
 
 class Tokenizer(NamedTuple):
@@ -24,80 +44,97 @@ class Tokenizer(NamedTuple):
     size: int  # with the special tokens
 
 
-def find(checkpoint: Checkpoint, vocabulary: int) -> Tokenizer | None:
+def find(checkpoint: Checkpoint, vocabulary: int, release: Tiktoken = LLAMA_3) -> Tokenizer | None:
     """The tokenizer beside the weights. Llama 1 and 2 came with one for all sizes, in the folder above."""
     side_files = checkpoint.origin.side_files
-    if (path := side_files.get(NAME)) is not None:
-        return _read(path) or _refuse(path)
+    versions = sorted(name for name in side_files if re.fullmatch(rf"{NAME}\.v[0-9]\w*", name))  # as Mistral's has
+    if (path := side_files.get(NAME) or side_files.get(versions[-1] if versions else NAME)) is not None:
+        if (found := _read(path, release)) is None:
+            cause = "is neither a sentencepiece model nor a tiktoken file, or is truncated"
+            raise DamagedError(cause, file=path, advice=_GET_IT_AGAIN)
+        return found
     for other in map(side_files.get, (config_files.TOKENIZER_ABOVE, config_files.TOKENIZER_OF_ORIGINAL)):
-        if other is not None and (found := _read(other)) is not None and found.size == vocabulary:
+        if other is not None and (found := _read(other, release)) is not None and found.size == vocabulary:
             return found
     return None
 
 
-def _read(path: Location) -> Tokenizer | None:
+def _read(path: Location, release: Tiktoken) -> Tokenizer | None:
     data = config_files.read_bytes(path)
     if TIKTOKEN.match(data):
-        return Tokenizer(path, data, True, count_lines(data) + _SPECIAL_TOKENS)
-    pieces = count_pieces(data)
-    return Tokenizer(path, data, False, pieces) if pieces else None
+        return Tokenizer(path, data, True, count_lines(data) + len(release.special))
+    model = sentencepiece_model.parse(data)
+    return None if model is None else Tokenizer(path, data, False, len(model.pieces))
 
 
-def _refuse(path: Location) -> NoReturn:
-    cause = "is neither a sentencepiece model nor a tiktoken file, or is truncated"
-    raise DamagedError(cause, file=path, advice="Get it again, or move it away to convert without a tokenizer.")
-
-
-def _checked(checkpoint: Checkpoint, vocabulary: int) -> Tokenizer | None:
-    found, findings = find(checkpoint, vocabulary), checkpoint.findings
+def _checked(checkpoint: Checkpoint, vocabulary: int, release: Tiktoken = LLAMA_3) -> Tokenizer | None:
+    found, findings = find(checkpoint, vocabulary, release), checkpoint.findings
     if found is None:
         findings.notice(f"There is no {NAME} beside the weights, so the output has no tokenizer.")
         return None
     config_files.taken(checkpoint.origin, found.path)
-    if found.size != vocabulary:
+    if found.size > vocabulary:
+        raise carried_files.too_many_tokens(found.path, found.size, vocabulary)
+    if found.size < vocabulary:
         findings.notice(
             f"{found.path} has {found.size:,} tokens, and the model {vocabulary:,}. Check that it is this model's."
         )
-    elif found.path != checkpoint.origin.side_files.get(NAME):
+    elif found.path != checkpoint.origin.side_files.get(found.path.name):
         findings.notice(f"The tokenizer is {found.path}, which has as many tokens as the model.")
     return found
 
 
+def as_tiktoken(checkpoint: Checkpoint) -> bytes | None:
+    """The tiktoken file that a tokenizer.json of Llama 3 beside the weights was made from."""
+    path = checkpoint.origin.side_files.get("tokenizer.json")
+    return None if path is None else tiktoken_file.from_tokenizer_json(config_files.read_object(path), LLAMA_3.words)
+
+
 def for_meta(checkpoint: Checkpoint, vocabulary: int) -> dict[str, bytes]:
+    data = as_tiktoken(checkpoint) if find(checkpoint, vocabulary) is None else None
+    if data is not None and count_lines(data) + len(LLAMA_3.special) == vocabulary:
+        return {NAME: data}
     found = _checked(checkpoint, vocabulary)
     return {} if found is None else {NAME: found.data}
 
 
-def for_transformers(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
-    """The tokenizer's files. The ids of its special tokens go into the config."""
-    found = _checked(checkpoint, config["vocab_size"])
+def for_transformers(checkpoint: Checkpoint, config: Config, release: Tiktoken | None = None) -> dict[str, bytes]:
+    """The tokenizer's files, and those that go with them. The ids of its special tokens go into the config."""
+    release = release or (LLAMA_3_1 if config["rope_scaling"] else LLAMA_3)
+    rows, is_carried = config["vocab_size"], carried_files.has_tokenizer_of_transformers(checkpoint)
+    found = None if is_carried else _checked(checkpoint, rows, release)
     is_new = found.is_tiktoken if found else not params.is_before_llama_3(config["rope_theta"], config["rope_scaling"])
-    first_special = (found.size if found else config["vocab_size"]) - _SPECIAL_TOKENS
+    first_special = (found.size if found else rows) - len(release.special)
     if is_new and first_special > 0:
-        stops = [first_special + number for number in ((1, 8, 9) if config["rope_scaling"] else (1, 9))]
+        stops = [first_special + place for place in release.stops]
         config.derive(bos_token_id=first_special)
         config.assume("eos_token_id", stops[0], f"as in a base model; an instruct model stops at {stops}")
     else:
         config.derive(bos_token_id=1, eos_token_id=2)
     if found is None:
-        return {}
-    settings = {
-        **OUR_TOKENIZER,
-        "model_max_length": config["max_position_embeddings"],
-        "clean_up_tokenization_spaces": False,
-    }
-    files = {NAME: found.data}
-    if found.is_tiktoken:
-        special = _special_tokens(_LLAMA_3_1_NAMES if config["rope_scaling"] else _LLAMA_3_NAMES)
-        files["tokenizer.json"] = tiktoken_file.as_tokenizer_json(found.data, special, found.path)
-        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": special[0], "eos_token": special[1]}
-        settings["model_input_names"] = ["input_ids", "attention_mask"]
+        files = carried_files.tokenizer(checkpoint, config, rows) if is_carried else {}
     else:
-        settings |= {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-        settings |= {"add_bos_token": True, "add_eos_token": False, "legacy": False}
-    return files | {"tokenizer_config.json": config_files.as_json(settings)}
+        files = _from_tiktoken(found, config, release) if found.is_tiktoken else _from_sentencepiece(found, config)
+    return files | carried_files.for_translated(checkpoint, config, rows)
 
 
-def _special_tokens(names: dict[int, str]) -> list[str]:
-    reserved = (f"reserved_special_token_{number}" for number in range(_SPECIAL_TOKENS))
-    return [f"<|{names.get(number) or next(reserved)}|>" for number in range(_SPECIAL_TOKENS)]
+def _from_tiktoken(found: Tokenizer, config: Config, release: Tiktoken) -> dict[str, bytes]:
+    """The file itself stays behind: other tools would open it as a sentencepiece model."""
+    content = tiktoken_file.as_tokenizer_json(found.data, release.words, list(release.special), found.path)
+    ends = {"bos_token": release.special[0], "eos_token": release.special[1]}
+    return {"tokenizer.json": content} | tokenizer_json.settings_file(config["max_position_embeddings"], **ends)
+
+
+def _from_sentencepiece(found: Tokenizer, config: Config) -> dict[str, bytes]:
+    model = sentencepiece_model.parse(found.data)
+    assert model is not None
+    ids, special = sentencepiece_json.own_ids(model)
+    unknown = next((piece.text for piece in model.pieces if piece.kind is Kind.UNKNOWN), None)
+    if unknown is None or not {"<s>", "</s>"} <= special.keys() or not sentencepiece_json.can_express(model):
+        cause = "is a sentencepiece model of a kind that transformers cannot express, or lacks <s> and </s>"
+        raise UnsupportedError(cause, file=found.path, advice="Move it away to convert without a tokenizer.")
+    config.derive(bos_token_id=ids["<s>"], eos_token_id=ids["</s>"])
+    content = sentencepiece_json.as_tokenizer_json(model, ids, special, unknown, tokenizer_json.Frame(before=["<s>"]))
+    names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": unknown}
+    settings = tokenizer_json.settings_file(config["max_position_embeddings"], **names)
+    return {NAME: found.data, "tokenizer.json": content} | settings

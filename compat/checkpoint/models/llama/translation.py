@@ -2,15 +2,16 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError, UnsupportedError
 from compat.checkpoint.layouts.splits import Rule, Split
-from compat.checkpoint.models import config_files, releases
+from compat.checkpoint.models import config_files, config_keys, releases
 from compat.checkpoint.models.config import Config, Entries, unsupported
 from compat.checkpoint.models.export import HEAD, Export, exported, require_shapes, tie_head
-from compat.checkpoint.models.llama import names, params, tokenizer
+from compat.checkpoint.models.llama import frequencies, names, params, tokenizer
 from compat.checkpoint.options import option
 from compat.checkpoint.transforms import heads, naming, ties
 
@@ -18,26 +19,32 @@ _MODEL = "a Llama"
 _COMPUTED = "the model computes it for itself"
 _META_EMBEDDING = "tok_embeddings.weight"
 _MOST_LAYERS = 10_000
+DERIVED_KEYS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "max_position_embeddings"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+    *("hidden_act", "rms_norm_eps", "attention_bias", "mlp_bias"),
+)
+CONFIG_KEYS = (*config_keys.OF_ROTARY_MODELS, "attention_dropout", "pretraining_tp")  # besides those that are derived
 
 
 def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
-    saved, given = params.params_and_config(params.read_params(checkpoint), given)
-    config = Config(given, checkpoint.findings)
+    saved, config = params.params_and_config(checkpoint, given, params.KNOWN)
     if config["tie_word_embeddings"] and _META_EMBEDDING in checkpoint.weights:
         checkpoint = ties.with_alias(checkpoint, "output.weight", _META_EMBEDDING)
     params.derive_architecture(config, checkpoint, saved)
-    params.derive_positions(config, saved)
-    checkpoint = naming.without(checkpoint, set(filter(_is_frequencies, checkpoint.weights)), _COMPUTED)
+    params.refuse_unknown(config, saved, params.KNOWN, "Llama")
+    params.derive_positions(config, checkpoint, saved)
+    return finished(checkpoint, config, [*params.KNOWN, *(saved or ())])
+
+
+def finished(checkpoint: Checkpoint, config: Config, keys_of_params: Iterable[str]) -> Export:
+    """Check and translate the tensors of a model with Llama's names, whose config is complete."""
+    checkpoint = naming.without(checkpoint, set(filter(frequencies.is_saved_table, checkpoint.weights)), _COMPUTED)
     require_shapes(checkpoint, names.shapes_of(config, _MOST_LAYERS), _MODEL, names.to_transformers)
     checkpoint = _without_repeated_heads(checkpoint, config)
     checkpoint = heads.pairs_to_halves(checkpoint, names.is_rotated, config["head_dim"])
     checkpoint = tie_head(naming.renamed(checkpoint, names.to_transformers), config, names.EMBEDDING)
-    return exported(checkpoint, config, tokenizer.for_transformers(checkpoint, config))
-
-
-def _is_frequencies(name: str) -> bool:
-    """Llama 2 saved them once, and Llama 1 in each layer."""
-    return f".{name}".endswith(".rope.freqs")
+    return exported(checkpoint, config, tokenizer.for_transformers(checkpoint, config), [*CONFIG_KEYS, *keys_of_params])
 
 
 def _without_repeated_heads(checkpoint: Checkpoint, config: Config) -> Checkpoint:
@@ -65,7 +72,7 @@ def config_of_transformers(checkpoint: Checkpoint, entries: Entries) -> Config:
     return config
 
 
-def as_transformers_has_it(checkpoint: Checkpoint, config: Config) -> Checkpoint:
+def _as_transformers_has_it(checkpoint: Checkpoint, config: Config) -> Checkpoint:
     """Check a Llama that has the names of transformers. The result has its output projection, also if that is tied."""
     computed = {name for name in checkpoint.weights if name.endswith("rotary_emb.inv_freq")}
     checkpoint = naming.without(checkpoint, computed, _COMPUTED)
@@ -89,6 +96,8 @@ def to_meta(checkpoint: Checkpoint, given: Entries, parts: int) -> Export:
             f"{option('rename')}."
         )
         raise UnsupportedError(f"is no Llama: it has neither {_META_EMBEDDING} nor {names.EMBEDDING}", advice=advice)
+    params.switch(entries, "use_scaled_rope")
+    known_before = params.read_params(checkpoint) or {}
     count, shared = config["num_attention_heads"], config["num_key_value_heads"]
     if count % parts or (parts < shared and shared % parts):
         fitting = [own for own in range(1, count + 1) if count % own == 0 and (own > shared or shared % own == 0)]
@@ -101,24 +110,32 @@ def to_meta(checkpoint: Checkpoint, given: Entries, parts: int) -> Export:
         checkpoint = heads.repeat_heads(checkpoint, names.is_key_or_value, config["head_dim"], times)
     if shared * times != (entries.get("n_kv_heads") or count):
         entries["n_kv_heads"] = shared * times
+    if (
+        entries["rope_theta"] == params.LLAMA_2_THETA
+        and not entries.get("use_scaled_rope")
+        and not _is_for_llama_3(checkpoint, entries)
+    ):
+        del entries["rope_theta"]  # the code of Llama 1 and 2 rejects the key, and that of Llama 3 has another default
     if "model_parallel_size" in entries:
         entries["model_parallel_size"] = parts
     if parts > 1:
         splits = _embedding_rule(checkpoint, entries, embedding) | checkpoint.origin.splits
         checkpoint = replace(checkpoint, origin=replace(checkpoint.origin, splits=splits))
-    return Export(replace(checkpoint, extra={}), entries, tokenizer.for_meta(checkpoint, config["vocab_size"]))
+    files = tokenizer.for_meta(checkpoint, config["vocab_size"])
+    return Export(replace(checkpoint, extra={}), entries, files, dict.fromkeys(params.KNOWN) | known_before)
 
 
 def _from_meta(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Config, Entries]:
     saved = params.read_params(checkpoint)
     if saved is None and "n_heads" not in given:
         raise MismatchError(
-            f"has no {params.PARAMS}, which says how many heads there are", advice=params.ask_for_params()
+            f"has no {config_files.PARAMS}, which says how many heads there are", advice=params.ask_for_params()
         )
-    entries = {"rope_theta": 1e4, **(saved or {}), **given}  # Meta's newer code has another default
-    config = Config({}, checkpoint.findings)
+    entries, config = {**(saved or {}), **given}, Config({}, checkpoint.findings)
+    config.typed = getattr(given, "typed", ())
     params.derive_architecture(config, checkpoint, entries)
-    weights = {name: tensor for name, tensor in checkpoint.weights.items() if not _is_frequencies(name)}
+    entries.setdefault("rope_theta", config["rope_theta"])
+    weights = {name: tensor for name, tensor in checkpoint.weights.items() if not frequencies.is_saved_table(name)}
     require_shapes(
         replace(checkpoint, weights=weights), names.shapes_of(config, _MOST_LAYERS), _MODEL, names.to_transformers
     )
@@ -139,8 +156,8 @@ def _from_transformers(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoi
     if stated.get("model_type") != "llama":
         raise unsupported("model_type", stated.get("model_type"), "Meta's code")
     config = config_of_transformers(checkpoint, stated)
-    entries = params.params_for(config, given, checkpoint) | given
-    checkpoint = as_transformers_has_it(checkpoint, config)
+    entries = params.params_for(config, given) | given
+    checkpoint = _as_transformers_has_it(checkpoint, config)
     if config["tie_word_embeddings"] and not ties.are_equal(checkpoint, (names.EMBEDDING, HEAD)):
         checkpoint.findings.notice(f"config.json ties {HEAD} to the embedding, and its values differ. Both are kept.")
     checkpoint = heads.halves_to_pairs(naming.renamed(checkpoint, names.to_meta), names.is_rotated, config["head_dim"])
@@ -156,14 +173,21 @@ def _embedding_rule(checkpoint: Checkpoint, entries: Entries, in_source: str = _
     """The embedding's split where the source shows none: that of the model's generation."""
     if _META_EMBEDDING in checkpoint.origin.splits or _META_EMBEDDING not in checkpoint.weights:
         return {}
-    found = tokenizer.find(checkpoint, checkpoint.weights[_META_EMBEDDING].shape[0])
-    is_old = params.is_before_llama_3(entries.get("rope_theta", 1e4), entries.get("use_scaled_rope"))
-    dim = int(is_old if found is None else not found.is_tiktoken)
+    dim = 0 if _is_for_llama_3(checkpoint, entries) else 1
     checkpoint.findings.assume(
         f"The embedding is split on dim {dim}, as the code of {'Llama 1 and 2' if dim else 'Llama 3'} expects. For the "
         f'other code, put {{"{in_source}": {1 - dim}}} into a file, and pass {option("tensor_parallel", "PLAN.json")}.'
     )
     return {_META_EMBEDDING: Split(dim)}
+
+
+def _is_for_llama_3(checkpoint: Checkpoint, entries: Entries) -> bool:
+    """Which of Meta's releases runs a model. Its tokenizer shows that, or else its rotary settings."""
+    found = tokenizer.find(checkpoint, checkpoint.weights[_META_EMBEDDING].shape[0])
+    if found is not None:
+        return found.is_tiktoken
+    is_old = params.is_before_llama_3(entries.get("rope_theta", params.LLAMA_2_THETA), entries.get("use_scaled_rope"))
+    return not is_old or tokenizer.as_tiktoken(checkpoint) is not None
 
 
 def head_counts(checkpoint: Checkpoint) -> list[int]:

@@ -9,9 +9,16 @@ from compat.checkpoint.models.opt import flat, translation
 from compat.checkpoint.models.split_rules import Shapes, SplitRules
 
 
-def _recognise(shapes: Shapes) -> bool:
+def is_split_as_opt(shapes: Shapes) -> bool:
+    """Whether this is a transformer of fairseq or metaseq with a decoder."""
     suffixes = ("embed_tokens.weight", "self_attn.out_proj.weight", "fc1.weight", "fc2.weight")
     return all(shape_of(shapes, s) for s in suffixes) and any(name.startswith("decoder.layers.") for name in shapes)
+
+
+def _recognise(shapes: Shapes) -> bool:
+    """OPT is the decoder with learned positions."""
+    has_encoder = any(name.startswith("encoder.layers.") for name in shapes)
+    return is_split_as_opt(shapes) and not has_encoder and "decoder.embed_positions.weight" in shapes
 
 
 def _output_projection(shapes: Shapes) -> Rule | None:
@@ -41,6 +48,7 @@ _RULES: dict[str, Any] = {
 FAMILY = Family(
     name="opt",
     recognise=_recognise,
+    fits=lambda checkpoint, given: fairseq_settings.has_fairseqs_names(checkpoint),
     model_of_flat=flat.model_of_flat,
     contradiction=flat.contradiction,
     to_transformers=translation.to_transformers,

@@ -2,12 +2,11 @@
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import UnsupportedError
-from compat.checkpoint.models import config_files
+from compat.checkpoint.models import carried_files, config_files
 from compat.checkpoint.models import fairseq_settings as fairseq
 from compat.checkpoint.models.config import Config, Entries, unsupported
 from compat.checkpoint.models.export import (
     HEAD,
-    OUR_TOKENIZER,
     Export,
     Shapes,
     exported,
@@ -18,8 +17,10 @@ from compat.checkpoint.models.export import (
     tie_head,
     within,
 )
+from compat.checkpoint.models.tokenizers.files import token_count
+from compat.checkpoint.models.tokenizers.tokenizer_json import settings_file
 from compat.checkpoint.options import option
-from compat.checkpoint.transforms import cutting, naming
+from compat.checkpoint.transforms import naming
 
 _MODEL = "an OPT"
 _EMBEDDING = "model.decoder.embed_tokens.weight"
@@ -30,21 +31,19 @@ _RENAMES = {
     r"decoder\.": "model.decoder.",
 }
 _TOKENIZER_FILES = {"vocab.json": "gpt2-vocab.json", "merges.txt": "gpt2-merges.txt"}
-_MOST_LAYERS = 10_000
 
 
-def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export | None:
-    if not fairseq.has_fairseqs_names(checkpoint):
-        return None
+def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
     settings, config = fairseq.settings_of(checkpoint), Config(given, checkpoint.findings)
     _refuse_settings(checkpoint, settings, config)
     _derive(config, checkpoint, settings)
-    checkpoint = cutting.unfuse(fairseq.without_bookkeeping(checkpoint), "qkv_proj", ("k_proj", "v_proj", "q_proj"))
+    checkpoint = fairseq.in_todays_form(checkpoint)
     has_head = "decoder.output_projection.weight" in checkpoint.weights
     needs_head = has_head or not settings.get("share_decoder_input_output_embed", True)
     require_shapes(checkpoint, _shapes(config, needs_head), _MODEL, _new_name)
     checkpoint = tie_head(naming.renamed(checkpoint, _new_name), config, _EMBEDDING)
-    return exported(checkpoint, config, _tokenizer(checkpoint, config))
+    files = _tokenizer(checkpoint, config) | carried_files.for_translated(checkpoint, config, config["vocab_size"])
+    return exported(checkpoint, config, files, ("dropout", "attention_dropout", "layerdrop", "self_attn_doc_sep"))
 
 
 def _new_name(name: str) -> str:
@@ -114,12 +113,14 @@ def _shapes(config: Config, has_head: bool) -> Shapes:
         shapes |= {"project_in.weight": (width, inner), "project_out.weight": (inner, width)}
     if config["do_layer_norm_before"] and not config["_remove_final_layer_norm"]:
         shapes |= norm("final_layer_norm")
-    for number in range(config.size("num_hidden_layers", _MOST_LAYERS)):
+    for number in range(config.size("num_hidden_layers", fairseq.MOST_LAYERS)):
         shapes |= within(f"layers.{number}", layer)
     return within("model.decoder", shapes) | ({HEAD: (vocabulary, inner)} if has_head else {})
 
 
 def _tokenizer(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
+    if carried_files.has_tokenizer_of_transformers(checkpoint):
+        return carried_files.tokenizer(checkpoint, config, config["vocab_size"])
     side_files = checkpoint.origin.side_files
     paths = {name: side_files.get(own) or side_files.get(name) for name, own in _TOKENIZER_FILES.items()}
     if None in paths.values():
@@ -128,11 +129,12 @@ def _tokenizer(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
             "they are in metaseq's projects/OPT/assets."
         )
         return {}
-    settings = {
-        **OUR_TOKENIZER,
-        "tokenizer_class": "GPT2Tokenizer",
-        "model_max_length": config["max_position_embeddings"],
-    }
-    settings |= {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
-    settings |= {"add_bos_token": True, "add_prefix_space": False, "clean_up_tokenization_spaces": False}
-    return config_files.copied(checkpoint.origin, paths) | {"tokenizer_config.json": config_files.as_json(settings)}
+    files = config_files.copied(checkpoint.origin, paths)
+    count = token_count("vocab.json", files["vocab.json"])
+    if count is not None and count > config["vocab_size"]:
+        raise carried_files.too_many_tokens(
+            paths["vocab.json"] or checkpoint.origin.files[0], count, config["vocab_size"]
+        )
+    names = {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
+    usage = {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True, "add_prefix_space": False}
+    return files | settings_file(config["max_position_embeddings"], **names, **usage)

@@ -14,6 +14,7 @@ from compat.checkpoint.sources.survey.trainer_folders import TrainerFolder
 from compat.checkpoint.stores import Location
 
 CHECKLIST = "checklist.chk"
+_HOLDS_TENSORS = re.compile(rf"{assumptions.CHECKPOINT_SUFFIX.pattern}|\.distcp$")
 _LINE = re.compile(r"(?P<md5>[0-9a-fA-F]{32})\s+\*?(\./)?(?P<name>.+)")  # as md5sum prints it
 
 
@@ -43,7 +44,7 @@ class SideFiles:
         if names is None:
             names = [name for name in (*config_files.USUAL_NAMES, CHECKLIST) if (folder / name).exists()]
         visible = (name for name in names if not name.startswith(assumptions.HIDDEN))
-        return {name: folder / name for name in visible if assumptions.DESCRIBING_FILE.search(name)}
+        return {name: folder / name for name in visible if not _HOLDS_TENSORS.search(name)}
 
     def _in_folders(self, places: tuple[Location, ...], is_metas: bool) -> dict[str, Location]:
         found: dict[str, Location] = {}

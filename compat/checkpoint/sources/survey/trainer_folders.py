@@ -1,5 +1,6 @@
 """Apply a trainer's record of where it puts its files."""
 
+import itertools
 import re
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ class TrainerFolder(NamedTuple):
 
 
 def trainer_folder(weights: FileSet, folders: Folders) -> TrainerFolder | None:
-    for candidate in map(TrainerFolder._make, trainers.folders_around(weights.paths[0])):
+    for candidate in itertools.starmap(TrainerFolder, trainers.folders_around(weights.paths[0])):
         if candidate.layout.mark is None or candidate.files(candidate.layout.mark, folders):
             return candidate
     return None

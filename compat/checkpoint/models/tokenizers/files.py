@@ -5,26 +5,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from compat.checkpoint.models.tokenizers import sentencepiece_model
+
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
     *("source.spm", "target.spm", "spm.model", "bpe.codes", "normalizer.json", "vocab-src.json", "vocab-tgt.json"),
+    *("target_vocab.json", "tekken.json", "entity_vocab.json", "sentencepiece.model", "spm_char.model"),
 )
 TIKTOKEN = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ 0\r?\n")
-_PIECE = 0x0A  # the tag of a piece in sentencepiece's protocol buffer: field 1, with a length
-
-
-def count_pieces(data: bytes) -> int:
-    """The number of pieces at the start of a sentencepiece model, or 0 for another file. Its settings follow them."""
-    count = position = 0
-    while position < len(data) and data[position] == _PIECE:
-        length = shift = 0
-        for byte in data[position + 1 : position + 6]:
-            length, shift, position = length | (byte & 0x7F) << shift, shift + 7, position + 1
-            if byte < 0x80:
-                break
-        count, position = count + 1, position + 1 + length
-    return count if position < len(data) else 0
 
 
 def count_lines(data: bytes) -> int:
@@ -41,7 +30,8 @@ def token_count(name: str, data: bytes) -> int | None:
     if name == "vocab.txt" or TIKTOKEN.match(data):
         return count_lines(data) or None
     if name.endswith(".model"):
-        return count_pieces(data) or None
+        model = sentencepiece_model.parse(data)
+        return None if model is None else len(model.pieces)
     return 0 if data else None
 
 

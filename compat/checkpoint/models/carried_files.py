@@ -1,0 +1,122 @@
+"""The files that come along as they are: a tokenizer of transformers, the chat template, and the model's own code."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.errors import DamagedError, MismatchError
+from compat.checkpoint.models import config_files
+from compat.checkpoint.models.config import Config
+from compat.checkpoint.models.tokenizers.files import TIKTOKEN, TOKENIZER_FILES, token_count
+from compat.checkpoint.stores import Location
+
+TOKENIZER_CONFIG = "tokenizer_config.json"
+_MOVE_IT = "Put this model's file in its place, or move it away to convert without it."
+_SPARE_TOKENS = {"gemma3_text": 1}  # by model_type; the published tokenizer has the image's token too
+_RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+([\w, ]+))", re.MULTILINE)
+_STARTING_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+
+
+def with_files_of_the_config(checkpoint: Checkpoint, beside: Mapping[str, Location]) -> Checkpoint:
+    """Add the files beside a config that the user gave. The files of a tokenizer come from one place only."""
+    own = checkpoint.origin.side_files
+    left_out = {config_files.CONFIG, config_files.PARAMS}
+    if any(name.startswith(config_files.SENTENCEPIECE) or name in TOKENIZER_FILES for name in own):
+        left_out |= {name for name in beside if name.startswith(config_files.SENTENCEPIECE) or name in TOKENIZER_FILES}
+    files = {name: path for name, path in beside.items() if name not in left_out} | own
+    return replace(checkpoint, origin=replace(checkpoint.origin, side_files=files))
+
+
+def has_tokenizer_of_transformers(checkpoint: Checkpoint) -> bool:
+    return not {TOKENIZER_CONFIG, "tokenizer.json"}.isdisjoint(checkpoint.origin.side_files)
+
+
+def tokenizer(checkpoint: Checkpoint, config: Config, rows: int | None, has_own_code: bool = False) -> dict[str, bytes]:
+    """The files of the tokenizer beside the weights. `rows` are those of the embedding."""
+    origin = checkpoint.origin
+    names = [
+        name for name in origin.side_files if name in TOKENIZER_FILES or (has_own_code and name.endswith(".tiktoken"))
+    ]
+    files = {
+        name: config_files.read_bytes(config_files.taken(origin, origin.side_files[name])) for name in sorted(names)
+    }
+    for name, data in files.items() if not has_own_code else ():
+        count, path = token_count(name, data), origin.side_files[name]
+        if count is None:
+            raise DamagedError("is no file that a tokenizer can read, or is truncated", file=path, advice=_MOVE_IT)
+        if rows is not None and count > rows + _SPARE_TOKENS.get(config["model_type"], 0):
+            raise too_many_tokens(path, count, rows)
+    if TIKTOKEN.match(files.get(config_files.SENTENCEPIECE, b"")) and "tokenizer.json" in files:
+        del files[config_files.SENTENCEPIECE]
+        why = "other tools take this name for a sentencepiece model, and tokenizer.json has the same tokens"
+        checkpoint.findings.drop(config_files.SENTENCEPIECE, why)
+    if not files:
+        checkpoint.findings.notice("There is no tokenizer beside the weights or the config, so the output has none.")
+    return files
+
+
+def too_many_tokens(path: Location, count: int, rows: int) -> MismatchError:
+    cause = f"cannot be this model's tokenizer: it has {count:,} tokens, and the embedding {rows:,} rows"
+    return MismatchError(cause, file=path, advice=_MOVE_IT)
+
+
+def others(checkpoint: Checkpoint, rows: int | None) -> dict[str, bytes]:
+    """The settings for generating, the chat template, and those of a processor."""
+    origin = checkpoint.origin
+    files = config_files.copied(origin, {name: origin.side_files.get(name) for name in config_files.OTHER_FILES})
+    if (path := origin.side_files.get(config_files.GENERATION)) is not None and rows is not None:
+        for problem in tokens_past(config_files.read_object(path), rows):
+            raise MismatchError(f"cannot be this model's: {problem}", file=path, advice=_MOVE_IT)
+    if "additional_chat_templates" in origin.side_files:
+        checkpoint.findings.drop("additional_chat_templates/", "an output has no folders; copy it yourself")
+    return files
+
+
+def for_translated(checkpoint: Checkpoint, config: Config, rows: int) -> dict[str, bytes]:
+    """`others` for a model whose config we derive. `generate` takes its special tokens only from its own file."""
+    files = others(checkpoint, rows)
+    if config_files.GENERATION in files:
+        settings = json.loads(files[config_files.GENERATION])
+        if lacking := {key: config[key] for key in _STARTING_TOKENS if key not in settings and config[key] is not None}:
+            files[config_files.GENERATION] = config_files.as_json(settings | lacking)
+    return files
+
+
+def tokens_past(settings: Mapping[str, Any], rows: int) -> Iterator[str]:
+    """The special tokens in the settings for generating that a model with so many tokens does not have."""
+    for key, value in settings.items():
+        ids = value if isinstance(value, list) else [value]
+        if key in _STARTING_TOKENS[:2] and any(type(number) is int and number >= rows for number in ids):
+            yield f"its {key} is {value}, and the model has {rows:,} tokens"
+
+
+def own_code(checkpoint: Checkpoint, config: Config) -> tuple[dict[str, bytes], list[str]]:
+    """The Python files that `auto_map` names, with those that they import, and the names of any that are absent.
+
+    They are only copied.
+    """
+    origin, maps = checkpoint.origin, [config["auto_map"]]
+    for name in (TOKENIZER_CONFIG, "preprocessor_config.json", "processor_config.json"):
+        if name in origin.side_files:
+            maps.append(config_files.read_object(origin.side_files[name]).get("auto_map"))
+    named = [f"{text.partition('.')[0]}.py" for text in _texts_in(maps) if "--" not in text]  # those are on the Hub
+    files: dict[str, bytes] = {}
+    pending = list(named)
+    while pending:
+        name = pending.pop()
+        if name not in files and name in origin.side_files:
+            files[name] = config_files.read_bytes(config_files.taken(origin, origin.side_files[name]))
+            for module, modules in _RELATIVE_IMPORT.findall(files[name].decode(errors="replace")):
+                pending += [f"{word}.py" for word in re.findall(r"\w+", module or modules)]
+    return dict(sorted(files.items())), sorted(set(named) - files.keys())
+
+
+def _texts_in(value: Any, depth: int = 4) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list) and depth:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item, depth - 1)

@@ -1,0 +1,46 @@
+"""The keys that a config may have. transformers takes any other in silence, so a misspelt one is refused here."""
+
+import difflib
+from collections.abc import Collection
+
+from compat.checkpoint.errors import MismatchError
+from compat.checkpoint.models.config import Entries, GivenConfig
+from compat.checkpoint.options import option
+
+OF_EVERY_MODEL = {
+    *("architectures", "model_type", "transformers_version", "_name_or_path", "auto_map", "quantization_config"),
+    *("dtype", "torch_dtype", "attn_implementation", "use_cache", "return_dict", "chunk_size_feed_forward"),
+    *("output_hidden_states", "output_attentions", "is_encoder_decoder", "is_decoder", "add_cross_attention"),
+    *("tie_word_embeddings", "id2label", "label2id", "num_labels", "problem_type", "task_specific_params"),
+    *("tokenizer_class", "finetuning_task", "prefix", "initializer_range", "init_std", "gradient_checkpointing"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "sep_token_id", "decoder_start_token_id"),
+    # The settings of `generate`, which older configs hold.
+    *("forced_bos_token_id", "forced_eos_token_id", "max_length", "min_length", "do_sample", "early_stopping"),
+    *("num_beams", "temperature", "top_k", "top_p", "repetition_penalty", "length_penalty", "no_repeat_ngram_size"),
+}
+OF_ROTARY_MODELS = {"rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"}
+_IN_ROPE_SCALING = {
+    *("rope_type", "type", "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("short_factor", "long_factor"),
+}
+
+
+def require_known(given: GivenConfig, known: Collection[str], owner: str) -> None:
+    """Refuse a key that the user typed, unless it is among the `known` ones of `owner`, such as "a Llama"."""
+    for key in sorted(given.typed):
+        outer, _, inner = key.partition(".")
+        is_in_rope = outer in ("rope_scaling", "rope_parameters") and inner
+        name, names = (inner, _IN_ROPE_SCALING | OF_ROTARY_MODELS) if is_in_rope and outer in known else (outer, known)
+        if name not in names:
+            similar = "".join(f"Spell it {word}. " for word in difflib.get_close_matches(name, names, 1))
+            advice = f"{similar}To write such an entry all the same, put it into a JSON file for {option('config')}."
+            raise MismatchError(f"has no setting {key} as {owner}, so that entry would be ignored", advice=advice)
+
+
+def require_same_kinds(given: GivenConfig, usual: Entries) -> None:
+    """Refuse text that the user typed where a number or a switch belongs."""
+    for key in sorted(given.typed & given.keys() & usual.keys()):
+        if isinstance(given[key], str) and isinstance(usual[key], int | float):
+            cause = f"cannot have the text {given[key][:40]!r} as its {key}"
+            raise MismatchError(cause, advice=f"Pass a value like {option('config', {key: usual[key]})}.")

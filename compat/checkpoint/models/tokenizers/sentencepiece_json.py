@@ -1,0 +1,99 @@
+"""Write a sentencepiece model as a tokenizer.json.
+
+transformers can do that itself from the model's file, but its releases differ: 5 ranks the merges by id and not by
+score, and so cuts runs of spaces wrongly.
+"""
+
+import base64
+import json
+from collections.abc import Iterator, Mapping
+
+from compat.checkpoint.models.tokenizers import tokenizer_json
+from compat.checkpoint.models.tokenizers.sentencepiece_model import Algorithm, Kind, SentencePieceModel
+from compat.checkpoint.models.tokenizers.tokenizer_json import Frame, Json
+
+SPACE = "\u2581"
+
+
+def can_express(model: SentencePieceModel) -> bool:
+    is_usual = model.algorithm in (Algorithm.UNIGRAM, Algorithm.BPE) and not model.marks_ends_of_words
+    return is_usual and all(piece.kind is not Kind.UNUSED for piece in model.pieces)
+
+
+def own_ids(model: SentencePieceModel) -> tuple[dict[str, int], dict[str, int]]:
+    """The model's own numbers: of all pieces, and of the special ones."""
+    ids = {piece.text: number for number, piece in enumerate(model.pieces)}
+    special = (piece.text for piece in model.pieces if piece.kind in (Kind.UNKNOWN, Kind.CONTROL))
+    return ids, {text: ids[text] for text in special}
+
+
+def as_tokenizer_json(
+    model: SentencePieceModel, ids: Mapping[str, int], special: Mapping[str, int], unknown: str, frame: Frame
+) -> bytes:
+    """`ids` count from 0 without a gap. They have every piece that text can become, and may have other symbols."""
+    outer = {
+        "added_tokens": tokenizer_json.added_tokens(special),
+        "normalizer": {"type": "Sequence", "normalizers": list(_normalizers(model))},
+        "pre_tokenizer": _pre_tokenizer(model),
+        "post_processor": tokenizer_json.framing(frame, ids),
+        "decoder": {"type": "Sequence", "decoders": list(_decoders(model))},
+    }
+    if model.algorithm is Algorithm.BPE:
+        # A user's own piece is cut out first, and only a look-up of the whole word then finds it.
+        settings = {"unk_token": unknown, "fuse_unk": True, "ignore_merges": outer["pre_tokenizer"] is not None}
+        settings["byte_fallback"] = model.has_byte_fallback
+        return tokenizer_json.with_merges(outer, settings, ids, _merges(model))
+    scores = {piece.text: piece.score for piece in model.pieces if piece.kind in (Kind.NORMAL, Kind.USER_DEFINED)}
+    lowest = min(scores.values(), default=0.0)
+    # An unknown character scores a little below the lowest of all, so no symbol may be far below the real pieces.
+    symbols = [[text, scores.get(text, lowest)] for text in sorted(ids, key=ids.__getitem__)]
+    unigram = {"type": "Unigram", "unk_id": ids[unknown], "byte_fallback": model.has_byte_fallback, "vocab": symbols}
+    return json.dumps({"version": "1.0", **outer, "model": unigram}, ensure_ascii=False).encode() + b"\n"
+
+
+def _replacing(pattern: Json, content: str) -> Json:
+    return {"type": "Replace", "pattern": pattern, "content": content}
+
+
+def _normalizers(model: SentencePieceModel) -> Iterator[Json]:
+    if model.character_map:
+        yield {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(model.character_map).decode()}
+    if model.squeezes_spaces:
+        yield _replacing({"Regex": " {2,}"}, " ")
+        yield {"type": "Strip", "strip_left": True, "strip_right": True}
+    if model.adds_first_space:
+        yield {"type": "Prepend", "prepend": SPACE}
+    yield _replacing({"String": " "}, SPACE)
+
+
+def _pre_tokenizer(model: SentencePieceModel) -> Json | None:
+    """sentencepiece never cuts or merges a piece that the user defined, and prefers the longest."""
+    defined = [piece.text for piece in model.pieces if piece.kind is Kind.USER_DEFINED]
+    if not defined:
+        return None
+    spelled = (
+        "".join(f"\\x{{{ord(character):x}}}" for character in text) for text in sorted(defined, key=len, reverse=True)
+    )
+    return {"type": "Split", "pattern": {"Regex": "|".join(spelled)}, "behavior": "Isolated", "invert": False}
+
+
+def _decoders(model: SentencePieceModel) -> Iterator[Json]:
+    yield _replacing({"String": SPACE}, " ")
+    if model.has_byte_fallback:
+        yield {"type": "ByteFallback"}
+    yield {"type": "Fuse"}
+    if model.adds_first_space:
+        yield {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+
+
+def _merges(model: SentencePieceModel) -> Iterator[tuple[str, str]]:
+    """Each way to cut a piece in two, by the falling score of the whole. Among equals the longer left part wins."""
+    scores = {piece.text: piece.score for piece in model.pieces if piece.kind is Kind.NORMAL}
+    cuts = [
+        (-score, -at, text)
+        for text, score in scores.items()
+        for at in range(1, len(text))
+        if text[:at] in scores and text[at:] in scores
+    ]
+    for _, at, text in sorted(cuts, key=lambda cut: cut[:2]):
+        yield text[:-at], text[-at:]

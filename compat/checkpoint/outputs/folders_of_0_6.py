@@ -1,0 +1,54 @@
+"""The side files that 0.6.0 wrote into a model's folder, where they differ from today's. Its folders still verify."""
+
+import contextlib
+import json
+
+from compat.checkpoint.contents import Findings
+from compat.checkpoint.errors import CheckpointError
+from compat.checkpoint.models import config_files
+from compat.checkpoint.models.carried_files import TOKENIZER_CONFIG
+from compat.checkpoint.models.config_files import CONFIG, PARAMS, SENTENCEPIECE
+from compat.checkpoint.models.llama.params import LLAMA_2_THETA
+from compat.checkpoint.models.tokenizers.files import TOKENIZER_FILES
+from compat.checkpoint.stores import Location
+
+_WITHOUT_TOKENIZER = ("m2m_100", "mbart", "xglm", "nllb-moe")
+_OF_SENTENCEPIECE = {
+    "tokenizer_class": "LlamaTokenizer",
+    "add_bos_token": True,
+    "add_eos_token": False,
+    "legacy": False,
+}
+
+
+def expected_files(folder: Location, todays: dict[str, bytes], findings: Findings) -> dict[str, bytes]:
+    """For a folder whose weights have no notes. What is in today's form there is expected in that."""
+    files = dict(todays)
+    with contextlib.suppress(CheckpointError):  # the comparison names a file that cannot be read
+        if CONFIG in files:
+            _for_transformers(folder, files, findings)
+        elif config_files.read_object(folder / PARAMS).get("rope_theta") == LLAMA_2_THETA:
+            files[PARAMS] = config_files.as_json({"rope_theta": LLAMA_2_THETA} | json.loads(files[PARAMS]))
+    return files
+
+
+def _for_transformers(folder: Location, files: dict[str, bytes], findings: Findings) -> None:
+    config = json.loads(files[CONFIG])
+    if "architectures" not in config_files.read_object(folder / CONFIG):
+        config.pop("architectures", None)
+        files[CONFIG] = config_files.as_json(config)
+    if TOKENIZER_CONFIG not in files:
+        return
+    if config["model_type"] in _WITHOUT_TOKENIZER and set(folder.names()).isdisjoint(TOKENIZER_FILES):
+        for name in TOKENIZER_FILES:
+            files.pop(name, None)
+        findings.notice("The folder has no tokenizer, as 0.6.0 wrote it. Convert again to get one.")
+    elif SENTENCEPIECE in files and not (folder / "tokenizer.json").exists():
+        settings = json.loads(files[TOKENIZER_CONFIG]) | _OF_SENTENCEPIECE
+        settings.pop("model_input_names", None)
+        if config_files.read_object(folder / TOKENIZER_CONFIG) == settings:
+            files[TOKENIZER_CONFIG] = config_files.as_json(settings)
+            files.pop("tokenizer.json", None)
+            findings.notice(
+                "The tokenizer is that of 0.6.0, with which transformers 5 cuts runs of spaces wrongly. Convert again."
+            )
