@@ -134,7 +134,10 @@ MATRIX_MODULE = re.compile(
     r"|(q|k|v|o|out|qkv|gate|up|down)_proj)$"  # transformers and fairseq
 )
 TIED_WEIGHT = _words(r"(embed\w*|wte|shared|lm_head|output|output_projection|decoder|head)\.weight$")  # language models
-ADAPTER = _words(r"(^|[._])(lora|loha|lokr|ia3|vera|oft|boft|hada)([._]|$)")  # peft, LLaMA2-Accessory and torchtune
+ADAPTER = _words(
+    r"(^|[._])(lora|loha|lokr|ia3|vera|oft|boft|hada)([._]|$)",  # peft, LLaMA2-Accessory and torchtune
+    r"(^|[._])((vb|rand)lora_|lora[ab]([._]|$))",  # peft; scripts
+)
 OFTEN_SHARED_MODULE = re.compile(
     r"(^|\.)(embed_tokens"  # fairseq
     r"|wte|lm_head"  # transformers

@@ -13,8 +13,11 @@ from compat.checkpoint.layouts.names import join
 
 _GATE = "gate.wg.weight"
 _EXPERT = re.compile(r"(?:(?P<layer>.*?)\.)??experts\.(?P<index>[0-9]{1,9})\.(?P<rest>.+)", re.DOTALL)
-_ANY_GATE = (_GATE, "gate.weight", "router.weight")  # the last two are transformers' and Megatron's
-_ANY_EXPERT = re.compile(r"(?:(?P<layer>.*?)\.)??experts\.(?:(?P<index>[0-9]{1,9})\.)?.+", re.DOTALL)
+_ANY_GATE = (
+    *(_GATE, "gate.weight", "router.weight"),  # fairscale; transformers; Megatron
+    *("router.gate.weight", "router.classifier.weight", "router.layer.weight"),  # torchtitan; NLLB; MegaBlocks
+)
+_ANY_EXPERT = re.compile(r"(?:(?P<layer>.*?)\.)??experts\.(?:(?:expert_)?(?P<index>[0-9]{1,9})\.)?.+", re.DOTALL)
 _KEPT_BY_RANK = re.compile(r"(^|\.)rank_[0-9]+\.")
 
 
@@ -74,10 +77,12 @@ def lacks_experts(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, ExpertLaye
     Experts are numbered modules, or stacked on the first dim of each tensor. Those that were kept by rank all count.
     """
     numbered, stacked, ranks = defaultdict(set), defaultdict(set), defaultdict(set)
+    widths: dict[str, set[int]] = defaultdict(set)
     for name, shape in shapes.items():
         if match := _ANY_EXPERT.fullmatch(_KEPT_BY_RANK.sub(r"\1", name)):
             layer, kept = match["layer"] or "", _KEPT_BY_RANK.search(name)
             ranks[layer].add(kept and kept[0])
+            widths[layer].update(shape[-2:] if len(shape) == 3 or match["index"] else ())
             if match["index"] is not None:
                 numbered[layer].add(int(match["index"]))
             elif len(shape) == 3:
@@ -87,8 +92,9 @@ def lacks_experts(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, ExpertLaye
     layers = {}
     for layer, count in held.items():
         gates = (shapes.get(join(layer, gate), ()) for gate in _ANY_GATE)
-        rows = next((shape[0] for shape in gates if len(shape) == 2), 0)
-        if count * len(ranks[layer]) < rows:
+        rows, columns = next((shape for shape in gates if len(shape) == 2), (0, 0))
+        is_transposed = columns == count and columns not in widths[layer]
+        if count * len(ranks[layer]) < rows and not is_transposed:
             layers[layer] = ExpertLayer(count * len(ranks[layer]), rows)
     return layers
 

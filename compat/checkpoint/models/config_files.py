@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from compat.checkpoint import limits
-from compat.checkpoint.contents import Origin
-from compat.checkpoint.errors import DamagedError, UnsupportedError
+from compat.checkpoint.contents import Checkpoint, Origin
+from compat.checkpoint.errors import CheckpointError, DamagedError, UnsupportedError
 from compat.checkpoint.models.tokenizers.files import TOKENIZER_FILES
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.storage import SourceFile
@@ -63,3 +63,13 @@ def read_object(path: Location) -> dict[str, Any]:
         cause = f"is not valid JSON for settings ({str(error)[:100]})"
         raise DamagedError(cause, file=path, advice="Correct it, or get it again.") from None
     return content
+
+
+def config_beside(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The model's config as evidence. It is empty if there is none that can be read."""
+    side_files = checkpoint.origin.side_files
+    path = side_files.get(CONFIG) or side_files.get(PARAMS)
+    try:
+        return {} if path is None else read_object(path)
+    except CheckpointError:
+        return {}

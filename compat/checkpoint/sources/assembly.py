@@ -4,9 +4,9 @@ import functools
 from dataclasses import replace
 
 from compat.checkpoint import assumptions
-from compat.checkpoint.advice import ONE_SAVE
+from compat.checkpoint.advice import ONE_SAVE, ask_for_model
 from compat.checkpoint.contents import Checkpoint, Findings, Origin, WeightsForm
-from compat.checkpoint.errors import MismatchError, blaming
+from compat.checkpoint.errors import AmbiguousError, MismatchError, blaming
 from compat.checkpoint.joining import Held
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout
@@ -116,6 +116,9 @@ def _add_optimizer(
         outcome = (
             read(checkpoint) if part.trainer is None else read_as_trained(checkpoint, part.trainer, saved.first, read)
         )
+    if outcome.state is None and part.trainer is not None and part.trainer.optimizes_in_order:
+        cause = f"has less optimizer state than the weights need, though {part.trainer.name} saves all of it"
+        raise AmbiguousError(cause, file=saved.files[0], advice=ask_for_model(checkpoint))
     checkpoint.optimizer, origin = outcome
     if part.trainer is not None and part.trainer.folders and outcome.state is not None and outcome.state.names is None:
         checkpoint.findings.notice(

@@ -37,6 +37,10 @@ def open_parts(
     opener.add_metadata(parts)
     if not reading.weights_only:
         opener.add_optimizer(parts)
+    for part in parts.values:
+        writer = part.optimizer.envelopes.first.trainer if part.optimizer else None
+        if writer is not None and writer.as_trained is not None:  # its state needs that, wherever the weights now lie
+            part.trainer = writer
     parts.first.state = {key: opener.state(state) for key, state in save.state.items()}
     return parts
 

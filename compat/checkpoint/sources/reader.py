@@ -7,6 +7,7 @@ from compat.checkpoint import models, transforms
 from compat.checkpoint.collector import collector_paused
 from compat.checkpoint.contents import Checkpoint, Findings, OptimizerForm, Origin, WeightsForm
 from compat.checkpoint.errors import CheckpointError, blaming, owning_up
+from compat.checkpoint.models import config_files
 from compat.checkpoint.models.family import Family
 from compat.checkpoint.options import Reading
 from compat.checkpoint.progress import Advance, unobserved
@@ -76,7 +77,7 @@ class OpenSource:
             helped = replace(reading, model=base.as_model())
             reading = helped if self._can_read(helped, family) else reading
         tuned = self._as_saved(reading, findings, family)
-        return laid_over(replace(tuned, model=model), base, reading.rename or {})
+        return laid_over(replace(tuned, model=model), base, reading.rename or {}, config_files.config_beside)
 
     def _can_read(self, reading: Reading, family: Family | None) -> bool:
         try:

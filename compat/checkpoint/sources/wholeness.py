@@ -1,11 +1,10 @@
 """A model is whole, or refused. These are the signs of something missing that no scheme looks at."""
 
-import contextlib
 import re
 
 from compat.checkpoint import assumptions
 from compat.checkpoint.contents import Checkpoint, Findings
-from compat.checkpoint.errors import CheckpointError, MissingError, listing
+from compat.checkpoint.errors import MissingError, listing
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.experts import lacks_experts
 from compat.checkpoint.models import config_files
@@ -69,10 +68,9 @@ def _flat_slices(shapes: dict[str, tuple[int, ...]]) -> list[str]:
 
 def require_last_piece(checkpoint: Checkpoint) -> None:
     """For files that divide the keys, and do not say how many they are. Only the config shows a missing last one."""
-    config = {}
-    with contextlib.suppress(CheckpointError, KeyError):
-        config = config_files.read_object(checkpoint.origin.side_files[config_files.CONFIG])
-    count, layers = config.get("num_hidden_layers"), {m[1] for name in checkpoint.weights if (m := _LAYER.search(name))}
+    config = config_files.config_beside(checkpoint)
+    count = config.get("num_hidden_layers")
+    layers = {match[1] for name in checkpoint.weights if (match := _LAYER.search(name))}
     if not isinstance(count, int) or not layers:
         checkpoint.findings.assume(
             "The files divide the model's tensors, and nothing shows whether the last is missing."
@@ -81,8 +79,13 @@ def require_last_piece(checkpoint: Checkpoint) -> None:
     has_head = config.get("tie_word_embeddings") is False and "ForCausalLM" in str(config.get("architectures"))
     lacking = ["lm_head.weight"] if has_head and "lm_head.weight" not in checkpoint.weights else []
     if len(layers) < count:
-        lacking.append(f"{count - len(layers)} of the {count} layers")
+        lacking.append(f"{count - len(layers)} layers")
+    if not any("norm" in name and not _LAYER.search(name) for name in checkpoint.weights):
+        lacking.append("the last norm")  # it follows all layers, in the model's order and in that of the alphabet
     if lacking:
-        cause = f"lacks {listing(lacking)} that {config_files.CONFIG} states, so the model's last file is missing"
+        cause = (
+            f"lacks {listing(lacking)} of the model that {config_files.CONFIG} states, so the model's last file is "
+            f"missing"
+        )
         advice = "Put the missing files beside this one."
         checkpoint.findings.lack(MissingError(cause, file=checkpoint.origin.files[0], advice=advice))

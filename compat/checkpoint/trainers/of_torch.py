@@ -1,5 +1,7 @@
 """Trainers that shard with torch's own FSDP. Each layout is that of the trainer's source."""
 
+import functools
+
 from compat.checkpoint.trainers.trainer import Folder, Trainer
 
 _DCP = r"(__\d+)?\.metadata"
@@ -12,17 +14,18 @@ def _of_verl(kind: str) -> str:
 
 def _of_accelerate(mark: str, state: dict[str, str]) -> tuple[Folder, ...]:
     """FSDP's sharded state, its full state, and a plain model. transformers saves FSDP through accelerate."""
-    optimizer = r"optimizer\.(bin|pt)"
+    layout = functools.partial(
+        Folder,
+        mark=mark,
+        optimizer=r"optimizer\.(bin|pt)",
+        state=state,
+        further_models=r"(pytorch_)?model(_fsdp)?_[1-9]\d*(\.safetensors|\.bin)?",
+        further_optimizers=r"optimizer_[1-9]\d*(\.bin)?",
+    )
     return (
-        Folder(
-            weights=f"pytorch_model_fsdp_0/{_DCP}",
-            mark=mark,
-            optimizer=f"optimizer_0/{_DCP}",
-            state=state,
-            copies=_HUB_WEIGHTS,
-        ),
-        Folder(weights=r"pytorch_model_fsdp\.bin", mark=mark, optimizer=optimizer, state=state, copies=_HUB_WEIGHTS),
-        Folder(weights=_HUB_WEIGHTS, mark=mark, optimizer=optimizer, state=state),
+        layout(weights=f"pytorch_model_fsdp_0/{_DCP}", optimizer=f"optimizer_0/{_DCP}", copies=_HUB_WEIGHTS),
+        layout(weights=r"pytorch_model_fsdp\.bin", copies=_HUB_WEIGHTS),
+        layout(weights=_HUB_WEIGHTS),
     )
 
 
@@ -55,9 +58,12 @@ TRAINERS = [
                 optimizer=_of_fairseq2("optimizer"),
                 state={"trainer": r"trainer/rank_\d+\.pt"},
                 every_rank=r"trainer/rank_\d+\.pt",
+                every_data_rank=r"data_reader/dp_\d+\.pt",
                 cuts_rows=True,
             ),
-            Folder(weights=r"[\w .-]*sdp_(?P<rank>\d+)[\w ()-]*\.pt", cuts_rows=True),  # taken out of their folders
+            Folder(
+                weights=r"([\w ]* )?sdp_(?P<rank>\d\d+)( [\w ()-]*)?\.pt", cuts_rows=True
+            ),  # taken out of their folders
         ),
         recognise=lambda tree: tree.get("fs2") is True,  # until 0.4, in one file
         weights_at=("model",),
@@ -85,7 +91,8 @@ TRAINERS = [
                 "scheduler": r"scheduler\.bin",
                 "scaler": r"scaler\.pt",
                 "random_states": r"random_states_0\.pkl",
-                "custom_checkpoint_0": r"custom_checkpoint_0\.pkl",
+                **{f"scheduler_{number}": rf"scheduler_{number}\.bin" for number in range(1, 10)},
+                **{f"custom_checkpoint_{number}": rf"custom_checkpoint_{number}\.pkl" for number in range(10)},
             },
         ),
     ),

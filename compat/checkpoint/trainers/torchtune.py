@@ -100,7 +100,7 @@ TRAINER = Trainer(
             is_of_save=_is_of_epoch,
         ),
     ),
-    recognise=lambda tree: {"model", "epochs_run", "total_epochs"} <= tree.keys(),
+    recognise=lambda tree: {"epochs_run", "total_epochs", "max_steps_per_epoch"} <= tree.keys(),
     optimizes_in_order=True,
     as_trained=_as_trained,
 )

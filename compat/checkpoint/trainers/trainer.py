@@ -23,14 +23,16 @@ class Folder:
     """
 
     weights: str
-    mark: str | None = (
-        None  # a name in the folder that shows the trainer, where other scripts name their weights so too
-    )
+    mark: str | None = None  # a name in the folder that shows the trainer, where its weights have a usual name
     optimizer: str | None = None
     # Schedulers and counters, by their key in `extra`. With a key in brackets, the file's own keys go there.
     state: Mapping[str, str] = field(default_factory=dict)
     copies: str | None = None  # the same weights once more, for another tool
     every_rank: str | None = None  # files that each rank writes, and that so show how many there were
+    every_data_rank: str | None = None  # likewise for the data-parallel ranks
+    # Those after the first. Each kind is numbered by itself, so the numbers do not say which belong together.
+    further_models: str | None = None
+    further_optimizers: str | None = None
     side_folder: str | None = None  # where the config and the tokenizer are, if not in the folder itself
     first_piece: int = 0
     # Whether the optimizer's file, with this top-level dict, is of the save with this number. Later saves overwrite it.

@@ -1,29 +1,40 @@
 """`--base`: lay the tensors that a fine-tune saved over the checkpoint that it started from."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from compat.checkpoint import assumptions
 from compat.checkpoint.contents import Checkpoint, Origin
-from compat.checkpoint.errors import MismatchError, UnsupportedError, listing
+from compat.checkpoint.errors import AmbiguousError, listing
 from compat.checkpoint.layouts.names import parent
 from compat.checkpoint.options import option
 from compat.checkpoint.tensors.compare import same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
+from compat.checkpoint.transforms import base_fit
 from compat.checkpoint.transforms.naming import new_name, renamed
+from compat.checkpoint.transforms.ties import with_alias
 from compat.checkpoint.units import counted
 
+ConfigOf = Callable[[Checkpoint], dict[str, Any]]  # empty where there is none
 
-def laid_over(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str, str]) -> Checkpoint:
+
+def laid_over(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str, str], config_of: ConfigOf) -> Checkpoint:
     """The base's tensors in its order, with the fine-tune's in their places. All else is the fine-tune's.
 
     Two names are the same if `rename` makes them so, which the caller then applies.
     """
-    _refuse_adapters(tuned)
+    base_fit.refuse_adapters(tuned)
+    config, base_config = config_of(tuned), config_of(base)
+    base_fit.require_same_depth(config, base_config, base)
+    if tuned.model is None:
+        tuned, base = renamed(tuned, _without_torchs_wrappers), renamed(base, _without_torchs_wrappers)
     as_tuned = {new_name(name, rename): name for name in tuned.weights}
     base = renamed(base, lambda name: as_tuned.get(new_name(name, rename), name))
-    _require_same_model(tuned, base, rename)
+    base_fit.require_same_model(tuned, base, rename)
+    if tuned.model is None:
+        base = _with_omitted_ties(tuned, base, config or base_config)
     ties = _ties(tuned, base)
     weights = {**base.weights, **tuned.weights}
     weights |= {alias: weights[owner] for alias, owner in ties.items()}
@@ -48,37 +59,25 @@ def laid_over(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str, str]) ->
     )
 
 
-def _refuse_adapters(tuned: Checkpoint) -> None:
-    if adapters := [name for name in tuned.weights if assumptions.ADAPTER.search(name)]:
-        raise UnsupportedError(
-            f"holds adapters, such as {adapters[0]}, which have to be multiplied into the base's weights",
-            advice="Merge them with the library that trained them, as with peft's merge_and_unload, and convert that.",
-        )
-    if any(assumptions.DIFFERENCE_FILE.search(file.name) for file in tuned.origin.files):
-        raise UnsupportedError(
-            "is named as a difference, which has to be added to the base's weights",
-            advice="Add it with the code that saved it, and convert the result.",
-        )
+def _without_torchs_wrappers(name: str) -> str:
+    return ".".join(step for step in name.split(".") if step not in assumptions.TORCH_WRAPPER_CHILDREN)
 
 
-def _require_same_model(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str, str]) -> None:
-    shapes, file = base.shapes, base.origin.files[0]
+def _with_omitted_ties(tuned: Checkpoint, base: Checkpoint, config: dict[str, Any]) -> Checkpoint:
+    """A safetensors file has a tied embedding under one name only, and the fine-tune may have saved the other."""
+    shapes = base.shapes
+    untouched = [
+        name for name in shapes if name not in tuned.weights and assumptions.OFTEN_SHARED_MODULE.search(parent(name))
+    ]
     for name, shape in tuned.shapes.items():
-        weight = shapes.get(f"{parent(name)}.weight", ()) if name.endswith(".bias") and name not in shapes else ()
-        if shapes.get(name, shape) != shape or (len(weight) > 1 and len(shape) == 1 and shape[0] not in weight):
-            raise MismatchError(
-                f"does not fit the base {file}: {name} has the shape {list(shape)}, where the base has "
-                f"{list(shapes.get(name, weight))}",
-                advice=f"Pass {option('base')} the checkpoint that this run started from.",
-            )
-    modules = {parent(new_name(name, rename)) for name in shapes} - {""}
-    unknown = [name for name in tuned.weights if name not in shapes and parent(new_name(name, rename)) not in modules]
-    if len(unknown) == len(tuned.weights):
-        raise MismatchError(
-            f"has no tensor or module in common with the base {file}: its names are like {listing(unknown, 2)}, and "
-            f"those like {listing(shapes, 2)}",
-            advice=f"If one of them has a prefix, take that off with {option('rename')}, which applies to both.",
-        )
+        if name in shapes or not assumptions.TIED_WEIGHT.search(name) or config.get("tie_word_embeddings") is False:
+            continue
+        for owner in [other for other in untouched if shapes[other] == shape][:1]:
+            if "model_type" not in config:
+                cause = f"has {name}, which the base lacks, and which may be tied to its {owner}"
+                raise AmbiguousError(cause, advice=f"Pass {option('model')}, or put the base's config.json beside it.")
+            base = with_alias(base, name, owner)
+    return base
 
 
 def _ties(tuned: Checkpoint, base: Checkpoint) -> dict[str, str]:

@@ -85,3 +85,57 @@ def test_the_base_gives_its_side_files_and_is_never_replaced(tmp_path):
     assert json.loads((tmp_path / "model/config.json").read_text())["num_key_value_heads"] == 2
     with pytest.raises(DestinationError):
         convert(source, paths[1], base=tmp_path / "base", overwrite=True)
+
+
+def tuned_over(base, tuned, folder, config=None):
+    """Save both. Returns the source and the options."""
+    (folder / "base").mkdir()
+    save_file(base, folder / "base/model.safetensors")
+    if config is not None:
+        (folder / "base/config.json").write_text(json.dumps({"model_type": "llama", **config}))
+    return save_all(folder / "tuned", [{"model": tuned}], "last.pt"), {"base": folder / "base"}
+
+
+def two_layers():
+    shapes = {
+        f"layers.{n}.{name}": shape for n in range(2) for name, shape in (("up.weight", (4, 3)), ("norm.weight", (3,)))
+    }
+    return model_of({"embed_tokens.weight": (5, 3), **shapes}).state_dict()
+
+
+@pytest.mark.parametrize("is_tied", [True, False, None])
+def test_a_tie_that_only_the_config_states(is_tied, tmp_path):
+    base, tuned = two_layers(), {"lm_head.weight": torch.randn(5, 3), "layers.0.norm.weight": torch.randn(3)}
+    source, options = tuned_over(base, tuned, tmp_path, None if is_tied is None else {"tie_word_embeddings": is_tied})
+    if is_tied is None:
+        assert "may be tied" in refusal(source, tmp_path, **options)
+    else:
+        embedding = converted(source, tmp_path, **options)[0]["model"]["embed_tokens.weight"]
+        assert torch.equal(embedding, tuned["lm_head.weight"] if is_tied else base["embed_tokens.weight"])
+
+
+@pytest.mark.parametrize("wrapper", ["_orig_mod", "_checkpoint_wrapped_module", "inner"])
+def test_a_trained_tensor_inside_a_wrapper_replaces_its_own(wrapper, tmp_path):
+    base, trained, norm = two_layers(), torch.randn(4, 3), {"layers.1.norm.weight": torch.randn(3)}
+    source, options = tuned_over(base, {f"layers.0.{wrapper}.up.weight": trained, **norm}, tmp_path)
+    if wrapper == "inner":
+        assert "inside a wrapper" in refusal(source, tmp_path, **options)
+        options["rename"] = {r"(.*)\.inner\.": r"\1."}
+    assert_same_bits(converted(source, tmp_path, **options)[0]["model"], base | norm | {"layers.0.up.weight": trained})
+
+
+@pytest.mark.parametrize(
+    ("new", "words"),
+    [({"layers.0.up.left": (2, 3)}, "an adapter"), ({"layers.2.norm.weight": (3,)}, "some of the tensors of layers.2")],
+)
+def test_a_tensor_that_is_not_really_new(new, words, tmp_path):
+    tuned = model_of({"layers.0.norm.weight": (3,), **new}).state_dict()
+    source, options = tuned_over(two_layers(), tuned, tmp_path)
+    assert words in refusal(source, tmp_path, **options)
+
+
+def test_a_base_with_more_layers_than_the_fine_tunes_config(tmp_path):
+    tuned = {name: tensor for name, tensor in two_layers().items() if "layers.1" not in name}
+    source, options = tuned_over(two_layers(), tuned, tmp_path, {"num_hidden_layers": 2})
+    (tmp_path / "tuned/config.json").write_text('{"num_hidden_layers": 1}')
+    assert "num_hidden_layers=1" in refusal(source, tmp_path, **options)

@@ -194,3 +194,60 @@ def test_a_flattened_optimizer_of_replicas_keeps_its_groups_and_their_order(tmp_
     output, _ = converted(tmp_path / "step", tmp_path)
     assert list(output["model"]) == list(model.state_dict())
     support.assert_matches(output, model, optimizer)
+
+
+@pytest.mark.parametrize("name", ["model_fsdp_{}.pt", "hsdp_{:02}.pt", "model_sdp_{:02}.pt"])
+def test_whole_models_that_are_named_a_little_like_slices(name, tmp_path):
+    epochs = [{"fc.weight": torch.randn(3, 4)} for _ in range(3)]
+    paths = save_all(tmp_path / "run", epochs, name)
+    assert len(find(tmp_path / "run")) == 3
+    assert_same_bits(converted(paths[2], tmp_path)[0]["model"], epochs[2])
+
+
+def test_fairseq2s_readers_show_a_missing_last_part(tmp_path):
+    save_all(
+        tmp_path / "step_2/model/pp_00/tp_00", [{"up.weight": torch.randn(2, 4)} for _ in range(2)], "sdp_{:02}.pt"
+    )
+    save_all(tmp_path / "step_2/trainer", [{"_step_nr": 2}] * 4, "rank_{:02}.pt")
+    assert "taken for replicas" in " ".join(inspect(tmp_path / "step_2").assumed)
+    save_all(tmp_path / "step_2/data_reader", [{"position": 1}] * 2, "dp_{:02}.pt")
+    assert "from 4 ranks" in refusal(tmp_path / "step_2", tmp_path)
+
+
+def test_torchtunes_last_file_with_only_the_end_of_a_tied_model(tmp_path):
+    source, expected = unpacked("torchtune_flat_hf", tmp_path)
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    torch.save(
+        {key: t for key, t in weights_of(expected).items() if "layers" in key or "embed" in key},
+        source / "hf_model_0001_0.pt",
+    )
+    assert "last norm" in refusal(source, tmp_path, weights_only=True)
+
+
+def test_torchtunes_state_is_translated_and_checked_when_it_is_named(tmp_path):
+    source, _ = unpacked("torchtune_flat_hf", tmp_path)
+    want = state_by_name(converted(source, tmp_path)[0]["optimizer"])
+    shutil.copy(source / "hf_model_0001_0.pt", source / "hf_model_0001_1.pt")
+    assert "another save" in refusal([source / "hf_model_0001_1.pt", source / "recipe_state.pt"], tmp_path)
+    (source / "hf_model_0001_0.pt").rename(source / "final.pt")
+    got = state_by_name(converted([source / "final.pt", source / "recipe_state.pt"], tmp_path)[0]["optimizer"])
+    assert_same_bits(*({name: entry["exp_avg"] for name, entry in state.items()} for state in (got, want)))
+
+
+@pytest.mark.parametrize("gone", ["optimizer_1.bin", "model_1.safetensors"])
+def test_unequal_numbers_of_models_and_optimizers_are_not_paired(gone, tmp_path):
+    source, _ = unpacked("accelerate_two_models", tmp_path)
+    (source / gone).unlink()
+    assert "nothing says which" in refusal(find(source)[0], tmp_path)
+    assert converted([source / "model.safetensors", source / "optimizer.bin"], tmp_path)[0]["optimizer"]
+
+
+def test_the_final_model_does_not_get_the_state_of_an_earlier_step(tmp_path):
+    source, _ = unpacked("hf_trainer_plain", tmp_path)
+    (earlier := source / "checkpoint-1").mkdir()
+    for name in ("optimizer.pt", "scheduler.pt"):
+        (source / name).rename(earlier / name)
+    output, report = converted(source, tmp_path)
+    assert not output.get("optimizer") and "scheduler" not in output["extra"]
+    assert "checkpoint-1" in " ".join(report.notices)

@@ -78,7 +78,7 @@ def test_parts_that_lie_beside_those_that_are_named(tmp_path):
     assert_same_bits(converted(paths[0].parent, tmp_path, tensor_parallel=PLAN)[0]["model"], whole)
 
 
-@pytest.mark.parametrize("gate", ["gate.wg.weight", "gate.weight", "router.weight"])
+@pytest.mark.parametrize("gate", ["gate.wg.weight", "gate.weight", "router.weight", "router.gate.weight"])
 @pytest.mark.parametrize(
     "experts", [{"experts.w_in": (2, 3, 6)}, {"experts.0.weight": (6, 3), "experts.1.weight": (6, 3)}]
 )
@@ -89,6 +89,16 @@ def test_one_ranks_experts(gate, experts, tmp_path):
     assert inspect(paths[0], keep_experts=True).tensors == len(shared) + 2 * len(experts)
     paths[1].unlink()
     assert_only_partial(paths[0], ranks[0], tmp_path, "2 of 4 in moe")
+
+
+def test_a_gate_with_a_column_for_each_expert(tmp_path):
+    weights = random({"moe.router.weight": (16, 4), "moe.experts.w_in": (4, 16, 12)})
+    assert_same_bits(converted(save_all(tmp_path, [weights], "last.pt"), tmp_path)[0]["model"], weights)
+
+
+def test_a_named_file_whose_sibling_has_other_values_is_only_taken_for_whole(tmp_path):
+    paths = save_all(tmp_path, [{"model": random({"w_q": (3, 6)})} for _ in range(2)], "model_rank{}.pt")
+    assert "tensor_parallel=" in " ".join(converted(paths[0], tmp_path)[1].assumed)
 
 
 @pytest.mark.parametrize(

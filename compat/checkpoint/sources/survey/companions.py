@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from compat.checkpoint import assumptions
 from compat.checkpoint.containers.objects import as_dict
-from compat.checkpoint.errors import AmbiguousError, CheckpointError, listing
+from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError, listing
 from compat.checkpoint.options import option
 from compat.checkpoint.sources.save import Companion, SavedFiles
 from compat.checkpoint.sources.survey import filenames
@@ -132,12 +132,16 @@ class Companions:
 
     def optimizer(self, draft: Draft) -> Companion:
         known, candidates = self._trainers.get(draft), self._of_kind(draft, Holds.OPTIMIZER)
+        advice = f"Name the file that does as a second source, or pass {option('weights_only')}."
         if known is not None and not any(map(self._is_named, candidates)):
             sets = self._of_trainer(draft, known.layout.optimizer)
             if len(sets) == 1:
-                return self._of_this_save(sets[0], draft, known)
-        advice = f"Name the file that does as a second source, or pass {option('weights_only')}."
+                return self._of_this_save(sets[0], draft, known, advice)
         companion = self._one_of(candidates, draft.siblings, "optimizer state", advice)
+        if known is not None and companion.files and self._is_of_another_save(companion.files.paths[0], draft, known):
+            cause = f"is of another save than {draft.weights.paths[0]}"
+            advice = f"Name the weights of its own save, or pass {option('weights_only')}."
+            return Companion(is_named=True, refusal=MismatchError(cause, file=companion.files.paths[0], advice=advice))
         own = set(draft.siblings.paths)
         around = self._optimizers_by_name.get(draft.weights.paths[0].parent, [])
         left_out = [path for path in around[: _MOST_LISTED + len(own)] if path not in own]
@@ -150,13 +154,27 @@ class Companions:
             absence=f"No optimizer state is converted. If it is in {files}, name that file as a second source.",
         )
 
-    def _of_this_save(self, optimizer: FileSet, draft: Draft, known: TrainerFolder) -> Companion:
-        is_of_save = known.layout.is_of_save
-        envelope = None if is_of_save is None else self._sampler.opened(optimizer.paths[0])
-        tree = None if envelope is None else as_dict(envelope.tree)
-        if is_of_save is not None and tree is not None and not is_of_save(tree, known.step_of(draft.weights)):
+    def _of_this_save(self, optimizer: FileSet, draft: Draft, known: TrainerFolder, advice: str) -> Companion:
+        if self._is_of_another_save(optimizer.paths[0], draft, known):
             return Companion(absence=f"{optimizer} is of another save, so no optimizer state is converted.")
-        return Companion(optimizer.frozen())
+        models, optimizers = (
+            known.files(pattern, self._folders)
+            for pattern in (known.layout.further_models, known.layout.further_optimizers)
+        )
+        if len(models) != len(optimizers):
+            cause = (
+                f"is one of {len(models) + 1} models with {len(optimizers) + 1} optimizers, and nothing says which "
+                f"belongs to it"
+            )
+            return Companion(refusal=AmbiguousError(cause, file=draft.weights.paths[0], advice=advice))
+        assumed = f"The first of several optimizers, {optimizer}, is taken to be the first model's." if models else None
+        return Companion(optimizer.frozen(), assumed=assumed)
+
+    def _is_of_another_save(self, optimizer: Location, draft: Draft, known: TrainerFolder) -> bool:
+        is_of_save = known.layout.is_of_save
+        if is_of_save is None or (envelope := self._sampler.opened(optimizer)) is None:
+            return False
+        return not is_of_save(as_dict(envelope.tree) or {}, known.step_of(draft.weights))
 
     def metadata(self, draft: Draft) -> Companion:
         advice = "Name the file that does as a second source."
@@ -195,9 +213,12 @@ class Companions:
         weights, kept = draft.siblings, []
         for candidate in self._candidates[draft]:
             files = candidate.files
-            is_elsewhere = files.folder != weights.folder and files.identity(weights).has_other_numbers(
-                weights.identity(files)
-            )
+            identity = files.identity(weights)
+            if draft in self._trainers:  # the last save at the top of a run has no number
+                has_other_step = bool(identity.numbers) and not files.is_named_like(weights)
+            else:
+                has_other_step = identity.has_other_numbers(weights.identity(files))
+            is_elsewhere = files.folder != weights.folder and has_other_step
             if kind in candidate.series.holds and (self._is_named(candidate) or not is_elsewhere):
                 kept.append(candidate)
         return kept

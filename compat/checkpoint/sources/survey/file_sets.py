@@ -121,9 +121,10 @@ class FileSet:
         numbers, settings = [], []
         for at in range(count_numbers(shared), len(name.numbers)):
             role = name.roles[at]
+            is_world_size = role is Role.TOTAL and "world" in name.template[at]
             if at not in counting and role in (Role.STEP, Role.UNLABELLED):
                 numbers.append(name.value(at))
-            elif at not in counting and (role in (Role.RANK, Role.PART) or at < name.in_folders):
+            elif at not in counting and (role in (Role.RANK, Role.PART) or at < name.in_folders or is_world_size):
                 settings.append(name.value(at))
         telling = frozenset(word for word in words if not assumptions.ROLE_WORD.fullmatch(word))
         return Identity(telling, tuple(numbers), tuple(settings))

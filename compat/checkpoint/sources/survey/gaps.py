@@ -27,7 +27,7 @@ def missing_files(draft: Draft, known: TrainerFolder | None, sampler: Sampler) -
     if weights.piece_at is not None and known is not None:
         yield from _missing_pieces(draft, weights.piece_at, known.layout.first_piece)
     if known is not None and known.layout.cuts_rows:
-        yield from _missing_slices(weights, known, sampler.listing.folders)
+        yield from _missing_slices(draft, known, sampler.listing.folders)
     if weights.part_at is not None and len(weights) > 1 and not _shows_its_parts(draft, sampler):
         yield from _parts_left_out(draft, weights.part_at)
 
@@ -42,13 +42,18 @@ def _missing_pieces(draft: Draft, piece_at: int, first_piece: int) -> Iterator[C
         yield MissingError(cause, file=weights.paths[0], advice=_PUT_BACK)
 
 
-def _missing_slices(weights: FileSet, known: TrainerFolder, folders: Folders) -> Iterator[CheckpointError]:
+def _missing_slices(draft: Draft, known: TrainerFolder, folders: Folders) -> Iterator[CheckpointError]:
     """Plain slices do not say how many they are, and the trainer's other files do. Replicas write no slices."""
-    optimizers, ranks = (
-        len(known.files(pattern, folders)) for pattern in (known.layout.optimizer, known.layout.every_rank)
+    weights, layout = draft.weights, known.layout
+    optimizers, ranks, data_ranks = (
+        len(known.files(pattern, folders)) for pattern in (layout.optimizer, layout.every_rank, layout.every_data_rank)
     )
-    present = len(known.files(known.layout.weights, folders))
-    if optimizers > present or (not optimizers and ranks % present):
+    paths = known.files(layout.weights, folders)
+    present, parts_and_stages = len(paths), len({path.parent for path in paths})
+    lacks_a_folder = data_ranks and ranks > data_ranks * parts_and_stages
+    if not optimizers and ranks > present:
+        draft.assumed.append(f"Of the {ranks} ranks, {present} saved weights. The others are taken for replicas.")
+    if optimizers > present or (not optimizers and ranks % present) or lacks_a_folder:
         cause = f"is one of {present} files of weights from {max(optimizers, ranks)} ranks, so some are missing"
         yield MissingError(cause, file=weights.paths[0], advice=_PUT_BACK)
     elif len(weights) < present:
@@ -78,10 +83,12 @@ def _shows_its_parts(draft: Draft, sampler: Sampler) -> bool:
     return bool(has_total) or sample is None or evidence.shows_part_count(sample, sampler.reading.model)
 
 
-def unlisted_folders(draft: Draft, sampler: Sampler) -> list[Location]:
+def unlisted_folders(draft: Draft, known: TrainerFolder | None, sampler: Sampler) -> list[Location]:
     """The folders that cannot be listed, and in which more of a save could be."""
     weights, found = draft.weights, sampler.listing
     folders = [folder for folder in (*found.unlisted, *found.unlisted_nearby) if _is_of_another_rank(folder, weights)]
+    if known is not None and draft.named is None and not sampler.reading.weights_only:
+        folders += [folder for folder in known.unlisted(found.folders) if folder not in folders]
     is_named_alone = len(weights) == 1 and weights.paths[0] in sampler.named
     if is_named_alone and _may_be_a_part(weights, sampler) and not _shows_its_parts(draft, sampler):
         around = {weights.folder, weights.folder.parent}

@@ -35,7 +35,7 @@ def _completed(draft: Draft, found: Sorted, companions: Companions, all_side_fil
         named=draft.named,
         shared_file=None if draft.experts is not None else trainers.shared_file(weights.paths[0]),
         missing=tuple(gaps.missing_files(draft, known, sampler)),
-        unlisted=tuple(gaps.unlisted_folders(draft, sampler)),
+        unlisted=tuple(gaps.unlisted_folders(draft, known, sampler)),
         refusal=draft.refusal,
         assumed=tuple(draft.assumed),
         notices=tuple(draft.notices),

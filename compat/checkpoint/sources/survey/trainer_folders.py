@@ -26,6 +26,13 @@ class TrainerFolder(NamedTuple):
             paths = [path / name for path in paths for name in folders.names(path) or () if re.fullmatch(step, name)]
         return paths
 
+    def unlisted(self, folders: Folders) -> list[Location]:
+        """The folders on the way to the optimizer state and the counters that cannot be listed."""
+        ways = [pattern.split("/") for pattern in filter(None, [self.layout.optimizer, *self.layout.state.values()])]
+        patterns = ["/".join(steps[:depth]) for steps in ways for depth in range(1, len(steps))]
+        paths = [path for pattern in patterns for path in self.files(pattern, folders)]
+        return [path for path in paths if path.is_folder() and folders.names(path) is None]
+
     def sets(self, pattern: str | None, folders: Folders) -> list[FileSet]:
         series = filenames.group_by_series(self.files(pattern, folders))
         return [found for names in series for found in split_into_sets(names)]

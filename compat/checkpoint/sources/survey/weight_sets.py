@@ -1,6 +1,6 @@
 """Cut a series of weights' files into saves: which number is the rank, and what a named file brings with it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from compat.checkpoint.errors import CheckpointError, listing
 from compat.checkpoint.layouts.experts import lacks_experts
@@ -134,7 +134,9 @@ class _NamedFile:
         is_share = len(found) == 1 and found.is_named_as_ranks and self._has_partial_state(envelope)
         draft = Draft(FileSet([self.name], found.rank_at if is_share else None), series, named=path)
         if self._are_replicas(envelope):
-            return replace(draft, replicas=found)
+            draft.replicas = found
+            if (sibling := self._sibling()) is not None and likeness.adds_no_weights(sibling, envelope):
+                return draft
         if len(found) > 1 and (found.part_at is not None or self._counts_like_ranks()):
             others = listing((other for other in found.paths if other != path), None)
             draft.assumed.append(

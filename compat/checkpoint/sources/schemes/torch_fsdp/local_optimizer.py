@@ -73,11 +73,17 @@ def join_runs(checkpoint: Checkpoint, saved: Saved, whole: Ranked[Weights]) -> O
         if listed is None and (listed := runs.names_from(model := _required_model(checkpoint))) is not None:
             _assume_order(model, checkpoint, [checkpoint.weights[name].numel for name in listed])
         state = None if listed is None else runs.joined(listed)
-        if state is None or not all(state.entries):
+        if state is None or _lacks_state(state, checkpoint.model):
             cause = f"has optimizer state of {len(saved)} ranks, whose runs do not add up to the parameters"
             raise MismatchError(cause, advice=f"Check that no rank's file is missing. {ask_for_model(checkpoint)}")
     checkpoint.findings.assume(_RANKS_BY_NAME)
     return state
+
+
+def _lacks_state(state: OptimizerState, model: PlainModel | None) -> bool:
+    """Whether a parameter has none, and is not known to be frozen."""
+    frozen = set() if model is None else {name for name, own in model.parameters.items() if not own.trainable}
+    return any(not entry and name not in frozen for name, entry in zip(state.names or [], state.entries, strict=True))
 
 
 def _required_model(checkpoint: Checkpoint) -> PlainModel:
