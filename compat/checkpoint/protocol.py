@@ -134,3 +134,20 @@ def expert_group_of(module: nn.Module) -> dist.ProcessGroup | None:
 def splits_of(module: nn.Module) -> dict[str, LiveSplit]:
     """The split parameters of this module itself, and not of its children."""
     return cast(SplitLayer, module)._parameter_splits() if hasattr(type(module), "_parameter_splits") else {}
+
+
+def marked_split(parameter: torch.Tensor | None) -> Split | None:
+    """The split that Megatron's marks on a parameter state."""
+    if not getattr(parameter, "tensor_model_parallel", False):
+        return None
+    return Split(getattr(parameter, "partition_dim", -1), getattr(parameter, "partition_stride", 1))
+
+
+def keep_marks(module: nn.Module, name: str, parameter: torch.Tensor) -> None:
+    """For a wrapper that replaces a module's parameter, which would lose its marks."""
+    if (split := marked_split(parameter)) is not None:
+        vars(module).setdefault("_marked_splits", {})[name] = tuple(split)
+
+
+def kept_marks(module: nn.Module) -> dict[str, Split]:
+    return {name: Split(*marks) for name, marks in vars(module).get("_marked_splits", {}).items()}

@@ -17,7 +17,7 @@ from compat.checkpoint.live.load.opening import read_for
 from compat.checkpoint.live.load.optimizer_loading import OptimizerLoading, usable_state
 from compat.checkpoint.live.load.saved_names import SavedNames
 from compat.checkpoint.live.load.weight_loading import WeightLoading
-from compat.checkpoint.live.view import hooks, values
+from compat.checkpoint.live.view import hooks, marked_splits, values
 from compat.checkpoint.live.view.log import log
 from compat.checkpoint.live.view.model import LiveModel
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
@@ -37,6 +37,7 @@ def load(
     *,
     strict: bool = True,
     process_group: dist.ProcessGroup | None = None,
+    tensor_parallel_group: dist.ProcessGroup | None = None,
     saved_model: Any = None,
     storage_options: StorageOptions = None,
     **reading_options: Any,
@@ -44,20 +45,24 @@ def load(
     """Load a fairscale or native checkpoint into a model and its optimizer, and return the checkpoint's `extra`.
 
     The model can be plain, or wrapped and sharded in any way. Every rank of it must make this call, and reads only its
-    own part. `process_group` names those ranks where the model's own groups do not.
+    own part. `process_group` names those ranks where the model's own groups do not. Parameters with Megatron's marks
+    are split across `tensor_parallel_group`.
 
     What does not fit raises a `CheckpointError` on every rank, before anything is changed. With `strict=False` the
     rest is loaded, and a warning lists what was not. The reading options are those of `convert`, whose `model` is
     `saved_model` here: it describes a saving run that was built in another way. `storage_options` go to the
     fsspec driver of a URL.
     """
-    reading, team = Reading(model=saved_model, **reading_options), team_of(model, optimizer, process_group)
+    reading = Reading(model=saved_model, **reading_options)
+    team = team_of(model, optimizer, process_group, tensor_parallel_group)
+    optimizer = None if reading.weights_only else optimizer
+    may_be_slices = tensor_parallel_group is None and any(marked_splits.marked_names(model))
     named = team.run(lambda: located(source, storage_options))
     with blaming(named.paths[0]), called_from(Caller.LOAD):
-        job = team.run(lambda: _Job(named, reading, model, None if reading.weights_only else optimizer, team))
+        job = team.run(lambda: _Job(named, reading, LiveModel(model, tensor_parallel_group), optimizer, team))
         share = (team.index, team.size) if checks.reads_same_files(job.checkpoint, team) else (0, 1)
-        _require_fit(team, lambda: job.fit, strict)  # at once, because the checks read everything
-        fits = _require_fit(team, lambda: job.check(*share), strict)
+        _require_fit(team, lambda: job.fit, strict, may_be_slices)  # at once, because the checks read everything
+        fits = _require_fit(team, lambda: job.check(*share), strict, may_be_slices)
         extra = team.run(lambda: values.loaded(_own_extra(job.checkpoint, team)))
         try:
             team.run(job.apply)
@@ -95,10 +100,12 @@ def _own_extra(checkpoint: Checkpoint, team: Team) -> dict[Any, Any]:
     return checkpoint.extra if extra is None else extra
 
 
-def _require_fit(team: Team, own: Callable[[], Fit], strict: bool) -> list[Fit]:
+def _require_fit(team: Team, own: Callable[[], Fit], strict: bool, may_be_slices: bool) -> list[Fit]:
     fits, demands = zip(*team.gather(lambda: (own(), strict)), strict=True)
     if any(demands) and (lines := describe(fits)):
         advice = "Nothing was loaded. Build the model as the saving run did, or pass strict=False to load what fits."
+        if may_be_slices:
+            advice = f"Nothing was loaded. The model has parameters that are marked as split. {marked_splits.ADVICE}"
         raise MismatchError("does not fit the model", details=lines, advice=advice)
     return list(fits)
 
@@ -106,8 +113,7 @@ def _require_fit(team: Team, own: Callable[[], Fit], strict: bool) -> list[Fit]:
 class _Job:
     """One rank's part of a load."""
 
-    def __init__(self, source: Source, reading: Reading, model: nn.Module, optimizer: Any, team: Team) -> None:
-        live_model = LiveModel(model)
+    def __init__(self, source: Source, reading: Reading, live_model: LiveModel, optimizer: Any, team: Team) -> None:
         live = None if optimizer is None else LiveOptimizer(optimizer, live_model)
         self.checkpoint, self.fit = read_for(source, reading, live_model, live), Fit()
         self.fit.notices += hooks.notices(live_model)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from compat._torch.fsdp1 import fsdp1_members, is_fsdp1
@@ -13,11 +14,11 @@ from compat._torch.modules import module_version, own_parameters, own_state
 from compat.checkpoint.copies import expert_name
 from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts.names import EXTRA_STATE, is_within, join, leaf, parent
-from compat.checkpoint.live.view import pieces, wrappers
+from compat.checkpoint.live.view import marked_splits, pieces, wrappers
 from compat.checkpoint.live.view.experts import LiveExperts
 from compat.checkpoint.live.view.pieces import Piece
 from compat.checkpoint.plain_model import ModelParameter, PlainModel
-from compat.checkpoint.protocol import LiveShard, LiveSplit, is_sharded, shards_of, splits_of
+from compat.checkpoint.protocol import LiveShard, LiveSplit, is_sharded, shards_of
 from compat.checkpoint.tensors.boxes import Shape
 
 
@@ -50,8 +51,9 @@ class LiveTensor:
 
 
 class LiveModel:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, tensor_parallel_group: dist.ProcessGroup | None) -> None:
         wrappers.reshard(model)
+        self._tensor_parallel_group = tensor_parallel_group
         self.named: dict[str, LiveTensor] = {}  # in the plain model's order
         self.stateful: dict[str, nn.Module] = {}  # the modules with `get_extra_state`, by its key
         self.versions: dict[str, Any] = {}
@@ -169,10 +171,10 @@ class LiveModel:
         self.versions[path] = {"version": module_version(module)}
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             self.stateful[join(path, EXTRA_STATE)] = module
-        splits = splits_of(module)
+        splits = marked_splits.splits_of(module, self._tensor_parallel_group)
         for attribute, tensor in self._own_tensors(path, module, hidden):
             if attribute in splits and not tensor.names:
-                _widen(tensor, splits[attribute])
+                _widen(join(path, attribute), tensor, splits[attribute])
             if self.named.setdefault(join(path, attribute), tensor) is tensor:
                 tensor.names.append(join(path, attribute))
 
@@ -207,9 +209,12 @@ def _require_dense(name: str, tensor: torch.Tensor) -> None:
         raise UnsupportedError(f"{name} is not a dense tensor", advice="Make it dense, or a non-persistent buffer.")
 
 
-def _widen(tensor: LiveTensor, place: LiveSplit) -> None:
+def _widen(name: str, tensor: LiveTensor, place: LiveSplit) -> None:
     """Make a tensor that stands for one model-parallel rank's part stand for the whole."""
-    split_dim = place.split.dim
+    split_dim, blocks = place.split
+    if not 0 <= split_dim < len(tensor.shape) or place.split.units < 1 or tensor.shape[split_dim] % place.split.units:
+        cause = f"{name} is {list(tensor.shape)}, which cannot be split on dim {split_dim} with a stride of {blocks}"
+        raise UnsupportedError(cause, advice="Correct its partition_dim and partition_stride.")
     shape = tuple(size * place.size if dim == split_dim else size for dim, size in enumerate(tensor.shape))
     held = [place.ranges(size) if dim == split_dim else [range(size)] for dim, size in enumerate(shape)]
     tensor.shape, tensor.pieces, tensor.split = shape, pieces.widened(tensor.pieces, held), place

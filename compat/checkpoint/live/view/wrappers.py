@@ -58,20 +58,29 @@ def _restore_dtensors(model: nn.Module) -> None:
             module.reshard()
 
 
-def team_of(model: nn.Module, optimizer: Any, process_group: dist.ProcessGroup | None) -> Team:
+def team_of(
+    model: nn.Module,
+    optimizer: Any,
+    process_group: dist.ProcessGroup | None,
+    tensor_parallel_group: dist.ProcessGroup | None,
+) -> Team:
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"the optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
     _refuse_fairscale([*model.modules(), optimizer])
     device = next((p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")), None)
-    if process_group is None:
-        _restore_dtensors(model)  # whole parameters have no mesh
-        groups = [*_groups(model), getattr(optimizer, "process_group", None)]
-        return GroupTeam((group for group in groups if isinstance(group, dist.ProcessGroup)), device)
-    if dist.get_rank(process_group) < 0:
-        raise CheckpointError("this rank is not in process_group", advice="Make the call only on that group's ranks.")
-    return GroupTeam([process_group], device)
+    for keyword, group in (("process_group", process_group), ("tensor_parallel_group", tensor_parallel_group)):
+        if group is not None and dist.get_rank(group) < 0:
+            raise CheckpointError(f"this rank is not in {keyword}", advice="Make the call only on that group's ranks.")
+    groups = own_groups(model, optimizer) if process_group is None else [process_group]
+    return GroupTeam(groups if tensor_parallel_group is None else [*groups, tensor_parallel_group], device)
+
+
+def own_groups(model: nn.Module, optimizer: Any) -> list[dist.ProcessGroup]:
+    _restore_dtensors(model)  # whole parameters have no mesh
+    groups = [*_groups(model), getattr(optimizer, "process_group", None)]
+    return [group for group in groups if isinstance(group, dist.ProcessGroup)]
 
 
 def _fairscale_classes(kind: type) -> set[str]:

@@ -1,0 +1,48 @@
+"""Tensor-parallel layers of the user's own. Megatron's marks say how a parameter is split, and not over which ranks."""
+
+from collections.abc import Iterator
+
+import torch.distributed as dist
+from torch import nn
+
+from compat._torch.modules import own_parameters
+from compat.checkpoint import protocol
+from compat.checkpoint.errors import UnsupportedError
+from compat.checkpoint.layouts.splits import Split
+from compat.checkpoint.protocol import LiveSplit
+
+ADVICE = (
+    "Pass tensor_parallel_group= with the group across which those parameters are split. If they are whole, that is a "
+    "group of this rank alone."
+)
+
+
+def _marks_of(module: nn.Module) -> dict[str, Split]:
+    marks = {name: protocol.marked_split(parameter) for name, parameter in own_parameters(module).items()}
+    return protocol.kept_marks(module) | {name: split for name, split in marks.items() if split is not None}
+
+
+def splits_of(module: nn.Module, group: dist.ProcessGroup | None) -> dict[str, LiveSplit]:
+    """The module's split parameters: those that a shim describes, and with a group those that are marked."""
+    if group is None:
+        return protocol.splits_of(module)
+    place = (group, dist.get_rank(group), dist.get_world_size(group))
+    return {name: LiveSplit(split, *place) for name, split in _marks_of(module).items()} | protocol.splits_of(module)
+
+
+def marked_names(model: nn.Module) -> Iterator[str]:
+    for path, module in model.named_modules():
+        yield from (
+            f"{path}.{name}".lstrip(".") for name in _marks_of(module) if name not in protocol.splits_of(module)
+        )
+
+
+def require_whole(model: nn.Module, has_all_ranks: bool) -> None:
+    """For a call without the group. `has_all_ranks` says that the model's own groups reach every rank of the job."""
+    name = next(marked_names(model), None)
+    if name is None:
+        return
+    has_parts = any(split.size > 1 for module in model.modules() for split in protocol.splits_of(module).values())
+    if has_parts or not has_all_ranks:
+        cause = f"{name} is marked for tensor parallelism, so this rank may hold only a slice of it"
+        raise UnsupportedError(cause, advice=f"Nothing was saved. {ADVICE}")
