@@ -42,7 +42,8 @@ HOMES = {
     ],
 }
 # Not torch's: named tuples have the first three, and the shims put the others on parameters and layers.
-OF_OTHERS = {"_fields", "_replace", "_asdict", "_is_sharded", "_orig_size", "_statistics_are_paused"}
+OF_OTHERS = {"_fields", "_replace", "_asdict", "_is_sharded", "_orig_size", "_shard_count"}
+OF_OTHERS |= {"_statistics_are_paused"}
 OF_OTHERS |= {"_strip_protocol", "_fs_token", "_intrans"}  # fsspec's
 
 

@@ -16,6 +16,11 @@ def is_in_full_backward() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
+def pass_keeps_graph() -> bool:
+    """Whether the running pass was started with `retain_graph`, so that another may follow."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
     """The live table of `Tensor.register_hook`."""
     return tensor._backward_hooks or {}

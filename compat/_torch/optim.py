@@ -1,5 +1,6 @@
 """Optimizers, ZeroRedundancyOptimizer and the gradient scaler."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -60,12 +61,30 @@ class GradScalerOverrides(torch.amp.GradScaler):
     def _agree_on_overflow(self, overflowed: torch.Tensor) -> torch.Tensor:
         return overflowed
 
+    def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Step unless the gradients overflowed. A fused optimizer on the CPU does not unscale them itself.
+
+        It would fetch the scale from the accelerator without waiting for it.
+        """
+        is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+        if not (is_fused and self._device != "cpu" and _has_parameters_on_cpu(optimizer)):
+            return super().step(optimizer, *args, **kwargs)
+        optimizer._step_supports_amp_scaling = False
+        try:
+            return super().step(optimizer, *args, **kwargs)
+        finally:
+            optimizer._step_supports_amp_scaling = True
+
     def _unscale_grads_(
         self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
     ) -> dict[torch.device, torch.Tensor]:
         # torch's own copies do not block, and offloaded gradients would be unscaled before those reach the CPU.
-        is_offloaded = any(p.device.type == "cpu" for group in optimizer.param_groups for p in group["params"])
-        operands = (inv_scale.cpu(), found_inf.cpu()) if is_offloaded else (inv_scale, found_inf)
+        operands = (inv_scale.cpu(), found_inf.cpu()) if _has_parameters_on_cpu(optimizer) else (inv_scale, found_inf)
         per_device = super()._unscale_grads_(optimizer, *operands, True)
         findings = torch.stack([found_inf, *(found.to(found_inf.device) for found in per_device.values())])
         return {found_inf.device: self._agree_on_overflow(findings.max())}
+
+
+def _has_parameters_on_cpu(optimizer: torch.optim.Optimizer) -> bool:
+    parameters = itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+    return any(parameter.device.type == "cpu" for parameter in parameters)

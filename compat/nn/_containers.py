@@ -8,17 +8,27 @@ from typing import Any
 import torch
 
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor], *, in_place: bool = False) -> Any:
-    """Apply `change` to the tensors in tuples, lists, dicts and dataclasses.
+def map_tensors(
+    value: Any,
+    change: Callable[[torch.Tensor], torch.Tensor],
+    *,
+    in_place: bool = False,
+    enters: Callable[[Any], bool] | None = None,
+) -> Any:
+    """Apply `change` to the tensors in tuples, lists, dicts and dataclasses, or in those that `enters` picks.
 
     A container in which nothing changes stays the same object, because models use them as caches. With `in_place`, so
     does every mutable container.
     """
     if isinstance(value, torch.Tensor):
         return change(value)
-    changed = {
-        key: new for key, old in _items(value) if (new := map_tensors(old, change, in_place=in_place)) is not old
-    }
+    if enters is not None and not enters(value):
+        return value
+    changed = {}
+    for key, old in _items(value):
+        new = map_tensors(old, change, in_place=in_place, enters=enters)
+        if new is not old:
+            changed[key] = new
     if not changed:
         return value
     if isinstance(value, tuple):
@@ -34,10 +44,10 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor], *, i
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Each tensor once, in order."""
-    found: dict[int, torch.Tensor] = {}
-    map_tensors(value, lambda tensor: found.setdefault(id(tensor), tensor))
-    return list(found.values())
+    """The tensors that `map_tensors` reaches, each once and in order."""
+    by_id: dict[int, torch.Tensor] = {}
+    map_tensors(value, lambda tensor: by_id.setdefault(id(tensor), tensor))
+    return list(by_id.values())
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:

@@ -1,7 +1,7 @@
 """AdaScale (Johnson et al., 2020): raise the learning rate as far as a larger batch has lowered the gradient noise."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -99,8 +99,8 @@ class AdaScale(OptimizerWrapper):
         self._require_whole_step("scale_grad_by_num_grads_to_accum")
         if self._is_scaled_loss or self._passes_per_step == 1:
             raise AssertionError("Gradients are scaled only with accumulation, and with is_scaled_loss=False.")
-        for _, gradient in _gradients(self.param_groups):
-            gradient.div_(self._passes_per_step)
+        for _, parameter in _with_gradients(self.param_groups):
+            parameter.grad.div_(self._passes_per_step)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         self._require_whole_step("step")
@@ -181,14 +181,8 @@ class AdaScale(OptimizerWrapper):
             )
 
     def _hook(self) -> None:
-        members = [(index, p) for index, group in enumerate(self.param_groups) for p in group["params"]]
-        if any(getattr(parameter, "_is_sharded", False) for _, parameter in members):
-            raise ValueError(
-                "AdaScale needs each rank's own whole gradients, which FullyShardedDataParallel does not keep. "
-                "Use DistributedDataParallel, or ShardedDataParallel with OSS."
-            )
         self.unhook()
-        for index, parameter in members:
+        for index, parameter in _members(self.param_groups):
             if parameter.is_floating_point():
                 is_trainable = parameter.requires_grad  # a frozen one takes no hook, and may be unfrozen later
                 hook = functools.partial(self._note_gradient, index, parameter)
@@ -227,10 +221,19 @@ class AdaScale(OptimizerWrapper):
                 self._update_average(self._state, key, latest, self._smoothing)
 
     def _squares_of_the_mean(self) -> np.ndarray:
-        """With OSS, each rank measures the gradients that it owns, since it need not keep the others."""
-        groups = self._local_optimizer.param_groups
-        squares = [(index, _squared_norm(gradient)) for index, gradient in _gradients(groups)]
-        sums = _sums(squares, len(groups), np.float64)
+        """Each group's squared norm of the averaged gradient, of which a rank may hold only a part."""
+        groups = self._local_optimizer.param_groups  # with OSS, a rank measures the gradients that it owns
+        of_wholes: _Squares = []
+        of_shards: _Squares = []
+        for index, parameter in _with_gradients(groups):
+            square, shard_count = _squared_norm(parameter.grad), getattr(parameter, "_shard_count", 1)
+            if shard_count > 1:  # FullyShardedDataParallel's. Each replica of a shard adds its share of the square
+                of_shards.append((index, square * (shard_count / dist.get_world_size())))
+            else:
+                of_wholes.append((index, square))
+        sums = _sums(of_wholes, len(groups), np.float64)
+        if of_shards:
+            sums += _summed_over(dist.group.WORLD, _sums(of_shards, len(groups), np.float64))
         return _summed_over(self._optimizer.group, sums) if isinstance(self._optimizer, OSS) else sums
 
 
@@ -255,8 +258,15 @@ class AdaScaleWrapper(AdaScale):
         )
 
 
-def _gradients(groups: list[dict[str, Any]]) -> list[tuple[int, torch.Tensor]]:
-    return [(index, p.grad) for index, group in enumerate(groups) for p in group["params"] if p.grad is not None]
+def _members(groups: list[dict[str, Any]]) -> Iterator[tuple[int, Any]]:
+    """Each parameter, after the index of its group."""
+    for index, group in enumerate(groups):
+        for parameter in group["params"]:
+            yield index, parameter
+
+
+def _with_gradients(groups: list[dict[str, Any]]) -> list[tuple[int, Any]]:
+    return [(index, parameter) for index, parameter in _members(groups) if parameter.grad is not None]
 
 
 def _squared_norm(gradient: torch.Tensor) -> torch.Tensor:

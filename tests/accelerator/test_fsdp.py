@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -188,6 +189,27 @@ def moves_between_steps(rank, device):
     torch.testing.assert_close(dict(weights), dict(plain.state_dict()), **CLOSE)
 
 
+def fused_adam_steps_offloaded_shards_under_a_scaler(rank, device):
+    model = wrapped(FSDP, cpu_offload=True).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3, weight_decay=0.1, fused=True)
+    scaler = ShardedGradScaler(init_scale=64)
+    for step in range(3):
+        optimizer.zero_grad()
+        scaler.scale(loss(model, step, rank, device) * (torch.inf if step == 1 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert_same_weights(model, trained_plainly([0, 2], ranks=all_ranks()))
+
+
+def the_device_is_done_with_offloaded_shards_when_a_pass_returns(rank, device):
+    model, inputs = FSDP(nn.Linear(4, 4), cpu_offload=True).to(device), torch.ones(4, device=device)
+    with mock.patch.object(torch.accelerator, "synchronize", wraps=torch.accelerator.synchronize) as synchronize:
+        output = model(inputs)
+        assert synchronize.call_args_list == [mock.call(device)]
+        output.sum().backward()
+        assert synchronize.call_args_list == [mock.call(device)] * 2
+
+
 def test_habits(accelerators):
     def scenario(rank, device):
         wrappers_without_parameters(rank, device)  # first, while no forward pass has selected the device
@@ -195,6 +217,8 @@ def test_habits(accelerators):
         mixed_precision_averages_the_gradients_of_a_narrow_model(rank, device)
         summoning_and_evaluating(rank, device)
         moves_between_steps(rank, device)
+        fused_adam_steps_offloaded_shards_under_a_scaler(rank, device)
+        the_device_is_done_with_offloaded_shards_when_a_pass_returns(rank, device)
 
     accelerators.run(scenario, selects_device=False)
 

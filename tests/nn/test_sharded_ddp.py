@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import os
+import time
 import types
 import weakref
 from unittest import mock
@@ -271,6 +272,60 @@ def gradients_assigned_by_hand(model, step, rank):
 def a_gradient_of_minus_zero_is_a_gradient(model, step, rank):
     loss = loss_of(model, step, rank, repeats=0)
     (loss + (model.module.middle.bias * -0.0).sum() if rank == step else loss).backward()
+
+
+@like_one_process
+def a_gradient_that_is_kept_over_zero_grad(model, step, rank):
+    loss_of(model, step, rank).backward()
+    kept = {p: p.grad[...] if step else p.grad for p in model.parameters() if p.grad is not None}  # a view, or itself
+    model.zero_grad(set_to_none=True)
+    loss_of(model, step + 10, rank).backward()
+    for parameter, gradient in kept.items():
+        parameter.grad.add_(gradient, alpha=0.5)
+
+
+@like_one_process
+def a_penalty_with_a_backward_pass_of_its_own(model, step, rank):
+    for micro_batch in range(1 + step):
+        loss_of(model, 10 * step + micro_batch, rank).backward()
+        sum(parameter.square().sum() for parameter in model.parameters()).backward()
+        if isinstance(model, ShardedDataParallel) and micro_batch == step:
+            drop_gradients_of_other_ranks(model)
+
+
+def drop_gradients_of_other_ranks(wrapper):
+    """A pass that is not averaged leaves a gradient on every rank, and the step reads the owner's."""
+    parameters = list(wrapper.parameters())
+    for parameter, owner in zip(parameters, wrapper._training_loop.assign_gradients(parameters), strict=True):
+        if owner not in (None, dist.get_rank()):
+            parameter.grad = None
+
+
+@in_every_mode
+def a_message_of_a_failed_pass_does_not_land_in_the_next_gradients(rank, options):
+    wrapper, optimizer = wrap(Net(), **{**options, "reduce_buffer_size": 0})
+    twin = Net()
+    loss_of(wrapper, 0, rank).backward()
+    time.sleep(0.05 * (rank == 0))  # so that the others zero their gradients before its messages come
+    with wrapper.first.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+        loss_of(wrapper, 1, rank).backward()
+    optimizer.zero_grad(set_to_none=False)
+    dist.barrier()
+    loss_of(wrapper, 2, rank).backward()
+    whole_batch_backward(twin, 2)
+    assert_has_its_gradients(wrapper, optimizer, [p.grad for p in twin.parameters()], options)
+
+
+@in_every_mode
+def an_unused_parameter_is_found_where_a_sum_loses_the_sign_of_zero(rank, options):
+    def starting_from_plus_zero(collective):
+        return lambda tensor, *args, **kwargs: collective(tensor.add_(0), *args, **kwargs)
+
+    wrapper, _ = wrap(Net(), **options)
+    sums = {name: starting_from_plus_zero(getattr(dist, name)) for name in ("all_reduce", "reduce")}
+    with mock.patch.multiple(dist, **sums):
+        loss_of(wrapper, 0, rank, repeats=0).backward()
+    assert wrapper.middle.weight.grad is None and wrapper.middle.bias.grad is None
 
 
 class Aliased(nn.Module):
@@ -557,6 +612,21 @@ def one_rank_may_evaluate_or_use_the_bare_model(rank):
         loss_of(wrapper.module, 1, rank).backward()
         loss_of(twin, 1, rank).backward()
         assert_equal(wrapper.gain.grad, twin.gain.grad)
+
+
+@in_every_mode
+def one_rank_may_use_the_bare_model_between_a_backward_pass_and_a_step(rank, options):
+    wrapper, optimizer = wrap(Net(), **options)
+    twin = Net()
+    for step in range(2):
+        loss_of(wrapper, step, rank).backward()
+        if rank == step:
+            loss_of(wrapper.module, 5, rank).backward()
+    whole_batch_backward(twin, 0)
+    (loss_of(twin, 5, 0) / WORLD_SIZE).backward()  # the second pass has averaged what the first rank added
+    whole_batch_backward(twin, 1)
+    if rank != 1:
+        assert_has_its_gradients(wrapper, optimizer, [p.grad for p in twin.parameters()], options)
 
 
 @scenario

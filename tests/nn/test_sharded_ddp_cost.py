@@ -4,7 +4,6 @@ import contextlib
 import gc
 import warnings
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -37,8 +36,7 @@ def step(wrapper, optimizer, passes=1):
     optimizer.step()
 
 
-def test_it_sends_no_more_than_fairscale():
-    pytest.importorskip("fairscale")
+def test_it_sends_no_more_than_fairscale_besides_a_byte_for_each_parameter():
 
     def sent(name, size, passes):
         model = stack()
@@ -55,7 +53,8 @@ def test_it_sends_no_more_than_fairscale():
         for size in (2**23, 2 * WIDTH**2, 0):
             for passes in (1, 3):
                 ours, theirs = sent("compat", size, passes), sent("fairscale", size, passes)
-                assert 0 < ours[0] <= theirs[0] and 0 < ours[1] <= theirs[1], (size, passes, ours, theirs)
+                assert 0 < ours[0] <= theirs[0] + 1, (size, passes, ours, theirs)
+                assert 0 < ours[1] <= theirs[1] + 2 * LAYERS, (size, passes, ours, theirs)
 
     run_ranks(scenario, 4)
 

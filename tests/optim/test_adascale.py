@@ -27,7 +27,7 @@ SETTINGS = {"lr": 0.05, "momentum": 0.9}
 
 @pytest.fixture
 def libraries():
-    return compat.optim, pytest.importorskip("fairscale.optim")
+    return compat.optim, importlib.import_module("fairscale.optim")
 
 
 def network():
@@ -200,8 +200,12 @@ def check_sharded_wrappers(expected):
         optimizer = AdaScale(OSS(groups(model := network()), SGD, **SETTINGS), num_gradients_to_accumulate=2)
         model = ShardedDataParallel(model, optimizer, shard_gradients=shard_gradients)
         torch.testing.assert_close(train(model, optimizer, range(3)), expected, **CLOSE)
-    with pytest.raises(ValueError, match="whole gradients"):
-        AdaScale(SGD(FullyShardedDataParallel(network()).parameters()))
+    alone, _ = dist.new_subgroups(1)
+    for process_group in (None, (alone, dist.group.WORLD)):
+        model = FullyShardedDataParallel(network(), process_group, flatten_parameters=False)
+        optimizer = AdaScale(SGD(groups(model), **SETTINGS), num_gradients_to_accumulate=2)
+        gains = train(model, optimizer, range(3))[0]
+        torch.testing.assert_close((gains, list(model.state_dict().values())), expected, **CLOSE)
 
 
 def test_on_two_ranks(libraries, tmp_path):

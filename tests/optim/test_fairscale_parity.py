@@ -19,8 +19,6 @@ from tests.optim.harness import (
     two_groups,
 )
 
-pytest.importorskip("fairscale")
-
 scenario = Scenarios()
 
 

@@ -146,7 +146,7 @@ class FullyShardedDataParallel(CheckpointMethods):
             return self._forward_while_summoned(args, kwargs)
         self._prepare()
         if self.mixed_precision and self._is_root:
-            args, kwargs = cast_floats((args, kwargs), [torch.float32], self.compute_dtype)
+            args, kwargs = cast_floats((args, kwargs), [torch.float32], self._input_dtype())
         elif self.force_input_to_fp32 and not self.mixed_precision:
             args, kwargs = cast_floats((args, kwargs), [torch.float16, torch.bfloat16], torch.float32)
         state_before, self.training_state = self.training_state, TrainingState.FORWARD
@@ -176,7 +176,7 @@ class FullyShardedDataParallel(CheckpointMethods):
         wrappers = get_fsdp_instances(self)
         if any(wrapper._groups.grid != self._groups.grid for wrapper in wrappers):
             raise NotImplementedError("clip_grad_norm_ needs all wrappers on the same ranks. Clip by value instead.")
-        if any(wrapper._engine.has_unsynced_gradients for wrapper in wrappers):
+        if any(wrapper._engine.has_unsynced_gradients() for wrapper in wrappers):
             raise RuntimeError("the gradients are not reduced yet. Run the last backward pass outside no_sync().")
         shards = list(self.parameters())
         device = CPU if self.move_grads_to_cpu else self.compute_device
@@ -272,9 +272,18 @@ class FullyShardedDataParallel(CheckpointMethods):
             if family is None and len(running) == len(holders) and not self._groups.is_alone:
                 warn_of_late_parameters(self)
             settings = {wrapper._engine: placement.settings_of(wrapper) for wrapper in running}
-            prepare(settings, is_root=bool(self._is_root), is_evaluating=not self.training)
+            prepare(settings)
             for wrapper in running:
                 placement.cast_buffers(wrapper, holders[wrapper], settings[wrapper._engine].device)
+
+    def _input_dtype(self) -> torch.dtype:
+        """What mixed precision casts float32 inputs to. fairscale always takes float16.
+
+        A bfloat16 layer accepts that only under autocast, so without autocast the inputs become bfloat16.
+        """
+        if self.compute_dtype == torch.bfloat16 and not torch.is_autocast_enabled(self.compute_device.type):
+            return torch.bfloat16
+        return torch.float16
 
     def _forward_while_summoned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.params):

@@ -19,7 +19,7 @@ from compat._imports import mirror_fairscale
 from compat._tables.arguments import takes_older_arguments
 from compat._torch.modules import own_parameters
 from compat._torch.tensors import zero_all
-from compat.nn.data_parallel._reducer.hooks import weakly
+from compat.nn.data_parallel._hooks import weakly
 from compat.nn.data_parallel._reducer.reducer import Reducer
 from compat.nn.data_parallel._reducer.training_loop import TrainingLoop
 from compat.optim.adascale import AdaScale

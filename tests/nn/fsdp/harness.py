@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from compat.nn import FullyShardedDataParallel
 from compat.testing import fairscale_on_cpu, run_ranks
 
 WORLD = 3  # divides none of the model's sizes
@@ -60,6 +61,18 @@ def wrapped(fsdp, model=None, *, inner=None, **options):
     for index, block in enumerate(model.blocks):
         model.blocks[index] = fsdp(block, **{**options, **(inner or {})})
     return fsdp(model, **options)
+
+
+def network():
+    """A smaller model, which can take its own output."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 4))
+
+
+def with_inner_wrapper(model, **options):
+    """A wrapper around the first layer, and one around the model."""
+    model[0] = FullyShardedDataParallel(model[0], **options)
+    return FullyShardedDataParallel(model, **options)
 
 
 def adam(parameters):

@@ -107,7 +107,7 @@ def before(index, write, model):
 def a_write_between_micro_batches_is_seen():
     on_all_ranks = (halve_in_place, halve_through_data, load_another, zero_the_scale_summoned)
     cases = [(write, index, False) for write in on_all_ranks for index in (1, 2)]
-    for write, index, reshards in [*cases, (zero_the_scale, 2, False), (zero_the_scale, 1, True)]:
+    for write, index, reshards in [*cases, (zero_the_scale, 2, True), (zero_the_scale, 1, True)]:
         model, plain = wrapped(FSDP, flatten_parameters=False, reshard_after_forward=reshards), Model()
         accumulate(model, own_loss, before(index, write, model))
         accumulate(plain, mean_loss, before(index, write, plain))
@@ -115,9 +115,10 @@ def a_write_between_micro_batches_is_seen():
 
 
 def a_write_that_only_one_rank_can_see_raises_on_all():
-    model = wrapped(FSDP, flatten_parameters=False, reshard_after_forward=False)
-    with pytest.raises(RuntimeError, match="only some ranks' shards were changed"):
-        accumulate(model, own_loss, before(1, zero_the_scale, model))
+    for index in (1, 2):
+        model = wrapped(FSDP, flatten_parameters=False, reshard_after_forward=False)
+        with pytest.raises(RuntimeError, match="only some ranks' shards were changed"):
+            accumulate(model, own_loss, before(index, zero_the_scale, model))
 
 
 def an_inner_wrapper_that_is_called_directly_sees_a_write():

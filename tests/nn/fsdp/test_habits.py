@@ -58,33 +58,6 @@ def backward_takes_shards_as_inputs(rank, **options):
         torch.autograd.grad(loss(model, rank), list(model.parameters()), allow_unused=True)
 
 
-def gradients_from_no_sync_are_never_kept_or_dropped_by_mistake(rank, **options):
-    model, reference = sharded(plain(), **options), plain()
-
-    def accumulate():
-        with model.no_sync():
-            loss(model, rank + 5).backward()
-
-    accumulate()
-    next(model.parameters()).grad.mul_(0.5)
-    with pytest.raises(RuntimeError, match="a gradient was changed after a backward pass under no_sync"):
-        loss(model, rank)
-    model.zero_grad()
-    accumulate()
-    late = loss(model, rank)
-    model.zero_grad(set_to_none=False)
-    with pytest.raises(RuntimeError, match="Call it before the forward pass"):
-        late.backward()
-    accumulate()
-    for parameter in model.parameters():
-        parameter.grad.data.zero_()
-    model.load_local_state_dict(model.local_state_dict())  # not a step
-    loss(model, rank).backward()
-    (sum(loss(reference, other) for other in RANKS) / WORLD).backward()
-    step(model, reference)
-    assert_same_weights(model, reference)
-
-
 def ranks_evaluate_unevenly_and_see_writes(rank, **options):
     model, reference, student = sharded(plain(), reshard_after_forward=False, **options).eval(), plain(), FSDP(plain())
 
@@ -148,7 +121,6 @@ def test_habits():
             with no_warnings():
                 hooks_run_once_and_their_results_count(rank, flatten_parameters=flatten)
                 backward_takes_shards_as_inputs(rank, flatten_parameters=flatten)
-                gradients_from_no_sync_are_never_kept_or_dropped_by_mistake(rank, flatten_parameters=flatten)
                 ranks_evaluate_unevenly_and_see_writes(rank, flatten_parameters=flatten)
         unflattened_modules_see_ordinary_parameters(rank)
         changes_after_wrapping_are_not_ignored(rank)

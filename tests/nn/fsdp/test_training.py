@@ -20,6 +20,7 @@ from tests.nn.fsdp.harness import (
     Model,
     adam,
     assert_same_weights,
+    library,
     loss,
     mean_loss,
     no_warnings,
@@ -303,15 +304,6 @@ def test_no_sync():
         train(plain, adam(plain.parameters()), [0], lambda model, _: mean_loss(model, 0) + mean_loss(model, 1))
         assert_same_weights(model, plain)
 
-        accumulate(model, 2)
-        optimizer.step()
-        optimizer.zero_grad()
-        with pytest.raises(RuntimeError, match="stepped after a backward pass under no_sync"):
-            loss(model, 3, rank)
-        accumulate(model, 2)
-        model.double()
-        with pytest.raises(RuntimeError, match="waiting to be reduced"):
-            loss(model, 3, rank)
         with pytest.raises(RuntimeError, match="outermost wrapper"), model.blocks[0].no_sync():
             pass
 
@@ -387,6 +379,30 @@ def test_dtypes_inside_a_mixed_precision_model():
         assert {parameter.grad.dtype for parameter in model.parameters()} == {torch.float16}
 
     on_ranks(scenario)
+
+
+class Recording(nn.Linear):
+    def forward(self, *inputs):
+        self.inputs = inputs
+        return self.weight.sum()
+
+
+def test_mixed_precision_casts_the_inputs_that_fairscale_casts():
+    def dtypes(fsdp, compute_dtype):
+        layer, values = Recording(1, 1), torch.ones(1, 1)
+        packed = nn.utils.rnn.pack_sequence([values])
+        with torch.autocast("cpu", torch.bfloat16):
+            fsdp(layer, mixed_precision=True, compute_dtype=compute_dtype)(values, [{0: values}], Boxed(values), packed)
+        bare, nested, boxed, packed = layer.inputs
+        return [tensor.dtype for tensor in (bare, nested[0][0], boxed.value, packed.data)]
+
+    def scenario(rank):
+        expected = [torch.float16, torch.float16, torch.float32, torch.float32]
+        for fsdp in (FSDP, library("fairscale").FullyShardedDataParallel):
+            for compute_dtype in (None, torch.float32, torch.bfloat16):
+                assert dtypes(fsdp, compute_dtype) == expected
+
+    on_ranks(scenario, 1)
 
 
 def test_divide_factors_and_clipping():

@@ -12,6 +12,7 @@ from compat._collectives import current_accelerator
 from compat._torch.modules import ModuleOverrides
 from compat.checkpoint.layouts.fsdp import shard_padding
 from compat.checkpoint.layouts.names import FSDP_CHILD, unwrapped
+from compat.nn.data_parallel._fsdp import reuse
 from compat.nn.data_parallel._fsdp.engine import Engine
 from compat.nn.data_parallel._fsdp.groups import Groups
 from compat.nn.data_parallel._fsdp.shards import Shard
@@ -47,7 +48,6 @@ class WrapperBase(ModuleOverrides):
     def __init__(self) -> None:
         super().__init__()
         self.training_state = TrainingState.IDLE
-        self._is_root: bool | None = None  # None until the first forward pass, here or in a wrapper above
         self._is_local = False  # state dicts hold shards
         self._loading = contextlib.ExitStack()  # keeps parameters open while torch loads the modules below
         self._offloaded_from: torch.device | None = None  # the accelerator to which the model was last moved
@@ -154,6 +154,15 @@ class WrapperBase(ModuleOverrides):
         self._state_dict_device = None if device is None else torch.device(device)
 
     @property
+    def _is_root(self) -> bool | None:
+        """Whether this is the outermost wrapper, or None before that is known. Frameworks read and assign it."""
+        return self._engine.is_root
+
+    @_is_root.setter
+    def _is_root(self, is_root: bool | None) -> None:
+        self._engine.is_root = is_root
+
+    @property
     def _own_shards(self) -> list[Shard]:
         return [shard for shard in self._engine.shards if not shard.is_borrowed]
 
@@ -169,8 +178,9 @@ class WrapperBase(ModuleOverrides):
         return self.module[key]
 
     def __getstate__(self) -> dict[str, Any]:
-        self._reshard()
-        return {**vars(self), "_is_root": None, "_loading": None}
+        self._recover()
+        self._engine.hide()
+        return {**vars(self), "_loading": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Wrappers that were pickled by an earlier release lack `_offloaded_from`.
@@ -237,12 +247,13 @@ class WrapperBase(ModuleOverrides):
 
     def _reshard(self) -> None:
         self._recover()
-        self._engine.expect_load()
+        self._engine.release()
 
     @contextlib.contextmanager
     def _summoned(self, *, write_back: bool) -> Iterator[None]:
         self.assert_state(TrainingState.IDLE)
         self._recover()
+        reuse.end_round(self._groups, self.compute_device)
         if write_back:
             self._engine.release()
         with whole_parameters(self._engine.shards, self._groups, gather_to=self.compute_device, write_back=write_back):

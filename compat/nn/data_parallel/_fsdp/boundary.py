@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from compat._torch.autograd import keeping_version
 from compat._torch.tensors import is_view, write_count
@@ -79,7 +80,16 @@ def detach_from_units(output: Any, units: Sequence[torch.Tensor]) -> Any:
 
 
 def cast_floats(arguments: Any, sources: Sequence[torch.dtype], target: torch.dtype) -> Any:
-    return map_tensors(arguments, lambda tensor: tensor.to(target) if tensor.dtype in sources else tensor)
+    """Cast the tensors that fairscale casts, which leaves dataclasses and packed sequences alone."""
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(target) if tensor.dtype in sources else tensor
+
+    return map_tensors(arguments, cast, enters=_is_plain_container)
+
+
+def _is_plain_container(value: Any) -> bool:
+    return isinstance(value, tuple | list | dict) and not isinstance(value, PackedSequence)
 
 
 def _substitute(value: Any, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> Any:

@@ -7,14 +7,15 @@ from typing import Any, Protocol
 
 import torch
 
-from compat._torch.tensors import write_count
-from compat.nn.data_parallel._fsdp import boundary
+from compat._torch.autograd import accumulation_hooks, is_in_backward
+from compat.nn.data_parallel._fsdp import boundary, reuse
 from compat.nn.data_parallel._fsdp.gradient_link import linked
-from compat.nn.data_parallel._fsdp.lost_writes import Views, WriteGuard
 from compat.nn.data_parallel._fsdp.reduction import Divisors
 from compat.nn.data_parallel._fsdp.runtime import LocalRuntime, Settings, ShardedRuntime
-from compat.nn.data_parallel._fsdp.shards import Shard
-from compat.nn.data_parallel._fsdp.unsynced import Unsynced
+from compat.nn.data_parallel._fsdp.shards import Shard, Views
+from compat.nn.data_parallel._fsdp.unsynced import UnsyncedGradient
+from compat.nn.data_parallel._fsdp.writes import ShardWatch, WriteGuard
+from compat.nn.data_parallel._hooks import weakly
 
 
 class SharedPasses(Protocol):
@@ -26,42 +27,36 @@ class SharedPasses(Protocol):
     def begin_backward(self) -> None:
         """Note that a backward pass has reached a member."""
 
+    def wait_for_offloaded_shards(self) -> None:
+        """Wait until the device has read the shards in the host's memory."""
+
     def recover(self) -> None:
         """Undo what a backward pass that raised has left behind."""
 
 
 class Engine:
-    """Runs one wrapper's module with whole parameters."""
+    """Runs one wrapper's module with whole parameters. It has a runtime from `start` until `stop`."""
+
+    settings: Settings
 
     def __init__(self, shards: list[Shard], divisors: Divisors) -> None:
         self.shards = shards
         self.divisors = divisors
-        self.was_released = False  # since the family last reset this
-        self.has_outlasted_backward = False
-        self._nonempty = [shard for shard in shards if shard.numel]  # torch cannot carry a unit without elements
-        self._write_guard = WriteGuard()
+        self.is_root: bool | None = None  # None until the first forward pass, here or in a wrapper above
+        self.syncs = True  # False under no_sync()
+        self.got_gradient = False  # in the backward pass that is running
+        self.stays: dict[object, reuse.Stay] = {}  # a root's, by shard group. They outlast the family
         self.family: SharedPasses | None = None
         self.runtime: LocalRuntime | ShardedRuntime | None = None
-        self._syncs = True
-        self._built_for: tuple[Any, ...] = ()
-        self._gathered_at: list[int] = []
+        self._nonempty = [shard for shard in shards if shard.numel]  # torch cannot carry a unit without elements
+        self._gradients: list[UnsyncedGradient] = []  # one for each of those
+        self._shard_memory: list[tuple[int, torch.dtype]] = []
+        self._shard_watch: ShardWatch | None = None
+        self._write_guard = WriteGuard()
         self._backward_views: Views | None = None
-        self._reached: set[Shard] = set()  # by gradients that are not reduced yet
-        self._unsynced: Unsynced | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self.shards, self.divisors)
-
-    @property
-    def syncs(self) -> bool:
-        """Whether a backward pass reduces gradients."""
-        return self._syncs
-
-    @syncs.setter
-    def syncs(self, syncs: bool) -> None:
-        self._syncs = syncs
-        if isinstance(self.runtime, ShardedRuntime):
-            self.runtime.set_syncing(syncs)
 
     @property
     def is_gathered(self) -> bool:
@@ -72,15 +67,27 @@ class Engine:
         """Whether whole parameters take communication."""
         return bool(self._nonempty) and isinstance(self.runtime, ShardedRuntime)
 
-    @property
-    def has_stale_parameters(self) -> bool:
-        return self._gathered_at != self._write_counts()
+    def start(self, family: SharedPasses, settings: Settings) -> None:
+        parameters = [shard.parameter for shard in self._nonempty]
+        self._gradients = list(map(UnsyncedGradient.of, parameters))
+        if settings.groups.is_alone:
+            self.runtime = LocalRuntime(parameters, settings, self.divisors)
+        else:
+            self.runtime = ShardedRuntime(self._gradients, settings, self.divisors)
+        self.family, self.settings, self._shard_memory = family, settings, self._locate_shards()
 
-    @property
-    def has_unsynced_gradients(self) -> bool:
-        return self._unsynced is not None and not all(self._unsynced.cleared())
+    def stop(self, *, is_broken: bool) -> None:
+        if not is_broken:
+            self.release()
+        self.hide()
+        self.family = self.runtime = self._backward_views = self._shard_watch = None
+
+    def is_built_for(self, settings: Settings) -> bool:
+        """Whether the runtime still serves. It holds aliases of the shards, which `p.data = ...` or a move breaks."""
+        return self.runtime is not None and (self.settings, self._shard_memory) == (settings, self._locate_shards())
 
     def run(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the module, and return its output."""
         assert self.runtime is not None and self.family is not None
         inputs = boundary.tensors_with_gradients((args, kwargs)) if isinstance(self.runtime, ShardedRuntime) else []
         is_inference = torch.is_inference_mode_enabled()
@@ -107,9 +114,41 @@ class Engine:
         finally:
             self.family.depth -= 1
             self._after_forward()
+        if self.family.depth == 0 and not is_in_backward():
+            self.family.wait_for_offloaded_shards()
         if failure:
             raise failure.pop()
         return outcome.pop()
+
+    def watch_shards(self) -> None:
+        """Keep a copy of the shards until the gathered parameters are released."""
+        self._shard_watch = ShardWatch(self._nonempty, keeps_values=True)
+
+    def is_as_watched(self) -> bool:
+        """Whether nothing was written or released since `watch_shards`."""
+        return self._shard_watch is not None and self._shard_watch.keeps_values and not self._shard_watch.saw_write()
+
+    def has_stale_parameters(self) -> bool:
+        return self._shard_watch is not None and self._shard_watch.saw_write()
+
+    def has_unsynced_gradients(self) -> bool:
+        return any(gradient.is_waiting() for gradient in self._gradients)
+
+    def reduce_leftovers(self) -> None:
+        """Reduce the gradients from `no_sync()` of the units that the last pass gave none."""
+        assert isinstance(self.runtime, ShardedRuntime)
+        for gradient in self._gradients:
+            if gradient.is_waiting():
+                self.runtime.reduce_alone(gradient)
+
+    def leave_backward(self) -> None:
+        """Give the module its shards back, at the end of a backward pass or after one that raised."""
+        self._backward_views, self.got_gradient = None, False
+        if isinstance(self.runtime, LocalRuntime):
+            self.runtime.release()
+        elif self.runtime is not None:
+            self.runtime.set_done_with_wholes(False)
+        self.hide()
 
     def recover(self) -> None:
         if self.family is not None:
@@ -117,15 +156,15 @@ class Engine:
 
     def release(self) -> None:
         """Drop the gathered parameters. A backward pass that is still to come gathers them again."""
+        self._shard_watch = None
         if self.runtime is not None and self.runtime.is_gathered:
             self.runtime.release()
-            self.was_released = True
-            self._hide()
+            self.hide()
 
-    def expect_load(self) -> None:
-        self.release()
-        if self._unsynced is not None:
-            self._unsynced.expect_load()
+    def hide(self) -> None:
+        """Take the whole parameters out of the module."""
+        for shard in self.shards:
+            shard.hide()
 
     def _compute(
         self,
@@ -138,11 +177,12 @@ class Engine:
         """The module's output, and the tensors whose gradients show that a backward pass has reached this wrapper."""
         assert self.family is not None
         runtime = self.runtime
-        trainable: dict[Shard, torch.Tensor] = {}
-        if isinstance(runtime, ShardedRuntime) and torch.is_grad_enabled():
-            # A gradient can reach a unit without passing through an output, and must be reduced then too.
+        trainable: list[torch.Tensor] = []
+        if isinstance(runtime, ShardedRuntime):
+            self._hook_wholes(wholes)
             wholes = linked(wholes, [shard.parameter for shard in self._nonempty])
-            trainable = {s: whole for s, whole in zip(self._nonempty, wholes, strict=True) if whole.requires_grad}
+            # A gradient can reach a unit without passing through an output, and must be reduced then too.
+            trainable = [whole for whole in wholes if whole.grad_fn is not None]
         views = self._views_of(wholes)
         self._show(views)
         with self._write_guard.watching(views if self.is_gathered else {}, is_training=module.training):
@@ -155,27 +195,47 @@ class Engine:
         if self.shards:
             for tensor in exits:
                 tensor.register_hook(functools.partial(self._before_backward, self.family, views))
-        for shard, whole in trainable.items():
-            whole.register_hook(functools.partial(self._on_gradient, self.family, shard))
-        return output, [*exits, *trainable.values()]
+        for whole in trainable:
+            whole.register_hook(functools.partial(_begin_backward, self.family))
+        return output, [*exits, *trainable]
+
+    def _hook_wholes(self, wholes: Sequence[torch.Tensor]) -> None:
+        for whole, gradient in zip(wholes, self._gradients, strict=True):
+            if not accumulation_hooks(whole):  # torch keeps a whole parameter from pass to pass
+                whole.register_post_accumulate_grad_hook(functools.partial(weakly(self._route_gradient), gradient))
+
+    def _route_gradient(self, unsynced: UnsyncedGradient, whole: torch.Tensor) -> None:
+        """Autograd has summed a unit's gradient over all calls. torch reduces what this leaves in `whole.grad`."""
+        if whole.grad is None or not isinstance(self.runtime, ShardedRuntime):
+            return
+        if not self.syncs:
+            unsynced.add(whole.grad)
+            whole.grad = None
+            return
+        if not self.got_gradient:
+            self.got_gradient, self._shard_watch = True, None
+            self.runtime.set_done_with_wholes(True)
+            reuse.end_round(self.settings.groups, self.settings.device)
+        if unsynced.is_waiting():
+            unsynced.move_into(whole.grad)
 
     def _views_of(self, wholes: Sequence[torch.Tensor]) -> Views:
         units = dict(zip(self._nonempty, wholes, strict=True))
-        settings: Settings = self._built_for[0]
         for shard in self.shards:
             if not shard.numel:
-                units[shard] = shard.parameter.to(settings.device, settings.compute_dtype)
+                units[shard] = shard.parameter.to(self.settings.device, self.settings.compute_dtype)
         return {shard: shard.packing.split(whole) for shard, whole in units.items()}
 
     def _after_forward(self) -> None:
-        assert self.runtime is not None
-        self._gathered_at = self._write_counts()
+        is_gathered = self.is_gathered
+        if is_gathered and self._shard_watch is None:
+            self._shard_watch = ShardWatch(self._nonempty, keeps_values=False)
         if self._backward_views is not None:
             self._show(self._backward_views)
             return
         for shard in self.shards:
             # As in fairscale, flattened parameters stay usable for as long as they stay gathered.
-            if not (shard.flattener and self.runtime.is_gathered):
+            if not (shard.flattener and is_gathered):
                 shard.hide()
 
     def _before_backward(self, family: SharedPasses, views: Views, gradient: torch.Tensor) -> None:
@@ -188,49 +248,16 @@ class Engine:
         self._backward_views = views
         self._show(views)  # activation checkpointing runs parts of the module again
 
-    def _on_gradient(self, family: SharedPasses, shard: Shard, gradient: torch.Tensor | None) -> None:
-        family.begin_backward()
-        if gradient is not None:
-            self._reached.add(shard)
-
-    def _after_backward(self) -> None:
-        if self._syncs:
-            self._reached.clear()
-        self._unsynced = Unsynced([shard.parameter for shard in self._reached]) if self._reached else None
-        self._backward_views = None
-        self.has_outlasted_backward = not self._syncs
-        if isinstance(self.runtime, LocalRuntime):
-            self.runtime.release()
-        self._hide()
-
     def _show(self, views: Views) -> None:
         for shard, parameters in views.items():
             shard.show(parameters)
 
-    def _hide(self) -> None:
-        for shard in self.shards:
-            shard.hide()
+    def _locate_shards(self) -> list[tuple[int, torch.dtype]]:
+        return [(shard.parameter.data_ptr(), shard.parameter.dtype) for shard in self.shards]
 
-    def _write_counts(self) -> list[int]:
-        return [write_count(shard.parameter) for shard in self.shards]
 
-    def _signature(self, settings: Settings) -> tuple[Any, ...]:
-        """What a runtime depends on. It holds aliases of the shards, which `p.data = ...` or a move leaves behind."""
-        return settings, [(shard.parameter.data_ptr(), shard.parameter.dtype) for shard in self.shards]
-
-    def _start(self, family: SharedPasses, settings: Settings) -> None:
-        parameters = [shard.parameter for shard in self._nonempty]
-        runtime = LocalRuntime if settings.groups.is_alone else ShardedRuntime
-        self.runtime = runtime(parameters, settings, self.divisors)
-        self.family, self._built_for = family, self._signature(settings)
-        self.syncs = self._syncs
-
-    def _stop(self, *, is_broken: bool) -> None:
-        if not is_broken:
-            self.release()
-        self._hide()
-        self.family = self.runtime = self._backward_views = self._unsynced = None
-        self._reached.clear()
+def _begin_backward(family: SharedPasses, gradient: torch.Tensor | None) -> None:
+    family.begin_backward()
 
 
 def outside_inference_mode() -> contextlib.ExitStack:

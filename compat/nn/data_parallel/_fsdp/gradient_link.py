@@ -1,6 +1,7 @@
 """The link from the shards to the hidden whole parameters, which lets hooks and `inputs=` on a shard work."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,13 +18,17 @@ from compat._torch.autograd import (
 
 
 def linked(wholes: Sequence[torch.Tensor], shards: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The wholes, with the trainable ones under one new autograd node that also leads to their shards."""
-    pairs = [(whole, shard) for whole, shard in zip(wholes, shards, strict=True) if whole.requires_grad]
-    for whole, shard in pairs:
-        if not gradient_hooks(whole):  # torch keeps a whole parameter from pass to pass
-            whole.register_hook(functools.partial(_run_hooks_of, shard))
-    stand_ins = iter(_Link.apply(pairs, *(tensor for pair in pairs for tensor in pair)) if pairs else ())
-    return [next(stand_ins) if whole.requires_grad else whole for whole in wholes]
+    """The wholes for one call: detached if their shards are frozen, or else under a node that leads to those."""
+    pairs = [(whole, shard) for whole, shard in zip(wholes, shards, strict=True) if shard.requires_grad]
+    trainable = [whole for whole, _ in pairs]
+    if pairs and torch.is_grad_enabled():
+        for whole, shard in pairs:
+            if not gradient_hooks(whole):  # torch keeps a whole parameter from pass to pass
+                whole.register_hook(functools.partial(_run_hooks_of, shard))
+        trainable = _Link.apply(pairs, *itertools.chain.from_iterable(pairs))
+    stand_ins = iter(trainable)
+    frozen_or_not = zip(wholes, shards, strict=True)
+    return [next(stand_ins) if shard.requires_grad else whole.detach() for whole, shard in frozen_or_not]
 
 
 def announce_gradient(shard: torch.Tensor) -> None:
@@ -43,21 +48,30 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        results: list[torch.Tensor | None] = [None]
         for (whole, shard), gradient in zip(ctx.pairs, gradients, strict=True):
             _hide_the_edge_from_hooks(shard)
+            if not shard.requires_grad:  # frozen since the forward pass, and autograd drops such a gradient
+                gradient = None
             if gradient is not None and not is_in_full_backward() and _is_asked_for(shard):
                 torch.autograd.backward(whole, gradient)
-        return None, *(value for gradient in gradients for value in (gradient, None))
+            results += [gradient, None]
+        return tuple(results)
 
 
 def _hide_the_edge_from_hooks(shard: torch.Tensor) -> None:
     """Keep autograd from calling the shard's hooks for the link, which carries no gradient."""
     before, after = gradient_hooks(shard), accumulation_hooks(shard)
-    before.update({key: _SkippedForNone(hook) for key, hook in before.items() if not isinstance(hook, _SkippedForNone)})
-    after.update({key: _SkippedInThisPass(hook) for key, hook in after.items()})
+    for key, hook in before.items():
+        if not isinstance(hook, _SkippedForNone):
+            before[key] = _SkippedForNone(hook)
+    for key, hook in after.items():
+        after[key] = _SkippedInThisPass(hook)
 
 
 class _SkippedForNone:
+    """A hook on a gradient, which is not called when there is none."""
+
     def __init__(self, hook: Callable[[torch.Tensor], Any]) -> None:
         self._hook = hook
 
@@ -66,6 +80,8 @@ class _SkippedForNone:
 
 
 class _SkippedInThisPass:
+    """A hook on `.grad`, which autograd does not call in the running pass. `announce_gradient` does."""
+
     def __init__(self, hook: Callable[[torch.Tensor], Any]) -> None:
         self.hook: Callable[[torch.Tensor], Any] = hook.hook if isinstance(hook, _SkippedInThisPass) else hook
         self._pass = backward_pass_id()
@@ -91,5 +107,7 @@ def _run_hooks_of(shard: Any, gradient: torch.Tensor | None) -> torch.Tensor | N
     numel = shard._orig_size.numel()
     result = gradient[:numel].view(shard._orig_size)
     for hook in hooks:
-        result = result if (changed := hook(result)) is None else changed
+        changed = hook(result)
+        if changed is not None:
+            result = changed
     return F.pad(result.reshape(-1), (0, gradient.numel() - numel))

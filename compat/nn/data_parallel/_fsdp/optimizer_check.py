@@ -1,7 +1,7 @@
-"""Optimizer state that was cut for another world size.
+"""What an optimizer must not step with: state that was cut for another world size, and gradients from `no_sync()`.
 
 A wrapper never meets its optimizer, and torch loads state of any size. A step would then fail with a bare error, or in
-a fused kernel read past the end of the state. So a hook on all optimizers looks before their first step with new state.
+a fused kernel read past the end of a tensor. So a hook on all optimizers looks before they step.
 """
 
 import functools
@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from compat._torch.modules import never_compiled
 from compat.nn.data_parallel._fsdp.errors import DoesNotFitError
+from compat.nn.data_parallel._fsdp.unsynced import shards_with_waiting_gradients
 
 # torch's names for state that has a value for each element. Other state may have any size.
 _ELEMENTWISE = ("exp_avg", "momentum_buffer", "square_avg", "sum", "ax", "prev", "variance")
@@ -23,11 +24,25 @@ _checked: WeakIdKeyDictionary = WeakIdKeyDictionary()  # for each optimizer, the
 
 @functools.cache
 def watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_check_new_state)
+    register_optimizer_step_pre_hook(_check_before_step)
 
 
 @never_compiled
-def _check_new_state(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def _check_before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    _check_gradients_are_reduced(optimizer)
+    _check_new_state(optimizer)
+
+
+def _check_gradients_are_reduced(optimizer: torch.optim.Optimizer) -> None:
+    waiting = shards_with_waiting_gradients()
+    if waiting and any(not waiting.isdisjoint(group["params"]) for group in optimizer.param_groups):
+        raise RuntimeError(
+            "the optimizer cannot step after a backward pass under no_sync(), whose gradients are not reduced yet. "
+            "Run the last backward pass before each step outside no_sync()."
+        )
+
+
+def _check_new_state(optimizer: torch.optim.Optimizer) -> None:
     state = getattr(optimizer, "state", None)
     if isinstance(state, Mapping) and _checked.get(optimizer) != id(state):
         for parameter, entry in state.items():

@@ -1,7 +1,15 @@
-"""When gathered parameters may serve another forward pass: in evaluation, and between micro-batches."""
+"""When gathered parameters serve another forward pass, and how the ranks learn that a shard was written to meanwhile.
 
-import collections
+If all wrappers of a model stay gathered, only the first call after a reduction communicates, as in fairscale. The
+ranks may then call it different numbers of times, so they cannot ask each other about writes at each call. Instead a
+rank that finds its own shards changed calls a vote. The others join it when they find the same, and all gather again.
+A rank that has found nothing joins it before its next reduction, and by then it has used old weights, so all raise.
+"""
+
+import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -9,61 +17,87 @@ import torch.distributed as dist
 from compat._collectives import combined
 from compat.nn.data_parallel._fsdp.groups import Groups
 
-_backward_passes: collections.Counter[str] = collections.Counter()  # for each set of ranks
 
+@dataclass
+class _Round:
+    """The time between two reductions, or two summons, in one shard group. All models of the group share it.
 
-def note_backward(groups: Groups) -> None:
-    _backward_passes[str(groups.grid)] += 1
-
-
-class Evaluation:
-    """Passes that never communicate, so that ranks can run different numbers of them."""
-
-    def __init__(self, shards: Sequence[torch.Tensor], groups: Groups) -> None:
-        self._copies, self._ranks = _ShardCopies(shards), str(groups.grid)
-        self._passes = _backward_passes[self._ranks]
-
-    def may_continue(self) -> bool:
-        """Whether nothing has changed. Any training counts, as a moving average may alter only some ranks' shards."""
-        return self._passes == _backward_passes[self._ranks] and self._copies.are_current()
-
-
-class Accumulation:
-    """Micro-batches under `no_sync`, for the wrappers of one shard group that stay gathered.
-
-    A rank sees only writes to its own shard. So the ranks confer when one has seen a write, and at the latest in the
-    next pass that communicates anyway. Either way it is each rank's next collective.
+    So after a student's step its teacher gathers again, and sees a moving average that changed only some shards.
     """
 
-    def __init__(self, shards: Sequence[torch.Tensor], groups: Groups, device: torch.device) -> None:
-        self._copies, self._groups, self._device = _ShardCopies(shards), groups, device
-        self._passes = 0
-
-    def may_continue(self, is_still_gathered: bool, *, must_confer: bool) -> bool:
-        self._passes += 1
-        has_changed = not (is_still_gathered and self._copies.are_current())
-        if self._groups.size == 1 or not (has_changed or must_confer):
-            return not has_changed
-        own = torch.tensor([has_changed, self._passes, -self._passes], device=self._device)
-        any_changed, latest, minus_earliest = combined(own, self._groups.connected(), dist.ReduceOp.MAX).tolist()
-        if any_changed and latest != -minus_earliest:
-            raise RuntimeError(
-                "between two passes under no_sync(), only some ranks' shards were changed, and the other ranks went on "
-                "with the old weights. Make such a change inside `with model.summon_full_params():`."
-            )
-        return not any_changed
+    number: int = 0
+    ends_with_vote: bool = False
 
 
-class _ShardCopies:
-    """The shards as they were gathered. Only a copy shows a write through `.data`."""
-
-    def __init__(self, shards: Sequence[torch.Tensor]) -> None:
-        self._shards = shards
-        self._copies = [_bytes(shard).clone() for shard in shards]
-
-    def are_current(self) -> bool:
-        return all(map(torch.equal, map(_bytes, self._shards), self._copies))
+_rounds: weakref.WeakKeyDictionary[dist.ProcessGroup, _Round] = weakref.WeakKeyDictionary()
 
 
-def _bytes(shard: torch.Tensor) -> torch.Tensor:
-    return shard.detach().reshape(-1).view(torch.uint8)  # NaN equals itself
+class Watched(Protocol):
+    """A wrapper's engine, which can tell whether its gathered parameters are still those of its shards."""
+
+    def watch_shards(self) -> None:
+        """Remember the shards as they are now."""
+
+    def is_as_watched(self) -> bool:
+        """Whether the shards are as they were remembered, and nothing has released the gathered parameters since."""
+
+
+class Stay:
+    """The wrappers of one model and one shard group that stay gathered, for the rest of the round.
+
+    `calls_are_even` says that every call of the model communicates anyway. The ranks then vote in each one, and a
+    write to a single rank's shard is seen.
+    """
+
+    def __init__(self, engines: Sequence[Watched], groups: Groups, device: torch.device, calls_are_even: bool) -> None:
+        self._engines, self._groups, self._device, self._calls_are_even = engines, groups, device, calls_are_even
+        current = _round_of(groups)
+        current.ends_with_vote |= not calls_are_even
+        self._round_number = current.number
+        for engine in engines:
+            engine.watch_shards()
+
+    def may_continue(self) -> bool:
+        """Whether the next forward pass may use what is gathered. If not, every rank has come to that answer."""
+        if self._round_number != _round_of(self._groups).number:
+            return False
+        has_changed = not all(engine.is_as_watched() for engine in self._engines)
+        if self._calls_are_even:
+            return _count_votes(has_changed, self._groups, self._device) == 0
+        if has_changed and _count_votes(True, self._groups, self._device) < self._groups.size:
+            _start_next_round(self._groups)
+            raise _write_was_missed()
+        return not has_changed
+
+
+def end_round(groups: Groups, device: torch.device) -> None:
+    """Make every model of the shard group gather in its next call. Call this where all its ranks communicate."""
+    ends_with_vote = _round_of(groups).ends_with_vote
+    _start_next_round(groups)
+    if ends_with_vote and _count_votes(False, groups, device):
+        raise _write_was_missed()
+
+
+def _round_of(groups: Groups) -> _Round:
+    return _Round() if groups.shard is None else _rounds.setdefault(groups.shard, _Round())
+
+
+def _start_next_round(groups: Groups) -> None:
+    current = _round_of(groups)
+    current.number += 1
+    current.ends_with_vote = False
+
+
+def _count_votes(has_changed: bool, groups: Groups, device: torch.device) -> int:
+    """The number of ranks that have found their shards changed."""
+    if groups.size == 1:
+        return int(has_changed)
+    vote = torch.full((1,), has_changed, dtype=torch.int32, device=device)
+    return int(combined(vote, groups.connected()))
+
+
+def _write_was_missed() -> RuntimeError:
+    return RuntimeError(
+        "between two forward passes, only some ranks' shards were changed, and the other ranks went on with the old "
+        "weights. Make such a change on every rank, inside `with model.summon_full_params():`."
+    )

@@ -1,11 +1,12 @@
 """What gathers a wrapper's units and reduces their gradients: `fully_shard`, or plain autograd on a single rank."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -17,6 +18,7 @@ from compat._torch.dtensor import dtensor_around
 from compat.nn.data_parallel._fsdp.gradient_link import announce_gradient
 from compat.nn.data_parallel._fsdp.groups import Groups
 from compat.nn.data_parallel._fsdp.reduction import DividingReduceScatter, Divisors
+from compat.nn.data_parallel._fsdp.unsynced import UnsyncedGradient
 
 # Runs the model. It takes the whole units and the hooked inputs, and returns the tensors to hook on the way out.
 Body = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Sequence[torch.Tensor]]
@@ -56,16 +58,21 @@ class LocalRuntime:
 
 
 class ShardedRuntime:
-    """`fully_shard` over a hidden module, whose sharded parameters are aliases of the user's shards."""
+    """`fully_shard` over a hidden module, whose sharded parameters are aliases of the user's shards.
 
-    def __init__(self, shards: Sequence[nn.Parameter], settings: Settings, divisors: Divisors) -> None:
+    The hidden parameters are always trainable, and torch reduces every gradient that it finds on them. The engine sees
+    to it that a frozen shard, or a pass under `no_sync()`, leaves none there.
+    """
+
+    def __init__(self, gradients: Sequence[UnsyncedGradient], settings: Settings, divisors: Divisors) -> None:
         if settings.device.type != "cpu" and settings.device != current_accelerator():
             raise RuntimeError(
                 f"the model is on {settings.device}, and torch gathers on {current_accelerator()}. "
                 "Keep all wrappers of a model on one device."
             )
         groups = settings.groups
-        self._shards, self._settings = shards, settings
+        shards = [gradient.shard for gradient in gradients]
+        self._settings = settings
         self._reshards = settings.reshard_after_forward
         self.mesh = groups.mesh(settings.device)
         module: Any = _Units(shards, groups.size)  # fully_shard gives it more methods
@@ -80,15 +87,18 @@ class ShardedRuntime:
         )
         self.module.set_gradient_divide_factor(1.0)
         self.module.set_force_sum_reduction_for_comms(True)
-        self.module.set_custom_reduce_scatter(DividingReduceScatter(groups, divisors))
+        self._reduce_scatter = DividingReduceScatter(groups, divisors)
+        self.module.set_custom_reduce_scatter(self._reduce_scatter)
+        self.module.set_reshard_after_backward(settings.reshard_after_forward)
+        self._is_done_with_wholes = False
         pairs = zip(self.module.named_parameters(), shards, strict=True)
         aliases = {name: dtensor_around(shard.detach().view(-1), unit) for (name, unit), shard in pairs}
         self.module.load_state_dict(aliases, assign=True)
         self._units = list(self.module.parameters())
-        for unit, shard in zip(self._units, shards, strict=True):
+        for unit, gradient in zip(self._units, gradients, strict=True):
             # torch skips the reduce-scatter in a shard group of one, and with it the division.
             late_divisors = divisors if groups.size == 1 else None
-            unit.register_post_accumulate_grad_hook(functools.partial(_hand_over, shard, late_divisors))
+            unit.register_post_accumulate_grad_hook(functools.partial(_hand_over, gradient, late_divisors))
 
     @property
     def is_gathered(self) -> bool:
@@ -97,16 +107,28 @@ class ShardedRuntime:
     def run(self, body: Body, inputs: Sequence[torch.Tensor]) -> None:
         if is_in_backward() and not self.is_gathered:
             expect_new_forward(self.module)  # a recomputation, perhaps after the backward of a later forward pass
-        for unit, shard in zip(self._units, self._shards, strict=True):
-            if unit.requires_grad != shard.requires_grad:
-                unit.requires_grad = shard.requires_grad
         self.module(body, *inputs)
         self._set_resharding(self._settings.reshard_after_forward)
 
-    def set_syncing(self, syncs: bool) -> None:
-        """Say whether backward passes reduce. Between those that do not, what stays gathered after a forward stays."""
-        self.module.set_requires_gradient_sync(syncs)
-        self.module.set_reshard_after_backward(syncs or self._settings.reshard_after_forward)
+    def set_done_with_wholes(self, is_done: bool) -> None:
+        """Let torch free units that stay gathered, when the backward pass next leaves the module.
+
+        It leaves once for each call, so freeing them any earlier would make it gather once for each call too.
+        """
+        if is_done != self._is_done_with_wholes:
+            self._is_done_with_wholes = is_done
+            self.module.set_reshard_after_backward(is_done or self._settings.reshard_after_forward)
+
+    def reduce_alone(self, unsynced: UnsyncedGradient) -> None:
+        """Average a waiting gradient that no backward pass has handed to torch."""
+        settings, shard = self._settings, unsynced.shard
+        whole = torch.zeros(settings.groups.size * shard.numel(), dtype=settings.reduce_dtype, device=settings.device)
+        unsynced.move_into(whole)
+        reduced = whole.new_empty(shard.numel())
+        self._reduce_scatter(reduced, whole)
+        if settings.groups.replicate is not None:
+            dist.all_reduce(reduced, group=settings.groups.replicate)
+        _deliver(unsynced, reduced.to(shard))
 
     def stay_gathered(self) -> None:
         """Do not reshard at the end of the forward pass that is running."""
@@ -125,7 +147,6 @@ def connect(runtimes: Sequence[ShardedRuntime]) -> None:
     """Let runtimes share streams and prefetch for each other.
 
     torch does that for the modules below the first one that runs. An empty root, run once, allows any order of calls.
-    It also runs while every unit is trainable, or torch could not reduce one that is unfrozen later.
     """
     root = _Root(runtime.module for runtime in runtimes)
     fully_shard(root, mesh=runtimes[0].mesh)
@@ -133,7 +154,9 @@ def connect(runtimes: Sequence[ShardedRuntime]) -> None:
 
 
 class _Root(nn.Module):
-    def __init__(self, members: Any) -> None:
+    """The parent that torch needs above all hidden modules. It computes nothing."""
+
+    def __init__(self, members: Iterable[nn.Module]) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
 
@@ -142,6 +165,8 @@ class _Root(nn.Module):
 
 
 class _Units(nn.Module):
+    """The hidden module: a flat parameter for each unit, and a forward pass that hands them to the engine."""
+
     def __init__(self, shards: Sequence[nn.Parameter], world_size: int) -> None:
         super().__init__()
         for index, shard in enumerate(shards):
@@ -152,12 +177,16 @@ class _Units(nn.Module):
         return body(list(self.parameters()), inputs)
 
 
-def _hand_over(shard: nn.Parameter, divisors: Divisors | None, unit: Any) -> None:
+@torch.no_grad()
+def _hand_over(unsynced: UnsyncedGradient, divisors: Divisors | None, unit: Any) -> None:
     """Move a reduced gradient from the hidden parameter to the one that the optimizer holds."""
-    with torch.no_grad():
-        gradient = unit.grad.to_local().view_as(shard)
-        unit.grad = None
-        if divisors is not None:
-            gradient.div_(divisors.total)
-        shard.grad = gradient.detach() if shard.grad is None else shard.grad.add_(gradient)
-        announce_gradient(shard)
+    reduced = unit.grad.to_local()
+    unit.grad = None
+    if divisors is not None:
+        reduced.div_(divisors.total)
+    _deliver(unsynced, reduced)
+
+
+def _deliver(unsynced: UnsyncedGradient, reduced: torch.Tensor) -> None:
+    unsynced.add_to_shard(reduced.view_as(unsynced.shard).detach())
+    announce_gradient(unsynced.shard)

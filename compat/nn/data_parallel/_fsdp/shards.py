@@ -67,6 +67,7 @@ class Shard:
     def mark(self, groups: Groups) -> None:
         # Frameworks read these: the presence of the first decides whether a norm is summed across ranks.
         self.parameter._is_sharded = groups.size > 1
+        self.parameter._shard_count = groups.size  # for AdaScale
         self.parameter._orig_size = torch.Size([self.numel]) if self.flattener else self.packing.shapes[0]
 
     def show(self, views: Sequence[torch.Tensor]) -> None:
@@ -107,6 +108,9 @@ class Shard:
             if parameter.shape != shape:
                 raise ValueError(f"{slot.name} is sharded, so its shape cannot change from {list(shape)}")
         return parameters
+
+
+Views = dict[Shard, list[torch.Tensor]]  # for each shard, the whole parameters of its unit
 
 
 def unclaimed_parameters(module: nn.Module) -> list[nn.Parameter]:

@@ -4,6 +4,7 @@ Nothing is decided in the forward pass. So a parameter may be used outside `forw
 have two backward passes, and `no_sync` may cover the backward pass alone.
 """
 
+import functools
 import threading
 import weakref
 from collections.abc import Iterable
@@ -15,8 +16,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from compat._torch.autograd import call_after_backward, is_in_backward, is_in_full_backward
-from compat.nn.data_parallel._reducer import hooks, layout, sparse
+from compat._torch.autograd import call_after_backward, is_in_backward, is_in_full_backward, pass_keeps_graph
+from compat._torch.optimizer_wrapper import pass_accumulates_into
+from compat.nn.data_parallel._hooks import can_get_gradients, hook_even_if_frozen, remove_all, weakly
+from compat.nn.data_parallel._reducer import layout, sparse
 from compat.nn.data_parallel._reducer.bucket import Bucket
 from compat.nn.data_parallel._reducer.owned_averages import OwnedAverages
 from compat.nn.data_parallel._reducer.schedule import Schedule
@@ -24,6 +27,8 @@ from compat.nn.data_parallel._reducer.schedule import Schedule
 
 class Training(Protocol):
     """What a reducer asks of the code that trains."""
+
+    is_accumulating: bool
 
     def parameters(self) -> list[torch.Tensor]:
         """The parameters whose gradients are averaged, frozen ones included."""
@@ -34,12 +39,16 @@ class Training(Protocol):
     def wants_averaging(self, came_through_outputs: bool) -> bool:
         """Whether the backward pass that is running counts."""
 
+    def note_graph_is_used_up(self) -> None:
+        """Note that a pass through the outputs was averaged, and has freed their graph."""
+
 
 @dataclass
 class _Pass:
     """What is known about the backward pass in progress. Parameters are given by their `id`."""
 
     end_is_awaited: bool = False
+    uses_up_outputs: bool = False
     has_begun: bool = False
     sends_early: bool = False
     arrivals: dict[int, None] = field(default_factory=dict)  # an ordered set
@@ -66,7 +75,7 @@ class Reducer:
         self._hooks: dict[int, RemovableHandle] = {}
         self._owner_hooks: dict[int, RemovableHandle] = {}
         for handles in (self._hooks, self._owner_hooks):
-            weakref.finalize(self, hooks.remove_all, handles)
+            weakref.finalize(self, remove_all, handles)
         self.refresh()
         _reducers.add(self)
 
@@ -79,14 +88,14 @@ class Reducer:
         self._pass = _Pass()
         self.averages.forget_cleared()
         for parameter in self._training.parameters():
-            if id(parameter) not in self._hooks and hooks.can_get_gradients(parameter):
-                self._hooks[id(parameter)] = hooks.hook_even_if_frozen(parameter, hooks.weakly(self._on_gradient))
+            if id(parameter) not in self._hooks and can_get_gradients(parameter):
+                self._hooks[id(parameter)] = hook_even_if_frozen(parameter, weakly(self._on_gradient))
 
     def watch(self, outputs: Iterable[torch.Tensor]) -> None:
         """Notice a pass at the model's outputs. Reentrant checkpointing nests passes, and that one ends last."""
         for output in outputs:
             if output.grad_fn is not None:
-                output.grad_fn.register_prehook(hooks.weakly(self._at_output))
+                output.grad_fn.register_prehook(weakly(self._at_output))
 
     @torch.inference_mode(False)
     def average_now(self) -> None:
@@ -97,8 +106,19 @@ class Reducer:
     def _at_output(self, *_: object) -> None:
         with self._lock:
             self._await_end()
+            self._pass.uses_up_outputs = not pass_keeps_graph()
             if is_in_full_backward():  # even if no parameter gets a gradient here, one may on another rank
                 self._joins_pass()
+
+    def _before_owned_gradient(self, key: int, _: torch.Tensor | None) -> None:
+        parameter = self.averages.holds(key)
+        if parameter is None or not parameter.requires_grad or not pass_accumulates_into(parameter):
+            return
+        training = self._training
+        if self._pass.has_begun or training.is_accumulating or training.wants_averaging(self._pass.end_is_awaited):
+            self.averages.make_local(key)
+        else:
+            self.averages.note_bare_pass(key)
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         with self._lock:
@@ -144,6 +164,8 @@ class Reducer:
                 self.averages.make_local(id(parameter))
             self._schedule.finish(self._pass.added)
             self.averages.hold(self._owned)
+            if self._pass.uses_up_outputs:
+                self._training.note_graph_is_used_up()
             if self._schedule.depends_on_order and self._layout not in self._orders:
                 # Otherwise a parameter that is never used would hold up every bucket behind its own.
                 self._orders[self._layout] = self._schedule.agree_on_order(list(self._pass.arrivals))
@@ -169,7 +191,8 @@ class Reducer:
         self._owned = [parameter for parameter, owner in owners.items() if owner == rank]
         for parameter in self._owned:
             if id(parameter) not in self._owner_hooks:
-                self._owner_hooks[id(parameter)] = self.averages.watch(parameter)
+                hook = functools.partial(weakly(self._before_owned_gradient), id(parameter))
+                self._owner_hooks[id(parameter)] = parameter.register_hook(hook)
 
 
 _reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()

@@ -19,14 +19,18 @@ class TrainingLoop:
         self._ranks = dist.get_process_group_ranks(group)
         self.is_accumulating = False
         self._forward_depth = 0
-        self._yet_to_step: set[int] = set()
+        self._yet_to_step: set[int] = set()  # the ids of the optimizers that have not stepped since a forward pass
         if shards_gradients:
             for optimizer in optimizers:
                 optimizer._sharing.economize(optimizer._owned(), optimizer.group)
 
     def parameters(self) -> list[torch.Tensor]:
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return list({id(parameter): parameter for group in groups for parameter in group["params"]}.values())
+        """The parameters of all optimizers, each once."""
+        by_id: dict[int, torch.Tensor] = {}
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                by_id.update(zip(map(id, group["params"]), group["params"], strict=True))
+        return list(by_id.values())
 
     def assign_gradients(self, parameters: list[torch.Tensor]) -> list[Owner]:
         """The rank that updates each parameter. Where several ranks do, all of them keep the gradient."""
@@ -46,6 +50,10 @@ class TrainingLoop:
     def note_step(self, optimizer: OSS) -> None:
         self._yet_to_step.discard(id(optimizer))
 
+    def note_graph_is_used_up(self) -> None:
+        """Leave later passes alone unless they come through the wrapper's outputs. One rank may run them by itself."""
+        self._yet_to_step.clear()
+
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
         self.note_forward()
@@ -56,4 +64,5 @@ class TrainingLoop:
             self._forward_depth -= 1
 
     def wants_averaging(self, came_through_outputs: bool) -> bool:
+        """Whether a backward pass counts. One that bypasses the outputs does while a forward pass awaits its own."""
         return not self.is_accumulating and bool(came_through_outputs or self._yet_to_step or self._forward_depth)

@@ -1,22 +1,37 @@
-"""A forward pass computes with gathered copies of the parameters, so what it writes to them would be lost."""
+"""Noticing writes to either copy of a unit, which the other copy does not get.
+
+A write to the shards leaves the gathered parameters stale, and a write to the gathered parameters is lost.
+"""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from compat._torch.tensors import write_count
 from compat.checkpoint.errors import listing
 from compat.checkpoint.layouts.names import unwrapped
-from compat.nn.data_parallel._fsdp.shards import Shard
+from compat.nn._bits import as_bits
+from compat.nn.data_parallel._fsdp.shards import Shard, Views
 
-Views = dict[Shard, list[torch.Tensor]]  # for each shard, the whole parameters
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+class ShardWatch:
+    """Tells whether shards were written to since it was made. Only `keeps_values` shows a write through `.data`."""
+
+    def __init__(self, shards: Sequence[Shard], *, keeps_values: bool) -> None:
+        self.keeps_values = keeps_values
+        self._parameters = [shard.parameter for shard in shards]
+        self._counts = list(map(write_count, self._parameters))
+        self._copies = [as_bits(parameter).clone() for parameter in self._parameters] if keeps_values else []
+
+    def saw_write(self) -> bool:
+        if self._counts != list(map(write_count, self._parameters)):
+            return True
+        return not all(map(torch.equal, map(as_bits, self._parameters), self._copies))
 
 
 class WriteGuard:
-    """Raises when a forward pass changes a parameter.
+    """Raises when a forward pass changes a gathered parameter.
 
     Counting writes is free, but misses those through `.data`, and takes a clamp that changes nothing for a change.
     Comparing values makes the host wait for the device. So they are compared in the first pass of training and of
@@ -47,10 +62,10 @@ class WriteGuard:
 
 
 def _checksums(views: Views) -> dict[str, int]:
-    """The sum of each parameter's bits, which needs no memory and is exact."""
+    """The sum of each parameter's bits, which needs no memory and is not rounded."""
     sums = {}
     for shard, parameters in views.items():
         for slot, parameter in zip(shard.packing.owners, parameters, strict=True):
-            bits = parameter.detach().view(_INTEGERS[parameter.itemsize])
+            bits = as_bits(parameter)
             sums[unwrapped(slot.name)] = int(bits.sum(dtype=bits.dtype))
     return sums
