@@ -69,7 +69,6 @@ def test_other_mistakes_name_their_cause():
 
 @pytest.mark.parametrize("owner", ARGUMENTS)
 def test_a_shim_takes_fairscales_arguments_in_their_order(owner):
-    pytest.importorskip("fairscale")
     theirs = arguments_of("fairscale", owner)
     assert arguments_of("compat", owner)[: len(theirs)] == theirs
 

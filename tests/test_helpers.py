@@ -1,5 +1,6 @@
 """The small helpers that frameworks import from fairscale."""
 
+import importlib
 from collections import OrderedDict, namedtuple
 from unittest import mock
 
@@ -52,7 +53,7 @@ def test_tensors_become_arrays_and_come_back():
 
 
 def test_chunks_are_padded_as_in_fairscale():
-    theirs = pytest.importorskip("fairscale.internal.parallel")
+    theirs = importlib.import_module("fairscale.internal.parallel")
     for size in range(12):
         for count in (1, 3, 5):
             whole = torch.arange(size).view(1, size) + 1
@@ -62,7 +63,7 @@ def test_chunks_are_padded_as_in_fairscale():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("order", [1, 2, float("inf")])
 def test_the_gradient_norm_is_fairscales(order, dtype):
-    theirs = pytest.importorskip("fairscale.internal.params")
+    theirs = importlib.import_module("fairscale.internal.params")
     torch.manual_seed(0)
     members = [torch.zeros(size, dtype=dtype) for size in (3, 50, 2)]
     for member in members[:2]:

@@ -65,7 +65,7 @@ def test_a_subpackage_does_not_hide_the_function_of_its_name():
         ("from compat.nn import PipeRPCWrapper", "torch.distributed.pipelining"),
         ("from compat.nn.pipe import rpc", "torch.distributed.pipelining"),
         ("import compat.nn.pipe.async_pipe", "torch.distributed.pipelining"),
-        ("from compat.nn.pipe.skip import skippable", "tuples between the layers"),
+        ("from compat.nn.pipe.skip.portal import Portal", "no shim for fairscale.nn.pipe.skip.portal"),
         ("compat.nn.PipeRPCWrapper(None)", "torch.distributed.pipelining"),
         ("from compat.optim import OSS, Adam", "torch.optim.Adam"),
         ("from compat.optim.grad_scaler import OptState", "torch.amp.GradScaler"),
@@ -89,7 +89,7 @@ def test_every_listed_absence_is_explained():
 
 def fairscale_names():
     """Every module of the installed fairscale, with its public definitions and what its packages export."""
-    root = Path(pytest.importorskip("fairscale").__file__).parent
+    root = Path(importlib.import_module("fairscale").__file__).parent
     for file in sorted(root.rglob("*.py")):
         is_package = file.stem == "__init__"
         parts = (file.parent if is_package else file.with_suffix("")).relative_to(root).parts

@@ -27,8 +27,8 @@ _EMBEDDING = {
 
 ARGUMENTS: Table = {
     "initialize_model_parallel": {
-        "model_parallel_size_": mapped("The size of the mesh's last dimension, and at most the world size."),
-        "pipeline_length": mapped("The size of the mesh's middle dimension."),
+        "model_parallel_size_": mapped("The number of neighbouring ranks that share a model, and at most all."),
+        "pipeline_length": mapped("The number of ranks in each pipeline group."),
         "model_parallel_backend": mapped("The backend of the model parallel groups."),
         "pipeline_backend": mapped("The backend of the pipeline groups."),
         "ddp_backend": mapped("The backend of the data parallel groups."),

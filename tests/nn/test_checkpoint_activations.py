@@ -108,16 +108,11 @@ class Counting(nn.Linear):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("counts_now", [is_checkpointing, is_recomputing])
-def test_an_update_after_the_last_activation_happens_in_the_run_that_it_asks_for(counts_now):
+@pytest.mark.parametrize("counts_now", [is_checkpointing, is_recomputing, torch.is_grad_enabled])
+def test_an_update_after_the_last_activation_happens_once(counts_now):
     layer = checkpoint_wrapper(Counting(counts_now))
-    layer(torch.ones(3)).sum().backward()
-    assert layer.count == 1
-
-
-def test_an_update_in_both_runs_is_reported():
-    with pytest.warns(UserWarning, match="Counting.count: updated in both runs"):
-        checkpoint_wrapper(Counting(torch.is_grad_enabled))(torch.ones(3)).sum().backward()
+    (layer(torch.ones(3)) + layer(torch.ones(3))).sum().backward()
+    assert layer.count == 2
 
 
 def test_patch_batchnorm_counts_a_batch_once_under_reentrant_checkpointing():

@@ -1,6 +1,7 @@
 """FlattenParamsWrapper on its own."""
 
 import copy
+import importlib
 import pickle
 
 import pytest
@@ -45,7 +46,7 @@ def test_state_dicts_and_metadata_equal_fairscales(choice):
         metadata = [model.metadata(index) for index in range(len(model.flat_params))]
         return model.state_dict(), model.flat_state_dict(), metadata, [name for name, _ in model.named_parameters()]
 
-    theirs = flattened(choice, wrapper=pytest.importorskip("fairscale.nn").FlattenParamsWrapper)
+    theirs = flattened(choice, wrapper=importlib.import_module("fairscale.nn").FlattenParamsWrapper)
     assert_same(described(flattened(choice)), described(theirs))
 
 

@@ -6,6 +6,7 @@ import inspect
 import math
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -32,7 +33,6 @@ LAYERS = [
 
 
 def both_libraries():
-    pytest.importorskip("fairscale")
     return [importlib.import_module(f"{name}.nn.model_parallel") for name in ("compat", "fairscale")]
 
 
@@ -55,6 +55,15 @@ def test_groups_are_fairscales(shape):
 
     for ours, theirs in run_ranks(lambda rank: [describe(library) for library in libraries], 4):
         assert ours == theirs
+
+
+def test_the_groups_keep_the_backend_on_a_machine_with_a_gpu():
+    def backends(rank):
+        with mock.patch("torch.cuda.is_available", return_value=True):
+            mp.initialize_model_parallel(2)
+        return [dist.get_backend(group) for group in initialize._groups()]
+
+    assert run_ranks(backends, 2) == [["gloo"] * 3] * 2
 
 
 @pytest.mark.parametrize("size", [1, 3])

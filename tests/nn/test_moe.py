@@ -1,6 +1,7 @@
 """MOELayer and Top2Gate, against real fairscale and against experts that are called one token at a time."""
 
 import copy
+import importlib
 
 import pytest
 import torch
@@ -68,7 +69,7 @@ def test_the_gate_routes_as_fairscales(tokens, experts, bias, dtype):
         (loss + (weights * torch.rand_like(weights)).sum()).backward()
         return loss, weights, mask, logits.grad, torch.rand(1)
 
-    theirs = pytest.importorskip("fairscale.nn.moe.top2gate").top2gating
+    theirs = importlib.import_module("fairscale.nn.moe.top2gate").top2gating
     torch.testing.assert_close(route(top2gating), route(theirs), **CLOSE)
 
 
@@ -89,7 +90,6 @@ def run_both_forms(name, resume=None):
 
 
 def test_training_and_files_equal_fairscales():
-    pytest.importorskip("fairscale")
     theirs = on_ranks(lambda rank: run_both_forms("fairscale"), 2)
     ours = on_ranks(lambda rank: run_both_forms("compat"), 2)
     resumed = on_ranks(lambda rank: run_both_forms("compat", theirs), 2)

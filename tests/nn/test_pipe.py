@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 import itertools
 import random
 import weakref
@@ -66,7 +67,7 @@ def train(pipe, optimizer, steps):
 
 def beside_fairscale(check):
     """Call `check` with both classes. It runs in a process of its own, because fairscale's threads can hang an exit."""
-    kinds = Pipe, pytest.importorskip("fairscale.nn").Pipe
+    kinds = Pipe, importlib.import_module("fairscale.nn").Pipe
     on_ranks(lambda rank: check(kinds), 1)
 
 
@@ -238,7 +239,7 @@ def test_a_deferred_batch_norm_keeps_the_mode_and_counts_float16_without_overflo
 
 
 def test_costs_are_cut_where_fairscale_cuts_them():
-    theirs = pytest.importorskip("fairscale.nn.pipe.balance.blockpartition")
+    theirs = importlib.import_module("fairscale.nn.pipe.balance.blockpartition")
     draw = random.Random(0)
     for _ in range(500):
         costs = draw.sample(range(30), draw.randint(1, 14))  # with several lowest costs, fairscale may never finish

@@ -1,6 +1,7 @@
 """wrap, auto_wrap and their policies."""
 
 import functools
+import importlib
 
 import pytest
 from torch import nn
@@ -41,7 +42,7 @@ def test_auto_wrap_chooses_the_modules_that_fairscale_chooses(options):
         with library.enable_wrap(functools.partial(library.default_auto_wrap_policy, **options), wrapper_cls=Marked):
             return repr(library.auto_wrap(model()))
 
-    assert wrapped_by(compat.nn) == wrapped_by(pytest.importorskip("fairscale.nn"))
+    assert wrapped_by(compat.nn) == wrapped_by(importlib.import_module("fairscale.nn"))
 
 
 def test_nothing_is_wrapped_outside_the_context():

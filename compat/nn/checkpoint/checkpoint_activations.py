@@ -1,26 +1,27 @@
 """Activation checkpointing that leaves a module's identity and keys alone."""
 
 import contextlib
+import functools
 import threading
-import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from compat._imports import mirror_fairscale
 from compat._tables.arguments import takes_older_arguments
 from compat._torch.modules import is_batch_norm, own_buffers
-from compat._torch.tensors import write_count
-from compat.checkpoint.errors import listing
+from compat.nn._recomputation import replace_for_now, run_recomputable
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
 class _Flags(threading.local):
+    """What this thread is doing."""
+
     checkpointing = False
     recomputing = False
     disabled = False
@@ -55,6 +56,8 @@ def checkpoint_wrapper(module: _Module, offload_to_cpu: bool = False) -> _Module
 
 
 class _CheckpointedForward:
+    """What stands in for a module's `forward`. A copy of the module gets one that runs the copy."""
+
     def __init__(self, module: nn.Module, offload: bool) -> None:
         self._module = weakref.ref(module)  # no cycle, so that a deleted model frees its memory at once
         self._offload = offload
@@ -74,69 +77,28 @@ class _CheckpointedForward:
         def run(*values: Any) -> Any:  # torch saves only positional tensors, and has keywords of its own
             return forward(module, *values[:count], **dict(zip(keywords, values[count:], strict=True)))
 
-        updated: set[str] = set()
         with (
             torch.autograd.graph.save_on_cpu() if self._offload else contextlib.nullcontext(),
             set_checkpoint_early_stop(False),  # code under `if is_recomputing()` can come after the last activation
         ):
-            return checkpoint(
+            return run_recomputable(
                 run,
-                *args,
-                *kwargs.values(),
-                use_reentrant=False,
-                context_fn=lambda: (_first_run(module, updated), _Recomputation(module, updated)),
+                [*args, *kwargs.values()],
+                module,
+                first_run=functools.partial(_flag, "checkpointing"),
+                second_run=functools.partial(_second_run, module),
             )
 
 
 @contextlib.contextmanager
-def _first_run(module: nn.Module, updated: set[str]) -> Iterator[None]:
-    with _flag("checkpointing"), _noting_updates(module, updated):
-        yield
-
-
-class _Recomputation:
-    """The context of the second run. Batch norms have counted this batch already, so they work on copies.
-
-    A class, because torch enters it again for each backward pass over a retained graph.
-    """
-
-    def __init__(self, module: nn.Module, updated_at_first: set[str]) -> None:
-        self._module, self._updated_at_first = module, updated_at_first
-        self._updated: set[str] = set()
-        self._stack = contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        self._stack.enter_context(_flag("recomputing"))
-        if self._updated_at_first:
-            self._stack.enter_context(_noting_updates(self._module, self._updated))
-        for layer in self._module.modules():
+def _second_run(module: nn.Module) -> Iterator[None]:
+    """The context of a recomputation. Batch norms have counted this batch already, so they work on copies."""
+    with contextlib.ExitStack() as stack, _flag("recomputing"):
+        for layer in module.modules():
             if is_batch_norm(layer) and layer.training and not hasattr(layer, "disable_patch_batchnorm"):
                 for name, buffer in list(layer.named_buffers(recurse=False)):
-                    self._stack.callback(setattr, layer, name, buffer)
-                    setattr(layer, name, buffer.clone())
-
-    def __exit__(self, *failure: object) -> None:
-        self._stack.close()
-        if twice := listing(sorted(self._updated & self._updated_at_first)):
-            warnings.warn(
-                f"{twice}: updated in both runs of a checkpointed module, so twice in each step. To update once, "
-                "test `is_recomputing()`. Unlike in fairscale, `torch.is_grad_enabled()` holds in both runs.",
-                stacklevel=2,
-            )
-
-
-@contextlib.contextmanager
-def _noting_updates(module: nn.Module, updated: set[str]) -> Iterator[None]:
-    """Collect the buffers that are changed in place, other than those of batch norms."""
-    counts = [
-        (f"{type(layer).__name__}.{name}", buffer, write_count(buffer))
-        for layer in module.modules()
-        if layer.training and not is_batch_norm(layer)
-        for name, buffer in own_buffers(layer).items()
-        if buffer is not None
-    ]
-    yield
-    updated.update(name for name, buffer, count in counts if write_count(buffer) != count)
+                    replace_for_now(stack, own_buffers(layer), name, buffer.clone())
+        yield
 
 
 @contextlib.contextmanager

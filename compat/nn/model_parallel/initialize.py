@@ -1,10 +1,10 @@
-"""The process groups: one for each dimension of a (data, pipeline, model) DeviceMesh.
+"""The process groups: one for each dimension of a (data, pipeline, model) grid of the ranks.
 
 Calls in the wrong order raise AssertionError, which is what callers of fairscale catch.
 """
 
+import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 
 from compat._imports import mirror_fairscale
 
@@ -28,17 +28,23 @@ def initialize_model_parallel(
         raise AssertionError("Call torch.distributed.init_process_group() before initialize_model_parallel().")
     if any(group is not None for group in _groups()):
         raise AssertionError("model parallel is already initialized. Call destroy_model_parallel() first.")
-    backends = {"data": ddp_backend, "pipeline": pipeline_backend, "model": model_parallel_backend}
-    mesh = init_device_mesh(
-        "cpu",  # the groups serve any device, and a mesh of another type would choose this rank's GPU
-        _mesh_shape(int(model_parallel_size_), int(pipeline_length)),
-        mesh_dim_names=tuple(backends),
-        backend_override={name: backend for name, backend in backends.items() if backend is not None},
-    )
-    _DATA_PARALLEL_GROUP, _PIPELINE_PARALLEL_GROUP, _MODEL_PARALLEL_GROUP = mesh.get_all_groups()
+    shape = _grid_shape(int(model_parallel_size_), int(pipeline_length))
+    grid = torch.arange(dist.get_world_size(), device="cpu").view(shape)
+    _DATA_PARALLEL_GROUP = _group_along(grid, 0, ddp_backend)
+    _PIPELINE_PARALLEL_GROUP = _group_along(grid, 1, pipeline_backend)
+    _MODEL_PARALLEL_GROUP = _group_along(grid, 2, model_parallel_backend)
 
 
-def _mesh_shape(model_size: int, pipeline_length: int) -> tuple[int, int, int]:
+def _group_along(grid: torch.Tensor, dim: int, backend: str | None) -> dist.ProcessGroup:
+    """This rank's group among those that run along a dimension. Without a backend, it has that of the default group.
+
+    A DeviceMesh would not keep that: on a machine with a GPU, torch 2.10 turns gloo into NCCL.
+    """
+    members = grid.movedim(dim, -1).reshape(-1, grid.size(dim)).tolist()
+    return dist.new_subgroups_by_enumeration(members, backend=backend)[0]
+
+
+def _grid_shape(model_size: int, pipeline_length: int) -> tuple[int, int, int]:
     world_size = dist.get_world_size()
     if model_size < 1 or pipeline_length < 1:
         raise ValueError(f"Sizes must be positive: model parallel size {model_size}, pipeline length {pipeline_length}")

@@ -4,14 +4,15 @@ The names say CUDA. The states are those of the current accelerator, or of the C
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 
 from compat._collectives import current_accelerator
 from compat._imports import mirror_fairscale
+from compat.nn._recomputation import run_recomputable
 from compat.nn.model_parallel.initialize import get_model_parallel_rank
 
 # Both are fairscale's: the first is a key in saved states, and the second decides what a seed draws.
@@ -95,22 +96,20 @@ def model_parallel_cuda_manual_seed(seed: int) -> None:
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
     """`torch.utils.checkpoint.checkpoint`, with the tracker's states rewound for the second run."""
-    at_first_run = _CUDA_RNG_STATE_TRACKER.get_states()
-    has_run = False
+    owner = getattr(function, "__self__", function)
+    module = owner if isinstance(owner, torch.nn.Module) else None
+    second_run = functools.partial(_tracker_rewound_to, _CUDA_RNG_STATE_TRACKER.get_states())
+    return run_recomputable(function, args, module, second_run=second_run)
 
-    def run(*inputs: Any) -> Any:
-        nonlocal has_run
-        if not has_run:
-            has_run = True
-            return function(*inputs)
-        current = _CUDA_RNG_STATE_TRACKER.get_states()
-        _CUDA_RNG_STATE_TRACKER.set_states(at_first_run)
-        try:
-            return function(*inputs)
-        finally:
-            _CUDA_RNG_STATE_TRACKER.set_states(current)
 
-    return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)
+@contextlib.contextmanager
+def _tracker_rewound_to(states: dict[str, torch.Tensor]) -> Iterator[None]:
+    current = _CUDA_RNG_STATE_TRACKER.get_states()
+    _CUDA_RNG_STATE_TRACKER.set_states(states)
+    try:
+        yield
+    finally:
+        _CUDA_RNG_STATE_TRACKER.set_states(current)
 
 
 mirror_fairscale(__name__)

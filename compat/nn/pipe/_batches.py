@@ -1,6 +1,5 @@
 """What flows through a Pipe: a tensor, or a tuple of tensors."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,12 +20,10 @@ def tensors_of(batch: Batch) -> tuple[torch.Tensor, ...]:
     return (batch,) if isinstance(batch, torch.Tensor) else batch
 
 
-def map_batch(change: Callable[[torch.Tensor], torch.Tensor], batch: Batch) -> Batch:
-    return change(batch) if isinstance(batch, torch.Tensor) else tuple(map(change, batch))
-
-
 def moved(batch: Batch, device: torch.device) -> Batch:
-    return map_batch(lambda tensor: tensor.to(device), batch)
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device)
+    return tuple(tensor.to(device) for tensor in batch)
 
 
 def split(batch: Batch, chunks: int) -> list[Batch]:

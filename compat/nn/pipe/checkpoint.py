@@ -6,15 +6,19 @@ import functools
 import threading
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from compat._imports import mirror_fairscale
 from compat._torch.tensors import write_count
-from compat.nn.pipe._batches import Batch, as_batch, tensors_of
+from compat.nn._containers import tensors_in
+from compat.nn._recomputation import run_recomputable
+from compat.nn.pipe._batches import Batch, tensors_of
+from compat.nn.pipe._partition import run_partition
+from compat.nn.pipe.skip.tracker import Skips
 
 
 class _Run(Enum):
@@ -36,27 +40,35 @@ def is_recomputing() -> bool:
     return _current.get() is _Run.REPEATED
 
 
-def run_checkpointed(partition: nn.Module, batch: Batch, device: torch.device, name: str) -> Batch:
-    """The partition's output. `name` is what errors call the partition."""
-    is_single, has_run = isinstance(batch, torch.Tensor), False
+def run_checkpointed(
+    partition: nn.Module, batch: Batch, skips: Skips, device: torch.device, name: str
+) -> tuple[Batch, Skips]:
+    """What `run_partition` returns, without the activations on the way there."""
+    is_single, skip_names = isinstance(batch, torch.Tensor), list(skips)
+    batch_length = len(tensors_of(batch))
     states = {source: _random_state(source) for source in (torch.device("cpu"), device)}
 
-    def run(*tensors: torch.Tensor) -> Batch:
-        nonlocal has_run
-        with _repeating(states) if has_run else _marked(_Run.FIRST):
-            has_run = True
-            return as_batch(partition(tensors[0] if is_single else tensors), f"The output of {name}")
+    def run(*values: Any) -> tuple[Batch, Skips]:
+        arriving = dict(zip(skip_names, values[batch_length:], strict=True))
+        return run_partition(partition, values[0] if is_single else values[:batch_length], arriving, name)
 
-    inputs = tensors_of(batch)
-    counts = [write_count(tensor) for tensor in inputs]
+    inputs = [*tensors_of(batch), *skips.values()]
+    counts = {tensor: write_count(tensor) for tensor in inputs if isinstance(tensor, torch.Tensor)}
     with set_checkpoint_early_stop(False):  # the last layers may count their runs, as batch norms do
-        output = checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False)
-    if changed := [tensor for tensor, count in zip(inputs, counts, strict=True) if write_count(tensor) != count]:
+        output, stashed = run_recomputable(
+            run,
+            inputs,
+            partition,
+            first_run=functools.partial(_marked, _Run.FIRST),
+            second_run=functools.partial(_repeating, states),
+            rewinds_generators=False,
+        )
+    if changed := [tensor for tensor, count in counts.items() if write_count(tensor) != count]:
         refuse = functools.partial(_refuse_to_recompute, name, any(tensor.requires_grad for tensor in changed))
-        for tensor in tensors_of(output):
+        for tensor in tensors_in([output, stashed]):
             if tensor.grad_fn is not None:
                 tensor.register_hook(refuse)
-    return output
+    return output, stashed
 
 
 @contextlib.contextmanager

@@ -13,8 +13,11 @@ from compat._imports import mirror_fairscale
 from compat._tables.arguments import check_arguments
 from compat.nn.pipe import _batches
 from compat.nn.pipe._batches import Batch
+from compat.nn.pipe._partition import run_partition, skips_popped_by, take_skips
 from compat.nn.pipe.batchnorm import DeferredBatchNorm
 from compat.nn.pipe.checkpoint import run_checkpointed
+from compat.nn.pipe.skip.skippable import verify_skippables
+from compat.nn.pipe.skip.tracker import Skips
 
 _Device = torch.device | int | str
 
@@ -51,6 +54,7 @@ class Pipe(nn.Module):
             raise ValueError(f"checkpoint is not one of 'always', 'except_last', or 'never': {checkpoint!r}")
         self.balance = list(balance)
         _check_layers(module, self.balance)
+        verify_skippables(module)
         self.devices = _choose_devices(devices, len(self.balance))
         if deferred_batch_norm:
             DeferredBatchNorm.convert_deferred_batch_norm(module, self.chunks)
@@ -88,14 +92,20 @@ class Pipe(nn.Module):
         if not self.partitions:
             return whole
         batches = _batches.split(whole, self.chunks)
+        waiting_skips: list[Skips] = [{} for _ in batches]
+        popped_names = list(map(skips_popped_by, self.partitions))
         for work in _schedule(len(batches), len(self.partitions)):
             # A copy waits for all that its source has been given. So the copies of a round go ahead of its layers,
             # and then the devices work side by side while this thread only hands out the work.
+            arriving: dict[int, Skips] = {}
             for index, stage in work:
+                arriving[index] = take_skips(waiting_skips[index], popped_names[stage], self.devices[stage])
                 if stage > 0:
                     batches[index] = _batches.moved(batches[index], self.devices[stage])
             for index, stage in work:
-                batches[index] = self._run(stage, batches[index], recompute=self._is_recomputed(index))
+                recompute = self._is_recomputed(index)
+                batches[index], stashed = self._run(stage, batches[index], arriving.pop(index), recompute=recompute)
+                waiting_skips[index].update(stashed)
         return _batches.join(batches)
 
     def _is_recomputed(self, index: int) -> bool:
@@ -103,12 +113,12 @@ class Pipe(nn.Module):
             return False
         return self.checkpoint == "always" or (self.checkpoint == "except_last" and index < self.chunks - 1)
 
-    def _run(self, stage: int, batch: Batch, *, recompute: bool) -> Batch:
+    def _run(self, stage: int, batch: Batch, skips: Skips, *, recompute: bool) -> tuple[Batch, Skips]:
         partition, device, name = self.partitions[stage], self.devices[stage], f"partition {stage}"
         with sending_from(device):
             if recompute:
-                return run_checkpointed(partition, batch, device, name)
-            return _batches.as_batch(partition(batch), f"The output of {name}")
+                return run_checkpointed(partition, batch, skips, device, name)
+            return run_partition(partition, batch, skips, name)
 
 
 def _schedule(batches: int, stages: int) -> Iterator[list[tuple[int, int]]]:

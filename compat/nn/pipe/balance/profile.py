@@ -9,7 +9,10 @@ import torch
 from torch import nn
 
 from compat._imports import mirror_fairscale
-from compat.nn.pipe._batches import Batch, as_batch, map_batch, moved, split, tensors_of
+from compat.nn._containers import map_tensors, tensors_in
+from compat.nn.pipe._batches import Batch, as_batch, moved, split, tensors_of
+from compat.nn.pipe._partition import run_partition
+from compat.nn.pipe.skip.tracker import Skips
 
 
 def layerwise_sandbox(module: nn.Sequential, device: torch.device) -> Iterator[nn.Module]:
@@ -27,10 +30,11 @@ def profile_times(module: nn.Sequential, sample: Batch, timeout: float, device: 
     deadline = time.monotonic() + timeout
     while True:
         batch = moved(as_batch(sample, "The sample"), device)
+        skips: Skips = {}
         for index, layer in enumerate(layerwise_sandbox(module, device)):
-            batch = _cut_off(batch)
+            batch, skips = _cut_off((batch, skips))
             start = _clock(device)
-            batch = as_batch(layer(batch), f"The output of layer {index}")
+            batch, skips = run_partition(layer, batch, skips, f"layer {index}")
             if outputs := [tensor for tensor in tensors_of(batch) if tensor.requires_grad]:
                 torch.autograd.backward(outputs, [tensor.detach() for tensor in outputs])
             times[index] += _clock(device) - start
@@ -44,13 +48,14 @@ def profile_sizes(
 ) -> list[int]:
     """Each layer's bytes: what a forward pass of one micro-batch leaves behind, plus the scaled parameters."""
     batch = moved(split(as_batch(input, "The input"), chunks)[0], device)
+    skips: Skips = {}
     sizes = []
     for index, layer in enumerate(layerwise_sandbox(module, device)):
-        given = _cut_off(batch)
+        given, arriving = _cut_off((batch, skips))
         saved: list[torch.Tensor] = []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: torch.empty(0)):  # never unpacked
-            batch = as_batch(layer(given), f"The output of layer {index}")
-        outputs, inputs = tensors_of(batch), tensors_of(given)
+            batch, skips = run_partition(layer, given, arriving, f"layer {index}")
+        outputs, inputs = tensors_in([batch, skips]), tensors_in([given, arriving])
         existing = _storages([*inputs, *_leaves(inputs), *layer.parameters(), *layer.buffers()])
         kept = _storages([*outputs, *saved, *_leaves(outputs)])
         saved.clear()  # the graph refers to this list, and its members to the graph
@@ -59,9 +64,9 @@ def profile_sizes(
     return sizes
 
 
-def _cut_off(batch: Batch) -> Batch:
+def _cut_off(inputs: tuple[Batch, Skips]) -> tuple[Batch, Skips]:
     """A copy without the earlier layers' graph, which a layer may change in place."""
-    return map_batch(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad).clone(), batch)
+    return map_tensors(inputs, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad).clone())
 
 
 def _clock(device: torch.device) -> int:

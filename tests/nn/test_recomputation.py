@@ -1,0 +1,148 @@
+"""Each kind of activation checkpointing leaves what a plain run leaves, whatever changes between its two runs."""
+
+import dataclasses
+
+import pytest
+import torch
+from compat.utils.testing import DummyProcessGroup
+from torch import nn
+
+from compat.nn import FlattenParamsWrapper, FullyShardedDataParallel, Pipe, checkpoint_wrapper
+from compat.nn.model_parallel.random import checkpoint
+from tests.accelerator.harness import Accelerators
+
+KINDS = {
+    "checkpoint_wrapper": checkpoint_wrapper,
+    "Pipe": lambda layer: Pipe(nn.Sequential(layer), [1], devices=["cpu"], checkpoint="always"),
+    "model parallel": lambda layer: lambda inputs: checkpoint(layer, inputs),
+}
+
+
+class Averaging(nn.Linear):
+    """Computes with a moving average of its inputs, and then updates it."""
+
+    def __init__(self, update):
+        super().__init__(3, 3)
+        self._update = update
+        self.register_buffer("mean", torch.ones(3))
+
+    def forward(self, inputs):
+        output = super().forward(inputs * self.mean.clone()).sin()
+        if torch.is_grad_enabled():
+            self._update(self, inputs.detach().mean(0))
+        return output
+
+
+class Caching(nn.Linear):
+    """Grows a table when it needs to, as rotary embeddings do."""
+
+    def __init__(self):
+        super().__init__(3, 3)
+        self.length = 0
+        self.register_buffer("table", torch.zeros(0, 1))
+
+    def forward(self, inputs):
+        if len(inputs) > self.length:
+            self.length = len(inputs)
+            self.register_buffer("table", torch.linspace(1, 2, self.length)[:, None])
+        return super().forward(inputs * self.table[: len(inputs)]).sin()
+
+
+LAYERS = {
+    "replaced": lambda: Averaging(lambda layer, mean: setattr(layer, "mean", layer.mean + mean)),
+    "in place": lambda: Averaging(lambda layer, mean: layer.mean.add_(mean)),
+    "through data": lambda: Averaging(lambda layer, mean: layer.mean.data.add_(mean)),
+    "cache": Caching,
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)),
+}
+
+
+def assert_like_a_plain_run(build, wrap, backward):
+    results = []
+    for prepare in (wrap, lambda layer: layer):
+        torch.manual_seed(0)
+        layer = build()
+        inputs = torch.randn(4, 3, requires_grad=True)
+        backward(prepare(layer), layer, inputs)
+        results.append([inputs.grad, [parameter.grad for parameter in layer.parameters()], list(layer.buffers())])
+    torch.testing.assert_close(*results)
+
+
+def two_calls_twice_backward(run, layer, inputs):
+    total = run(inputs[:2]).square().sum() + run(inputs).square().sum()
+    total.backward(retain_graph=True)
+    total.backward()
+
+
+def frozen_for_one_call(run, layer, inputs):
+    total = run(inputs).square().sum()
+    layer.requires_grad_(False)
+    total = total + run(inputs).sum()
+    layer.requires_grad_(True)
+    total.backward()
+
+
+def evaluating_before_backward(run, layer, inputs):
+    total = run(inputs).square().sum()
+    layer.eval()
+    total.backward()
+    assert not layer.training
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_buffer_is_updated_once_and_both_runs_compute_with_the_same_values(kind, layer):
+    assert_like_a_plain_run(LAYERS[layer], KINDS[kind], two_calls_twice_backward)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("backward", [frozen_for_one_call, evaluating_before_backward])
+def test_freezing_and_modes_count_as_they_were_in_the_forward_pass(kind, backward):
+    assert_like_a_plain_run(lambda: nn.Sequential(nn.Linear(3, 3), nn.Dropout(), nn.Tanh()), KINDS[kind], backward)
+
+
+def test_a_flat_parameter_may_be_frozen_for_one_call():
+    def wrap(flattened):
+        checkpoint_wrapper(flattened.module)
+        return flattened
+
+    assert_like_a_plain_run(lambda: FlattenParamsWrapper(nn.Linear(3, 3)), wrap, frozen_for_one_call)
+
+
+def test_buffers_stay_cast_in_the_second_run_of_a_mixed_precision_wrapper():
+    def build():
+        return FullyShardedDataParallel(LAYERS["in place"](), DummyProcessGroup(0, 1), mixed_precision=True)
+
+    assert_like_a_plain_run(build, checkpoint_wrapper, two_calls_twice_backward)
+
+
+@dataclasses.dataclass
+class Boxed:
+    """An input in which torch finds no tensor, and so no device."""
+
+    values: torch.Tensor
+
+
+class Dropping(nn.Module):
+    def __init__(self, generator):
+        super().__init__()
+        self.weight, self._generator = nn.Parameter(torch.ones(64)), generator
+
+    def forward(self, boxed):
+        return self.weight * (boxed.values * (torch.rand(64, generator=self._generator) < 0.5).to(boxed.values))
+
+
+def test_the_devices_generator_is_rewound_whatever_the_inputs_are():
+    def scenario(rank, device):
+        generator, module = torch.Generator(), torch.get_device_module(device)  # the simulation has none of its own
+        module.get_rng_state = lambda *_: generator.get_state()
+        module.set_rng_state = lambda state, *_: generator.set_state(state)
+        for kind in ("checkpoint_wrapper", "model parallel"):
+            layer = Dropping(generator).to(device)
+            output = KINDS[kind](layer)(Boxed(torch.ones(64, device=device)))
+            torch.rand(1, generator=generator)
+            before_backward = generator.get_state()
+            output.sum().backward()
+            assert torch.equal(layer.weight.grad, output) and torch.equal(generator.get_state(), before_backward)
+
+    Accelerators(are_simulated=True).run(scenario, 1)
