@@ -76,6 +76,7 @@ def install() -> None:
     for owner, name, stand_in in (
         (torch.Tensor, "record_stream", lambda self, stream: None),
         (torch.Tensor, "cuda", lambda self, *args, **kwargs: self),
+        (torch.Tensor, "pin_memory", lambda self, *args, **kwargs: self),
         (torch.Tensor, "cpu", cpu),
         (dist, "reduce_scatter", reduce_scatter),
         (dist, "_reduce_scatter_base", reduce_scatter_base),

@@ -101,12 +101,17 @@ def test_freezing_and_modes_count_as_they_were_in_the_forward_pass(kind, backwar
     assert_like_a_plain_run(lambda: nn.Sequential(nn.Linear(3, 3), nn.Dropout(), nn.Tanh()), KINDS[kind], backward)
 
 
-def test_a_flat_parameter_may_be_frozen_for_one_call():
-    def wrap(flattened):
-        checkpoint_wrapper(flattened.module)
-        return flattened
+def unflattened_on_one_rank(layer):
+    return FullyShardedDataParallel(layer, DummyProcessGroup(0, 1), flatten_parameters=False)
 
-    assert_like_a_plain_run(lambda: FlattenParamsWrapper(nn.Linear(3, 3)), wrap, frozen_for_one_call)
+
+@pytest.mark.parametrize("wrapper", [FlattenParamsWrapper, unflattened_on_one_rank])
+def test_a_wrapper_that_gives_the_layer_views_may_be_frozen_for_one_call(wrapper):
+    def wrap(model):
+        checkpoint_wrapper(list(model.modules())[-1])
+        return model
+
+    assert_like_a_plain_run(lambda: wrapper(nn.Linear(3, 3)), wrap, frozen_for_one_call)
 
 
 def test_buffers_stay_cast_in_the_second_run_of_a_mixed_precision_wrapper():

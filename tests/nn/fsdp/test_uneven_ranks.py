@@ -15,11 +15,19 @@ from tests.optim.harness import Scenarios
 
 scenario = Scenarios()
 
+
+def with_empty_root(model):
+    for index in (0, 2):
+        model[index] = FSDP(model[index], reshard_after_forward=False)
+    return FSDP(model)
+
+
 # The wrappings in which every wrapper stays gathered.
 STAYING = [
     FSDP,
     functools.partial(FSDP, flatten_parameters=False),
     functools.partial(with_inner_wrapper, reshard_after_forward=False),
+    with_empty_root,
 ]
 
 
@@ -76,6 +84,11 @@ def samples_without_gradients_in_training_mode(model, rank):
 
 
 @like_one_process
+def an_input_that_needs_a_gradient_on_one_rank(model, rank):
+    model(batch(rank).requires_grad_(rank == 1)).square().mean().backward()
+
+
+@like_one_process
 def a_copy_that_one_rank_makes(model, rank):
     first = model(batch(rank))
     if rank == 1:
@@ -94,7 +107,7 @@ def a_frozen_wrapper_carries_different_numbers_of_backward_passes(rank):
 
 @scenario
 def several_calls_gather_once(rank):
-    for wrap, wrappers in zip(STAYING, (1, 1, 2), strict=True):
+    for wrap, wrappers in zip(STAYING, (1, 1, 2, 2), strict=True):
         model = wrap(network())
         with recorded_collectives() as collectives:
             model(model(model(batch(rank)))).sum().backward()

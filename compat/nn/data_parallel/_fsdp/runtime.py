@@ -46,6 +46,8 @@ class LocalRuntime:
     def run(self, body: Body, inputs: Sequence[torch.Tensor]) -> None:
         wholes = [shard.to(self._settings.device, self._settings.compute_dtype) for shard in self._shards]
         self.is_gathered = any(whole is not shard for whole, shard in zip(wholes, self._shards, strict=True))
+        # A view of a frozen shard would become trainable with it, in the middle of this pass's graph.
+        wholes = [whole if whole.requires_grad else whole.detach() for whole in wholes]
         if (divisor := self._divisors.total) != 1:
             wholes = [whole.view_as(whole) for whole in wholes]
             for whole in wholes:
@@ -104,6 +106,10 @@ class ShardedRuntime:
     def is_gathered(self) -> bool:
         return bool(self._units) and not isinstance(next(self.module.parameters()), DTensor)
 
+    @property
+    def reshards_after_forward(self) -> bool:
+        return bool(self._units) and self._settings.reshard_after_forward
+
     def run(self, body: Body, inputs: Sequence[torch.Tensor]) -> None:
         if is_in_backward() and not self.is_gathered:
             expect_new_forward(self.module)  # a recomputation, perhaps after the backward of a later forward pass
@@ -147,8 +153,15 @@ def connect(runtimes: Sequence[ShardedRuntime]) -> None:
     """Let runtimes share streams and prefetch for each other.
 
     torch does that for the modules below the first one that runs. An empty root, run once, allows any order of calls.
+
+    torch reduces a module's gradients when the backward pass reaches its inputs. If those need no gradient, it does so
+    at the end, in the order of the root's children. Reversed, that is the order of a rank whose inputs need one.
     """
-    root = _Root(runtime.module for runtime in runtimes)
+    if not any(runtime.reshards_after_forward for runtime in runtimes):
+        # Nothing needs prefetching. torch would go by this rank's earlier calls, of which others may have made fewer.
+        for runtime in runtimes:
+            runtime.module.set_modules_to_backward_prefetch([runtime.module])
+    root = _Root(runtime.module for runtime in reversed(runtimes))
     fully_shard(root, mesh=runtimes[0].mesh)
     root(None)  # before 2.13, torch fails on an accelerator if a root has no argument
 
