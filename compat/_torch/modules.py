@@ -35,6 +35,18 @@ def own_modules(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def all_modules(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """What `root.modules()` gives, without the names that it spells out on the way, and so faster."""
+    modules: dict[torch.nn.Module, None] = {}
+    waiting: list[Any] = [root]
+    while waiting:
+        module = waiting.pop()
+        if module is not None and module not in modules:
+            modules[module] = None
+            waiting += reversed(list(module._modules.values()))
+    return list(modules)
+
+
 def own_state(module: torch.nn.Module) -> dict[str, Any]:
     """The parameters and buffers that torch puts into a state dict for a module, without its children."""
     buffers = (item for item in module._buffers.items() if item[0] not in module._non_persistent_buffers_set)

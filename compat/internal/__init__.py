@@ -1,4 +1,7 @@
-"""The few of fairscale's internal helpers that other libraries import."""
+"""The few of fairscale's internal helpers that other libraries import.
+
+They are public here, and stand alone: for containers of tensors, process groups, gradients and torch's version.
+"""
 
 from typing import TYPE_CHECKING
 

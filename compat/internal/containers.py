@@ -40,6 +40,7 @@ def apply_to_type(type_fn: Callable[[Any], bool], fn: Callable[[Any], Any], cont
 
 
 def apply_to_tensors(fn: Callable[[torch.Tensor], Any], container: Any) -> Any:
+    """A copy of nested containers, with `fn` applied to their tensors."""
     return apply_to_type(torch.is_tensor, fn, container)
 
 

@@ -1,4 +1,9 @@
-"""Model wrappers under fairscale's names."""
+"""Model wrappers under fairscale's names. Each loads on first use.
+
+`data_parallel` has FullyShardedDataParallel and ShardedDataParallel, `wrap` applies a wrapper to many modules, and
+`misc` flattens parameters. `checkpoint` recomputes activations. `model_parallel`, `pipe` and `moe` split one model
+over devices. The private modules here are helpers that several of them share.
+"""
 
 from typing import TYPE_CHECKING
 

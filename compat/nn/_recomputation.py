@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from compat._collectives import CPU, current_accelerator
-from compat._torch.modules import is_batch_norm, own_buffers, own_parameters
+from compat._torch.modules import all_modules, is_batch_norm, own_buffers, own_parameters
 from compat._torch.tensors import write_count
 from compat.nn._bits import as_bits
 
@@ -72,7 +72,7 @@ class _FirstRun:
 
     def __init__(self, module: nn.Module | None) -> None:
         self._module = module
-        self._layers = [] if module is None else list(module.modules())
+        self._layers = [] if module is None else all_modules(module)
         self._modes = [layer.training for layer in self._layers]
         self.parameters: dict[torch.Tensor, bool] = {}  # whether each was trainable
         self._attributes_with_gradients: list[_Entry] = []  # such as the views of a flat parameter

@@ -1,4 +1,8 @@
-"""The sharded optimizer, AdaScale and the gradient scalers."""
+"""The sharded optimizer, AdaScale and the gradient scalers.
+
+Start with `oss.py`, `adascale.py` or `grad_scaler.py`. The private modules are the parts of OSS, except
+`_gradient_noise.py`, which is AdaScale's, and `_clipping.py`, which FullyShardedDataParallel uses too.
+"""
 
 from typing import TYPE_CHECKING
 

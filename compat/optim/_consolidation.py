@@ -1,6 +1,7 @@
 """Collect the ranks' optimizer state into a snapshot of one step."""
 
 import copy
+import itertools
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,8 @@ ALL_RANKS = -1
 
 @dataclass
 class Snapshot:
+    """All ranks' optimizer state as it was at one consolidation, on the CPU."""
+
     state: dict[Any, Any]  # by parameter, as in `Optimizer.state`
     extras: dict[str, Any]  # further keys of the optimizer's state dict
     settings: list[dict[str, Any]]
@@ -56,13 +59,14 @@ class Consolidation:
         self._fingerprint = None
 
     def is_stale(self, optimizer: Optimizer) -> bool:
+        """Whether the optimizer has changed since the last consolidation."""
         return self._fingerprint != _fingerprint(optimizer)
 
     def run(self, optimizer: Optimizer, owned: list[list[torch.Tensor]], recipient: int, group: Any) -> None:
         """Give a snapshot to every rank that any rank names. `owned` lists each rank's parameters."""
-        rank, own = dist.get_rank(group), _parts(optimizer)
-        outline, tensors = _take_tensors(own)
-        partition = [[tuple(parameter.shape) for parameter in parameters] for parameters in owned]
+        rank, local_parts = dist.get_rank(group), _parts(optimizer)
+        outline, tensors = _take_tensors(local_parts)
+        partition = list(map(_shapes, owned))
         offers = _collectives.gather_objects(_Offer(recipient, self.is_stale(optimizer), partition, outline), group)
         recipients = _recipients(offers)
         if any(offer.partition != partition for offer in offers):
@@ -73,7 +77,7 @@ class Consolidation:
         collected = []
         for source, offer in enumerate(offers):
             if source == rank:
-                parts, moving = own, tensors
+                parts, moving = local_parts, tensors
             else:
                 parts, moving = _make_tensors(offer.outline, "cpu" if rank in recipients else "meta")
             if recipients != [source]:
@@ -81,9 +85,13 @@ class Consolidation:
             moving.clear()  # the walk that filled it leaves a cycle, which would hold the tensors until a collection
             collected.append(parts)
         if rank in recipients:
-            collected[rank] = apply_to_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), own)
+            collected[rank] = apply_to_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), local_parts)
             self.snapshots.append(_merge(collected, owned, optimizer))
         self._fingerprint = _fingerprint(optimizer)
+
+
+def _shapes(parameters: list[torch.Tensor]) -> list[tuple[int, ...]]:
+    return [tuple(parameter.shape) for parameter in parameters]
 
 
 def _fingerprint(optimizer: Optimizer) -> object:
@@ -97,6 +105,7 @@ def _is_leaf(item: object) -> bool:
 
 
 def _parts(optimizer: Optimizer) -> dict[str, Any]:
+    """An optimizer's state dict in three parts: each parameter's entry, state of no parameter, and further keys."""
     saved = optimizer.state_dict()
     ids = set(parameter_ids(saved))
     return {
@@ -107,6 +116,7 @@ def _parts(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _take_tensors(parts: Any) -> tuple[Any, list[torch.Tensor]]:
+    """The parts with a `_Slot` in place of each tensor, and those tensors in order."""
     tensors = []
 
     def take(tensor: torch.Tensor) -> Any:
@@ -119,6 +129,7 @@ def _take_tensors(parts: Any) -> tuple[Any, list[torch.Tensor]]:
 
 
 def _make_tensors(outline: Any, device: str) -> tuple[Any, list[torch.Tensor]]:
+    """The inverse of `_take_tensors`, with empty tensors that are yet to be filled."""
     tensors = []
 
     def make(slot: _Slot) -> torch.Tensor:
@@ -129,6 +140,7 @@ def _make_tensors(outline: Any, device: str) -> tuple[Any, list[torch.Tensor]]:
 
 
 def _recipients(offers: list[_Offer]) -> list[int]:
+    """The ranks that any rank has named."""
     ranks = range(len(offers))
     for rank, offer in enumerate(offers):
         if offer.recipient != ALL_RANKS and offer.recipient not in ranks:
@@ -136,16 +148,16 @@ def _recipients(offers: list[_Offer]) -> list[int]:
                 f"Rank {rank} passed recipient_rank={offer.recipient!r}. "
                 f"Pass a rank within the optimizer's group, 0 to {ranks[-1]}, or -1 for all ranks."
             )
-    return [rank for rank in ranks if any(offer.recipient in (rank, ALL_RANKS) for offer in offers)]
+    named = [offer.recipient for offer in offers]
+    return [rank for rank in ranks if rank in named or ALL_RANKS in named]
 
 
 def _merge(collected: list[dict[str, Any]], owned: list[list[torch.Tensor]], optimizer: Optimizer) -> Snapshot:
-    state = {
-        parameter: entry
-        for parts, parameters in zip(collected, owned, strict=True)
-        for parameter, entry in zip(parameters, parts["entries"], strict=True)
-        if entry
-    }
+    state = {}
+    for parts, parameters in zip(collected, owned, strict=True):
+        for parameter, entry in zip(parameters, parts["entries"], strict=True):
+            if entry:
+                state[parameter] = entry
     working = [parts for parts, parameters in zip(collected, owned, strict=True) if parameters]
     return Snapshot(
         state={**state, **_common([parts["shared"] for parts in working])},
@@ -157,7 +169,7 @@ def _merge(collected: list[dict[str, Any]], owned: list[list[torch.Tensor]], opt
 def _common(per_rank: list[dict[Any, Any]]) -> dict[Any, Any]:
     """The items on which the ranks agree. State that belongs to no parameter has only one place in the file."""
     common = {}
-    for key in dict.fromkeys(key for items in per_rank for key in items):
+    for key in dict.fromkeys(itertools.chain(*per_rank)):
         values = [items[key] for items in per_rank if key in items]
         plain = apply_to_type(lambda item: hasattr(item, "tolist"), lambda array: array.tolist(), values)
         if all(value == plain[0] for value in plain):

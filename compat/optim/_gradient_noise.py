@@ -17,12 +17,14 @@ def initial(groups: int) -> Averages:
 
 
 def add_group(averages: Averages) -> None:
+    """Extend the averages by the values with which a new parameter group starts."""
     for key, values in averages.items():
         if not key.endswith("_count"):  # which all groups share
             averages[key] = np.append(values, 1 if key == SQUARE else 0)
 
 
 def scale_variance(averages: Averages, factor: float) -> None:
+    """Multiply the variance, and the sums that it is computed from."""
     for key in averages.keys() & {VARIANCE, f"{VARIANCE}_biased", f"{VARIANCE}_total"}:
         averages[key] = averages[key] * factor
 

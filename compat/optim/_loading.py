@@ -1,5 +1,6 @@
 """Load one rank's share of a whole optimizer state dict."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,11 @@ Group = dict[str, Any]
 
 
 def described(groups: list[Group]) -> list[list[layout.Parameter]]:
-    return [[layout.Parameter(tuple(p.shape), p.requires_grad) for p in group["params"]] for group in groups]
+    """The groups' parameters as the rules of fairscale's partition take them."""
+    descriptions = []
+    for group in groups:
+        descriptions.append([layout.Parameter(tuple(member.shape), member.requires_grad) for member in group["params"]])
+    return descriptions
 
 
 def load_share(optimizer: Optimizer, groups: list[Group], saved: Mapping[str, Any]) -> None:
@@ -31,7 +36,7 @@ def load_share(optimizer: Optimizer, groups: list[Group], saved: Mapping[str, An
 
     owned = _members(optimizer.param_groups)
     state = {index: _copy_for(p, by_parameter[p]) for index, p in enumerate(owned) if by_parameter[p]}
-    ids, indices = set(parameter_ids(saved)), iter(range(len(owned)))
+    ids = set(parameter_ids(saved))
     shared = {key: value for key, value in saved["state"].items() if isinstance(key, str) and key not in ids}
     # What the ranks disagree on is in no state dict. As in fairscale, a load leaves it as it is.
     unsaved = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
@@ -40,11 +45,7 @@ def load_share(optimizer: Optimizer, groups: list[Group], saved: Mapping[str, An
         {
             **apply_to_tensors(torch.clone, rest),
             "state": {**state, **unsaved, **apply_to_tensors(torch.clone, shared)},
-            # Settings that an old file lacks keep their live values.
-            "param_groups": [
-                {**settings(live), **settings(stored), "params": [next(indices) for _ in share["params"]]}
-                for live, stored, share in zip(groups, saved["param_groups"], optimizer.param_groups, strict=True)
-            ],
+            "param_groups": _groups_to_load(groups, saved["param_groups"], optimizer.param_groups),
         }
     )
     for index, entry in state.items():
@@ -67,11 +68,23 @@ def check_own_share(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
         ) from error
 
 
-def _members(groups: list[Group]) -> list[torch.Tensor]:
-    return [parameter for group in groups for parameter in group["params"]]
+def _groups_to_load(groups: list[Group], saved_groups: list[Group], shares: list[Group]) -> list[Group]:
+    """The saved groups, numbered for this rank's members. Settings that an old file lacks keep their live values."""
+    loaded, start = [], 0
+    for live, saved, share in zip(groups, saved_groups, shares, strict=True):
+        stop = start + len(share["params"])
+        loaded.append({**settings(live), **settings(saved), "params": list(range(start, stop))})
+        start = stop
+    return loaded
+
+
+def _members(groups: list[Group], key: str = "params") -> list[Any]:
+    """The parameters of all groups in order, or with `key` their names."""
+    return list(itertools.chain.from_iterable(group.get(key, ()) for group in groups))
 
 
 def _in_plain_layout(saved: Mapping[str, Any], groups: list[Group]) -> Mapping[str, Any]:
+    """The state dict of any release of OSS, in the layout of a plain optimizer."""
     if not isinstance(saved, Mapping) or not saved.keys() & {"state", "states"}:
         raise ValueError("This is not an optimizer's state dict. Every rank must be given the whole dict.")
     if "param_id_map" in saved:
@@ -100,9 +113,7 @@ def _check_groups(saved: Mapping[str, Any], groups: list[Group]) -> None:
     known = {*parameter_ids(saved), *range(sum(sizes))}
     if strays := [key for key in saved["state"] if not isinstance(key, str) and key not in known]:
         raise ValueError(f"The state dict has state for parameter {strays[0]!r}, which is in none of its groups.")
-    stored_names, names = (
-        [name for group in side for name in group.get("param_names", ())] for side in (saved["param_groups"], groups)
-    )
+    stored_names, names = _members(saved["param_groups"], "param_names"), _members(groups, "param_names")
     if stored_names != names and sorted(stored_names) == sorted(names):
         raise ValueError("The state dict lists the parameters in another order. Give them to OSS in that order.")
 
@@ -114,15 +125,17 @@ def _check_shapes(by_parameter: dict[torch.Tensor, Entry], optimizer: Optimizer)
     for position, (parameter, entry) in enumerate(by_parameter.items()):
         if state_fits(entry, tuple(parameter.shape)):
             continue
-        found = state_shape(entry) or ()
-        if is_torchs or (found in shapes and len(found) == parameter.dim()):
+        saved_shape = state_shape(entry) or ()
+        if is_torchs or (saved_shape in shapes and len(saved_shape) == parameter.dim()):
             raise ValueError(
-                f"Parameter {position} has the shape {tuple(parameter.shape)}, and its saved state has {found}. "
+                f"Parameter {position} has the shape {tuple(parameter.shape)}, and its saved state has {saved_shape}. "
                 "Give OSS the parameters of the saving run, in the same order."
             )
 
 
 def _copy_for(parameter: torch.Tensor, entry: Entry) -> Entry:
+    """A copy of a parameter's saved state, on that parameter's device."""
+
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         if type(tensor) is torch.Tensor and tensor.dim() and tensor.shape == parameter.shape and not tensor.is_sparse:
             # Fused optimizers need the parameter's strides.

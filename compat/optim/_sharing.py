@@ -1,5 +1,6 @@
 """The second half of an OSS step: each rank sends the parameters that it has updated to the others."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,6 +39,7 @@ class Sharing:
         self._never_trained = self._frozen_without_gradient(owned, group)
 
     def expect_gradients(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Note that these parameters are trained, and so may have a gradient when they are frozen later."""
         self._never_trained.difference_update(parameters)
 
     def run(self, owned: Owned, group: Any, *, as_float16: bool) -> None:
@@ -45,8 +47,12 @@ class Sharing:
         rank = dist.get_rank(group)
         unchanged = self._frozen_without_gradient(owned, group)
         blocks = self._blocks_to_send(unchanged)
-        left_out = {id(p) for p in unchanged}.union(*(map(id, block.members) for block in blocks))
-        messages = [[p for p in parameters if id(p) not in left_out] for parameters in owned]
+        left_out = set(map(id, unchanged))
+        for block in blocks:
+            left_out.update(map(id, block.members))
+        messages = []
+        for parameters in owned:
+            messages.append([parameter for parameter in parameters if id(parameter) not in left_out])
         for block, owner in blocks.items():
             messages[owner].append(block.flat)
             if owner == rank:
@@ -56,6 +62,7 @@ class Sharing:
             block.write_strays()
 
     def _blocks_to_send(self, unchanged: set[torch.Tensor]) -> dict["_Block", int]:
+        """The blocks that can serve as messages in this step, with their owners."""
         for block in self._blocks:
             block.find_strays()
         self._blocks = {block: owner for block, owner in self._blocks.items() if block.fits_members()}
@@ -65,7 +72,7 @@ class Sharing:
 
     def _frozen_without_gradient(self, owned: Owned, group: Any) -> set[torch.Tensor]:
         """The parameters that no step has moved. A frozen one moves if it has a gradient, as only its owner knows."""
-        frozen = [p for parameters in owned for p in parameters if not p.requires_grad]
+        frozen = [parameter for parameter in itertools.chain(*owned) if not parameter.requires_grad]
         if not frozen:
             return set()
         moved = {p for p in owned[dist.get_rank(group)] if not p.requires_grad and p.grad is not None}

@@ -1,5 +1,6 @@
 """fairscale's sharded optimizer, on torch's ZeroRedundancyOptimizer."""
 
+import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -60,10 +61,12 @@ class OSS(ZeroOverrides, ZeroRedundancyOptimizer):
     def partition_parameters(self) -> list[list[dict[str, Any]]]:
         """For each rank, the groups with the parameters that it updates. A parameter never changes its rank."""
         self._assign_new_parameters()
-        return [
-            [_construction.share_of(g, [self._owners[p] == rank for p in g["params"]]) for g in self.param_groups]
-            for rank in range(self.world_size)
-        ]
+        shares: list[list[dict[str, Any]]] = [[] for _ in range(self.world_size)]
+        for group in self.param_groups:
+            owners = [self._owners[parameter] for parameter in group["params"]]
+            for rank, groups_of_rank in enumerate(shares):
+                groups_of_rank.append(_construction.share_of(group, [owner == rank for owner in owners]))
+        return shares
 
     def refresh_trainable(self) -> None:
         """Notice freezing, unfreezing and a move to another device. Each step does that anyway."""
@@ -135,7 +138,8 @@ class OSS(ZeroOverrides, ZeroRedundancyOptimizer):
                     stacklevel=2,
                 )
                 self.param_groups = [{**g, **old} for g, old in zip(self.param_groups, snapshot.settings, strict=False)]
-            order = [p for group in self.param_groups for p in group["params"] if p in snapshot.state]
+            parameters = itertools.chain.from_iterable(group["params"] for group in self.param_groups)
+            order = [parameter for parameter in parameters if parameter in snapshot.state]
             in_order = {**dict.fromkeys(order), **snapshot.state}
             self.state = defaultdict(dict, {key: _fresh_containers(value) for key, value in in_order.items()})
             return {**Optimizer.state_dict(self), **snapshot.extras}
@@ -173,6 +177,7 @@ class OSS(ZeroOverrides, ZeroRedundancyOptimizer):
 
     @staticmethod
     def _copy_settings(sources: list[dict[str, Any]], destinations: list[dict[str, Any]]) -> None:
+        """Copy the learning rate and the other settings from group to group."""
         if len(sources) != len(destinations):
             raise RuntimeError(
                 "A group was added to `param_groups` or removed from it directly. "
@@ -183,12 +188,14 @@ class OSS(ZeroOverrides, ZeroRedundancyOptimizer):
             destination.update((key, value) for key, value in source.items() if key not in ("params", "param_names"))
 
     def _assign_new_parameters(self) -> None:
+        """Give each parameter that has no owner yet the rank that fairscale would."""
         owners = partition(_loading.described(self.param_groups), self.world_size)
         for group, ranks in zip(self.param_groups, owners, strict=True):
             for parameter, rank in zip(group["params"], ranks, strict=True):
                 self._owners.setdefault(parameter, rank)
 
     def _owned(self) -> list[list[torch.Tensor]]:
+        """For each rank, the parameters that it updates."""
         owned: list[list[torch.Tensor]] = [[] for _ in range(self.world_size)]
         for group in self.param_groups:
             for parameter in group["params"]:

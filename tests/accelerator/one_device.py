@@ -57,7 +57,9 @@ PROGRAMS = {
     "load fairscale's shards into FSDP": _fsdp(move=("fairscale", "fsdp")),
     "load fairscale's OSS state into ZeroRedundancyOptimizer": _with_oss("oss", move=("fairscale", "zero")),
     "Pipe with skips": Program(
-        "pipe", blocks=[Block("batchnorm")], options={"cuts": [2, 3], "chunks": 2, "skips": 1, "deferred_batch_norm": True}
+        "pipe",
+        blocks=[Block("batchnorm")],
+        options={"cuts": [2, 3], "chunks": 2, "skips": 1, "deferred_batch_norm": True},
     ),
     "experts": Program("experts", options={"local_experts": 2, "balancing": 0.5}),
     "AdaScale on FSDP": Program("adascale", blocks=[Block(), Block()], options={"wrapper": "fsdp"}),

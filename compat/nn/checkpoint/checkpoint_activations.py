@@ -13,7 +13,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from compat._imports import mirror_fairscale
 from compat._tables.arguments import takes_older_arguments
-from compat._torch.modules import is_batch_norm, own_buffers
+from compat._torch.modules import all_modules, is_batch_norm, own_buffers
 from compat.nn._recomputation import replace_for_now, run_recomputable
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -94,7 +94,7 @@ class _CheckpointedForward:
 def _second_run(module: nn.Module) -> Iterator[None]:
     """The context of a recomputation. Batch norms have counted this batch already, so they work on copies."""
     with contextlib.ExitStack() as stack, _flag("recomputing"):
-        for layer in module.modules():
+        for layer in all_modules(module):
             if is_batch_norm(layer) and layer.training and not hasattr(layer, "disable_patch_batchnorm"):
                 for name, buffer in list(layer.named_buffers(recurse=False)):
                     replace_for_now(stack, own_buffers(layer), name, buffer.clone())

@@ -1,4 +1,8 @@
-"""Sharded data parallelism."""
+"""Sharded data parallelism.
+
+Start with `fully_sharded_data_parallel.py`, whose parts are in `_fsdp`, or with `sharded_ddp.py`, whose averaging of
+gradients is in `_reducer`.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -20,10 +20,12 @@ def weakly(method: Any) -> Callable[..., None]:
 
 
 def can_get_gradients(parameter: torch.Tensor) -> bool:
+    """Whether the parameter is trainable, or could be made so."""
     return (parameter.is_floating_point() or parameter.is_complex()) and not parameter.is_inference()
 
 
 def hook_even_if_frozen(parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> RemovableHandle:
+    """Call `hook` whenever a gradient was added to `.grad`. torch itself takes no hook on a frozen parameter."""
     is_trainable = parameter.requires_grad
     handle = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
     parameter.requires_grad_(is_trainable)
@@ -31,5 +33,6 @@ def hook_even_if_frozen(parameter: torch.Tensor, hook: Callable[[torch.Tensor], 
 
 
 def remove_all(handles: dict[int, RemovableHandle]) -> None:
+    """Remove the hooks, and empty the dict."""
     while handles:
         handles.popitem()[1].remove()

@@ -246,12 +246,14 @@ class FullyShardedDataParallel(CheckpointMethods):
         self._reshard()
 
     def _claim(self, wrappers: Iterable["FullyShardedDataParallel"]) -> None:
+        """Make this the root of these wrappers, unless it is known to be inside another."""
         if self._is_root is not False:
             for wrapper in wrappers:
                 if wrapper._is_root is not (wrapper is self):
                     wrapper._is_root = wrapper is self
 
     def _prepare(self) -> None:
+        """Before a call from outside, bring this wrapper and those inside it up to date with the script's changes."""
         family = self._engine.family
         if family is not None and (is_in_backward() or family.depth > 0):
             return
@@ -321,7 +323,9 @@ class FullyShardedDataParallel(CheckpointMethods):
     def _sync_module_states(self) -> None:
         """Make buffers and replicas agree. Within a shard group, parameters were copied before they were cut."""
         for wrapper, holders in placement.survey(self).items():
-            buffers = [buffer for module in holders for buffer in module.buffers(recurse=False)]
+            buffers: list[torch.Tensor] = []
+            for module in holders:
+                buffers += module.buffers(recurse=False)
             wrapper._reshard()
             wrapper._groups.copy_from_first_rank(buffers)
             wrapper._groups.copy_from_first_replica([*wrapper.non_shared_params(), *buffers])

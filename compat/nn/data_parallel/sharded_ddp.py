@@ -17,7 +17,7 @@ from torch import nn
 from compat import _collectives
 from compat._imports import mirror_fairscale
 from compat._tables.arguments import takes_older_arguments
-from compat._torch.modules import own_parameters
+from compat._torch.modules import all_modules, own_buffers, own_parameters
 from compat._torch.tensors import zero_all
 from compat.nn.data_parallel._hooks import weakly
 from compat.nn.data_parallel._reducer.reducer import Reducer
@@ -125,9 +125,14 @@ class ShardedDataParallel(nn.Module):
 
     def sync_buffers(self, blocking: bool = False) -> None:
         """Give every rank the first rank's buffers. Every rank must call it, and it always blocks."""
-        if buffers := list(self.module.buffers()):
+        buffers: dict[int, torch.Tensor] = {}
+        for module in all_modules(self.module):
+            for buffer in own_buffers(module).values():
+                if buffer is not None:
+                    buffers[id(buffer)] = buffer
+        if buffers:
             with self._sending():
-                _collectives.broadcast([buffers], self._process_group)
+                _collectives.broadcast([buffers.values()], self._process_group)
 
     def _replica_group(self) -> Any:
         return self._process_group
@@ -139,10 +144,11 @@ class ShardedDataParallel(nn.Module):
     def zero_grad(self, set_to_none: bool = False) -> None:
         """Reset the gradients. The default is fairscale's, not torch's."""
         parameters: list[Any] = self._training_loop.parameters()  # some may be outside the model
-        parameters += (p for module in self.modules() for p in own_parameters(module).values() if p is not None)
+        for module in all_modules(self):
+            parameters += own_parameters(module).values()
         gradients = []
         for parameter in {id(parameter): parameter for parameter in parameters}.values():
-            if (gradient := parameter.grad) is None:
+            if parameter is None or (gradient := parameter.grad) is None:
                 continue
             if set_to_none:
                 parameter.grad = None

@@ -1,5 +1,6 @@
 """Parameters laid end to end in one vector, and the attributes through which modules reach them."""
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from compat.nn.misc._placeholder import Placeholder
 
 
 class Slot(NamedTuple):
+    """A place in a model that holds a parameter."""
+
     module: nn.Module
     attribute: str
     name: str  # from the wrapped module down
@@ -29,6 +32,8 @@ def parameter_slots(root: nn.Module) -> Iterator[tuple[nn.Parameter, Slot]]:
 
 @dataclass
 class Packing:
+    """The shapes of the parameters in one vector, and their places in the model. It never changes."""
+
     shapes: list[torch.Size] = field(default_factory=list)
     owners: list[Slot] = field(default_factory=list)  # each parameter's first place
     aliases: list[tuple[int, Slot]] = field(default_factory=list)  # further places, with the parameter's index
@@ -39,22 +44,24 @@ class Packing:
 
     @classmethod
     def of(cls, slots: Collection[tuple[nn.Parameter, Slot]]) -> "Packing":
-        packing = cls()
+        """The packing of these parameters, in the order of their first places."""
+        owners, aliases = [], []
         indices: dict[nn.Parameter, int] = {}
         for parameter, slot in slots:
             if parameter in indices:
-                packing.aliases.append((indices[parameter], slot))
+                aliases.append((indices[parameter], slot))
             else:
                 indices[parameter] = len(indices)
-                packing.shapes.append(parameter.shape)
-                packing.owners.append(slot)
-        return packing
+                owners.append(slot)
+        return cls([parameter.shape for parameter in indices], owners, aliases)
 
-    @property
+    @functools.cached_property
     def numels(self) -> list[int]:
         return [shape.numel() for shape in self.shapes]
 
+    @functools.cached_property
     def places(self) -> list[tuple[int, Slot]]:
+        """Every place of a parameter, after that parameter's index."""
         return [*enumerate(self.owners), *self.aliases]
 
     def split(self, whole: torch.Tensor) -> list[torch.Tensor]:
@@ -73,6 +80,7 @@ class Packing:
             return [whole[start:stop].view(shape) for (start, stop), shape in zip(spans, self.shapes, strict=True)]
 
     def placeholders(self, shard: torch.Tensor) -> list[torch.Tensor]:
+        """Stand-ins without values for the parameters, which are otherwise like `shard`."""
         kind = (shard.dtype, shard.device, shard.requires_grad)
         if kind not in self._placeholders:
             pairs = zip(self.owners, self.shapes, strict=True)
@@ -80,27 +88,30 @@ class Packing:
         return self._placeholders[kind]
 
     def registered(self) -> list[torch.Tensor]:
+        """The tensors that the modules now hold as these parameters."""
         return [own_parameters(slot.module)[slot.attribute] for slot in self.owners]
 
     def register(self, tensors: Sequence[torch.Tensor]) -> None:
         """Put the tensors in place as parameters."""
-        for index, slot in self.places():
+        for index, slot in self.places:
             vars(slot.module).pop(slot.attribute, None)
             own_parameters(slot.module)[slot.attribute] = tensors[index]
 
     def attach(self, tensors: Sequence[torch.Tensor]) -> None:
         """Put the tensors in place as plain attributes, which `parameters()` does not list."""
         self.check_unreplaced()
-        for index, slot in self.places():
+        for index, slot in self.places:
             vars(slot.module)[slot.attribute] = tensors[index]
 
     def unregister(self) -> None:
-        for _, slot in self.places():
+        """Take the parameters out of their modules."""
+        for _, slot in self.places:
             if slot.attribute in own_parameters(slot.module):
                 del own_parameters(slot.module)[slot.attribute]
 
     def check_unreplaced(self) -> None:
-        for _, slot in self.places():
+        """Raise if a module was given a new parameter in the place of a flattened one."""
+        for _, slot in self.places:
             if slot.attribute in own_parameters(slot.module):
                 raise RuntimeError(
                     f"{slot.name} was replaced after it was flattened. Replace it before wrapping, "

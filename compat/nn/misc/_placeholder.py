@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from compat._torch.tensors import tensor_without_storage
+from compat.nn._containers import tensors_in
 
 
 class Placeholder(torch.Tensor):
@@ -42,8 +43,7 @@ class Placeholder(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        operands = [item for arg in args for item in (arg if isinstance(arg, list | tuple) else [arg])]
-        self = next(item for item in [*operands, *(kwargs or {}).values()] if isinstance(item, Placeholder))
+        self = next(operand for operand in tensors_in([args, kwargs]) if isinstance(operand, Placeholder))
         name = operator.overloadpacket.__name__
         like = torch.empty((), dtype=self.dtype, device=self.device)
         if name in ("detach", "alias"):

@@ -125,6 +125,7 @@ class FlattenParamsWrapper(ModuleOverrides):
             self._rest()
 
     def metadata(self, flat_param_idx: int) -> tuple[list[str], list[torch.Size], list[int]]:
+        """The names, shapes and element counts of the parameters in one flat parameter."""
         return self.flat_params[flat_param_idx].metadata()
 
     def get_param_views(self, external_data_list: Sequence[Any] | None = None) -> Iterator[torch.Tensor]:
@@ -206,8 +207,9 @@ class FlattenParamsWrapper(ModuleOverrides):
     def __deepcopy__(self, memo: dict[int, Any]) -> "FlattenParamsWrapper":
         if self.is_flattened:
             # torch cannot copy views that have a gradient function, and the copy makes its own.
-            views = (getattr(slot.module, slot.attribute) for packing in self._packings for slot in packing.owners)
-            memo.update({id(view): None for view in views})
+            for packing in self._packings:
+                for slot in packing.owners:
+                    memo[id(getattr(slot.module, slot.attribute))] = None
         result = memo[id(self)] = type(self).__new__(type(self))
         result.__setstate__(copy.deepcopy(vars(self), memo))
         return result
@@ -223,12 +225,15 @@ class FlattenParamsWrapper(ModuleOverrides):
 
 
 def _pack(module: nn.Module, param_list: list[Any]) -> list[Packing]:
+    """A packing for each list of parameters in `param_list` that has any."""
     lists = [param_list] if param_list and isinstance(param_list[0], torch.Tensor) else param_list
     groups = [set(parameters) for parameters in lists]
     if sum(map(len, groups)) != len(set().union(*groups)):
         raise ValueError("a parameter appears in more than one list of param_list")
     slots = list(parameter_slots(module))
-    packings = [Packing.of([(p, slot) for p, slot in slots if p in group]) for group in groups]
+    packings = []
+    for group in groups:
+        packings.append(Packing.of([(parameter, slot) for parameter, slot in slots if parameter in group]))
     if [len(packing.owners) for packing in packings] != [len(group) for group in groups]:
         raise ValueError("param_list holds a parameter that is not the module's")
     for packing in packings:
@@ -247,15 +252,15 @@ def _check_uniform(packing: Packing) -> None:
             getattr(p, quality): slot.name for p, slot in zip(packing.registered(), packing.owners, strict=True)
         }
         if len(examples) > 1:
-            found = ", ".join(f"{name} has {value}" for value, name in examples.items())
+            differences = ", ".join(f"{name} has {value}" for value, name in examples.items())
             raise _UnevenError(
-                f"parameters that are flattened together need the same {quality}, but {found}. "
+                f"parameters that are flattened together need the same {quality}, but {differences}. "
                 "Wrap them separately, or do not flatten them."
             )
 
 
 def _check_not_scripted(packing: Packing) -> None:
-    for _, slot in packing.places():
+    for _, slot in packing.places:
         if isinstance(slot.module, torch.jit.ScriptModule):
             raise ValueError(f"{slot.name} is in a script module, which cannot be flattened. Do not flatten it.")
 

@@ -45,6 +45,7 @@ def _group_along(grid: torch.Tensor, dim: int, backend: str | None) -> dist.Proc
 
 
 def _grid_shape(model_size: int, pipeline_length: int) -> tuple[int, int, int]:
+    """The sizes of the data, pipeline and model dimensions."""
     world_size = dist.get_world_size()
     if model_size < 1 or pipeline_length < 1:
         raise ValueError(f"Sizes must be positive: model parallel size {model_size}, pipeline length {pipeline_length}")
@@ -65,6 +66,7 @@ def destroy_model_parallel() -> None:
 
 
 def model_parallel_is_initialized() -> bool:
+    """Whether all three groups exist."""
     return all(group is not None for group in _groups())
 
 
@@ -79,14 +81,17 @@ def _required(group: dist.ProcessGroup | None, kind: str) -> dist.ProcessGroup:
 
 
 def get_model_parallel_group() -> dist.ProcessGroup:
+    """The ranks that hold the parts of this rank's model."""
     return _required(_MODEL_PARALLEL_GROUP, "model")
 
 
 def get_model_parallel_world_size() -> int:
+    """The number of parts of a model."""
     return dist.get_world_size(get_model_parallel_group())
 
 
 def get_model_parallel_rank() -> int:
+    """The index of this rank's part."""
     return dist.get_rank(get_model_parallel_group())
 
 
@@ -96,18 +101,22 @@ def get_model_parallel_src_rank() -> int:
 
 
 def get_data_parallel_group() -> dist.ProcessGroup:
+    """The ranks that hold the same part as this one, and train it on other batches."""
     return _required(_DATA_PARALLEL_GROUP, "data")
 
 
 def get_data_parallel_world_size() -> int:
+    """The number of copies of the model."""
     return dist.get_world_size(get_data_parallel_group())
 
 
 def get_data_parallel_rank() -> int:
+    """The index of this rank's copy."""
     return dist.get_rank(get_data_parallel_group())
 
 
 def get_pipeline_parallel_group() -> dist.ProcessGroup:
+    """The ranks that hold this rank's part of each pipeline stage."""
     return _required(_PIPELINE_PARALLEL_GROUP, "pipeline")
 
 

@@ -27,6 +27,7 @@ _InitMethod = Callable[[torch.Tensor], object]
 
 
 def _current_split(dim: int, stride: int) -> LiveSplit:
+    """This rank's place in a split over today's model parallel group."""
     place = get_model_parallel_group(), get_model_parallel_rank(), get_model_parallel_world_size()
     return LiveSplit(Split(dim, stride), *place)
 
@@ -77,6 +78,7 @@ class _SplitLayer(nn.Module):
     def _create_weight(
         self, rows: int, columns: int, init_method: _InitMethod, stride: int = 1, keep_whole: bool = False
     ) -> torch.Tensor | None:
+        """Give the layer its part of a whole weight of this shape. With `keep_whole`, return the whole."""
         if stride < 1:
             raise ValueError(f"stride must be positive, not {stride}")
         dim = self._split_dims["weight"]
@@ -88,6 +90,7 @@ class _SplitLayer(nn.Module):
         return _initialize_affine_weight(self.weight, rows, columns, share, dim, init_method, stride, keep_whole)
 
     def _check_group(self) -> None:
+        """Raise if the groups have changed since the layer was built, so that it holds the wrong part."""
         now = get_model_parallel_rank(), get_model_parallel_world_size()
         if self._built_as is not None and self._built_as != now:
             raise RuntimeError(
@@ -97,6 +100,8 @@ class _SplitLayer(nn.Module):
 
 
 class _Linear(_SplitLayer):
+    """What the two linear layers share."""
+
     in_features: int
     out_features: int
     bias: nn.Parameter | None
@@ -171,6 +176,8 @@ class RowParallelLinear(_Linear):
 
 
 class _Embedding(_SplitLayer):
+    """What the two embeddings share."""
+
     def __init__(
         self,
         num_embeddings: int,
@@ -229,12 +236,12 @@ class VocabParallelEmbedding(_Embedding):
         is_held = (rows >= 0) & (input_ < self.vocab_end_index)
         if self.max_norm is not None or self.scale_grad_by_freq or self.sparse:
             # These act on every row that is looked up, so no row may stand in for another rank's token.
-            found = self._look_up(rows[is_held], self._padding_row(), self.max_norm)
-            vectors = found.new_zeros(*rows.shape, found.size(-1))
-            vectors[is_held] = found
+            held_vectors = self._look_up(rows[is_held], self._padding_row(), self.max_norm)
+            vectors = held_vectors.new_zeros(*rows.shape, held_vectors.size(-1))
+            vectors[is_held] = held_vectors
         else:  # shapes do not depend on the tokens, so the host need not wait for the device
-            found = self._look_up(rows * is_held, self._padding_row(), None)
-            vectors = found.masked_fill_(~is_held.unsqueeze(-1), 0)
+            held_vectors = self._look_up(rows * is_held, self._padding_row(), None)
+            vectors = held_vectors.masked_fill_(~is_held.unsqueeze(-1), 0)
         return reduce_from_model_parallel_region(vectors)
 
     def _padding_row(self) -> int | None:

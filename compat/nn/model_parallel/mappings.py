@@ -36,6 +36,8 @@ def _across_ranks(mapping: type[torch.autograd.Function], tensor: torch.Tensor) 
 
 
 class _Copy(torch.autograd.Function):
+    """The identity, whose gradient is summed over the ranks."""
+
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
         ctx.group = group
@@ -48,6 +50,8 @@ class _Copy(torch.autograd.Function):
 
 
 class _Reduce(torch.autograd.Function):
+    """The sum over the ranks, in place."""
+
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
         ctx.group = group
@@ -62,6 +66,8 @@ class _Reduce(torch.autograd.Function):
 
 
 class _Scatter(torch.autograd.Function):
+    """This rank's piece of the last dimension."""
+
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
         ctx.group = group
@@ -74,6 +80,8 @@ class _Scatter(torch.autograd.Function):
 
 
 class _Gather(torch.autograd.Function):
+    """The ranks' tensors, joined along the last dimension."""
+
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
         ctx.group = group

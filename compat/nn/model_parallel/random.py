@@ -79,6 +79,7 @@ _CUDA_RNG_STATE_TRACKER = CudaRNGStatesTracker()
 
 
 def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
+    """The one tracker of this process."""
     return _CUDA_RNG_STATE_TRACKER
 
 

@@ -6,11 +6,13 @@ from compat._imports import mirror_fairscale
 
 
 def ensure_divisibility(numerator: int, denominator: int) -> None:
+    """Raise an AssertionError if the division leaves a remainder."""
     if numerator % denominator:
         raise AssertionError(f"{numerator} is not divisible by {denominator}")  # the type that callers catch
 
 
 def divide_and_check_no_remainder(numerator: int, denominator: int) -> int:
+    """The quotient, or an AssertionError if it is not whole."""
     ensure_divisibility(numerator, denominator)
     return numerator // denominator
 

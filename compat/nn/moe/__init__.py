@@ -1,4 +1,7 @@
-"""A mixture of experts that are spread over ranks, as in GShard."""
+"""A mixture of experts that are spread over ranks, as in GShard.
+
+`top2gate.py` chooses each token's experts, and `moe_layer.py` sends the tokens to them and back.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,8 @@
-"""Pipeline parallelism over the devices of one process."""
+"""Pipeline parallelism over the devices of one process.
+
+Start with `pipe.py`. `checkpoint.py` recomputes a partition, `skip` carries tensors past layers, and `balance`
+chooses the partitions.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -17,10 +17,12 @@ def as_batch(value: Any, origin: str) -> Batch:
 
 
 def tensors_of(batch: Batch) -> tuple[torch.Tensor, ...]:
+    """The batch as a tuple, even if it is one tensor."""
     return (batch,) if isinstance(batch, torch.Tensor) else batch
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:
+    """The batch on that device."""
     if isinstance(batch, torch.Tensor):
         return batch.to(device)
     return tuple(tensor.to(device) for tensor in batch)
@@ -40,5 +42,6 @@ def split(batch: Batch, chunks: int) -> list[Batch]:
 
 
 def join(batches: list[Batch]) -> Batch:
+    """The micro-batches as one batch again."""
     joined = tuple(torch.cat(pieces) for pieces in zip(*map(tensors_of, batches), strict=True))
     return joined[0] if isinstance(batches[0], torch.Tensor) else joined

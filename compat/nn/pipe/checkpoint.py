@@ -22,6 +22,8 @@ from compat.nn.pipe.skip.tracker import Skips
 
 
 class _Run(Enum):
+    """Which of a checkpointed partition's runs is under way."""
+
     FIRST = auto()
     REPEATED = auto()
 

@@ -1,4 +1,4 @@
-"""Wrapping of submodules, by hand or by policy."""
+"""Wrapping of submodules, by hand or by policy. All of it is in `auto_wrap.py`."""
 
 from compat._imports import mirror_fairscale
 

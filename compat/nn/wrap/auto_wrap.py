@@ -16,6 +16,8 @@ _Policy = Callable[..., bool]
 
 @dataclass(frozen=True)
 class _Configuration:
+    """What `enable_wrap` was given. The defaults are those outside that context."""
+
     in_autowrap_context: bool = False
     wrapper_cls: Any = None
     auto_wrap_policy: _Policy | None = None

@@ -246,11 +246,13 @@ class WrapperBase(ModuleOverrides):
         self._engine.recover()
 
     def _reshard(self) -> None:
+        """Drop the gathered parameters, so that the next forward pass sees what is written to the shards."""
         self._recover()
         self._engine.release()
 
     @contextlib.contextmanager
     def _summoned(self, *, write_back: bool) -> Iterator[None]:
+        """A context in which this wrapper's own parameters are whole. Every rank must enter it."""
         self.assert_state(TrainingState.IDLE)
         self._recover()
         reuse.end_round(self._groups, self.compute_device)

@@ -34,13 +34,15 @@ def _aliases(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
 
 
 def tensors_with_gradients(value: Any) -> list[torch.Tensor]:
+    """The tensors in a value through which a backward pass can go."""
     return [tensor for tensor in tensors_in(value) if tensor.requires_grad] if torch.is_grad_enabled() else []
 
 
 def computed_tensors(output: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors of an output through which a backward pass enters the module."""
-    results = (tensor for tensor in tensors_with_gradients(output) if tensor.grad_fn is not None)
-    return [tensor for tensor in results if not any(tensor is given for given in inputs)]
+    given = set(map(id, inputs))
+    results = tensors_with_gradients(output)
+    return [tensor for tensor in results if tensor.grad_fn is not None and id(tensor) not in given]
 
 
 def call_with_hooked_inputs(
@@ -93,5 +95,6 @@ def _is_plain_container(value: Any) -> bool:
 
 
 def _substitute(value: Any, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> Any:
+    """The value with each of the `old` tensors replaced. Its mutable containers are changed in place."""
     replacements = {id(tensor): replacement for tensor, replacement in zip(old, new, strict=True)}
     return map_tensors(value, lambda tensor: replacements.get(id(tensor), tensor), in_place=True)

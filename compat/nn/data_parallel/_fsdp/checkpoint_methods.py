@@ -67,7 +67,8 @@ class CheckpointMethods(WrapperBase):
         """Load the plain model's state dict. Every rank passes all of it, and keeps its own part."""
         if assign:
             raise ValueError("assign=True cannot replace parameters that are sharded. Load without it.")
-        flat_keys = [join(path, "flat_param_0") for path, w in named_wrappers(self) if w.module.flat_param_names]
+        flat_paths = [path for path, wrapper in named_wrappers(self) if wrapper.module.flat_param_names]
+        flat_keys = [join(path, "flat_param_0") for path in flat_paths]
         weights.check_not_local(state_dict, flat_keys)
         return self._load(state_dict, strict)
 
@@ -134,6 +135,7 @@ class CheckpointMethods(WrapperBase):
 
     @contextlib.contextmanager
     def _locally(self) -> Iterator[None]:
+        """A context in which all wrappers save and load shards."""
         before = {wrapper: wrapper._is_local for _, wrapper in named_wrappers(self)}
         for wrapper in before:
             wrapper._is_local = True
@@ -149,7 +151,9 @@ class CheckpointMethods(WrapperBase):
         prefix = _prefix(args, kwargs)
         self._widen_buffers(state, prefix)
         if self.move_params_to_cpu:
-            state.update({k: v.cpu() for k, v in state.items() if k.startswith(prefix) and torch.is_tensor(v)})
+            for key, value in state.items():
+                if key.startswith(prefix) and torch.is_tensor(value):
+                    state[key] = value.cpu()
         return state
 
     def _own_keys(self, prefix: str) -> set[str]:
@@ -161,6 +165,7 @@ class CheckpointMethods(WrapperBase):
         return {prefix + unwrapped(name) for name, _ in named if FSDP_CHILD not in name.split(".")}
 
     def _widen_buffers(self, state: dict[str, Any], prefix: str) -> None:
+        """Save in float32 the buffers that mixed precision has cast."""
         if self.mixed_precision:
             for name, buffer in self.named_buffers(remove_duplicate=False):
                 key = prefix + unwrapped(name)
@@ -192,7 +197,7 @@ class CheckpointMethods(WrapperBase):
 
 
 def finish_loading(wrapper: WrapperBase, incompatible_keys: Any) -> None:
-    """The hook that torch calls on its way back up."""
+    """A hook after loading, which cuts the loaded parameters into shards and takes the wrappers out of key lists."""
     wrapper._loading.close()
     for keys in incompatible_keys:
         keys[:] = map(unwrapped, keys)

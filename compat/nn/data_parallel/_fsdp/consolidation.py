@@ -17,6 +17,7 @@ State = Mapping[str, Any]
 
 
 def consolidate(states: Sequence[State], metadata: Sequence[State], *, buffers: bool, strict: bool) -> dict[str, Any]:
+    """The plain model's state dict, from every rank's local state dict and metadata."""
     if not states or len(states) != len(metadata):
         raise ValueError("consolidate_shard_weights needs one state dict and one metadata dict for each rank")
     layouts = list(map(parse_metadata, metadata, states))
@@ -32,8 +33,12 @@ def consolidate(states: Sequence[State], metadata: Sequence[State], *, buffers: 
 
 
 def _parameters(states: Sequence[State], layouts: list[Layout], strict: bool) -> dict[str, Any]:
+    """The whole parameters by name, under every name of a tie that the metadata records."""
     wrappers = layouts[0].wrappers
-    experts = {unit.key for wrapper in wrappers if wrapper.expert for unit in wrapper.units}
+    experts: set[str] = set()
+    for wrapper in wrappers:
+        if wrapper.expert:
+            experts.update(unit.key for unit in wrapper.units)
     whole: dict[str, Any] = {}
     for copies in zip(*(layout.units for layout in layouts), strict=True):
         unit = copies[0]
@@ -45,11 +50,13 @@ def _parameters(states: Sequence[State], layouts: list[Layout], strict: bool) ->
             placed = Placed(unit, _how_held(copies, shards, is_expert=unit.key in experts, strict=strict))
             members = placed.unflatten(list(map(InMemory.of_tensor, shards)))
             whole.update({name: member.read().to(shards[0].device) for name, member in members.items()})
-    return whole | {alias: whole[owner] for wrapper in wrappers for owner, alias in wrapper.ties if owner in whole}
+    for wrapper in wrappers:
+        whole.update({alias: whole[owner] for owner, alias in wrapper.ties if owner in whole})
+    return whole
 
 
 def _add_other_keys(whole: dict[str, Any], states: Sequence[State], layout: Layout, buffers: list[str]) -> None:
-    """The metadata omits ties of unflattened parameters, second names of buffers, and modules' extra state."""
+    """Add what the metadata omits: ties of unflattened parameters, second names of buffers, and extra state."""
     shapes = {unit.key: whole[unit.key].shape for unit in layout.units if unit.key in whole}
     shapes |= {name: states[0][name].shape for name in buffers}
     known = {*(unit.key for unit in layout.units), *buffers}
@@ -65,6 +72,7 @@ def _add_other_keys(whole: dict[str, Any], states: Sequence[State], layout: Layo
 
 
 def _how_held(copies: Sequence[Unit], shards: list[torch.Tensor], *, is_expert: bool, strict: bool) -> Held:
+    """Whether the ranks hold shards of a unit or whole copies. Anything else is refused."""
     unit, world_size = copies[0], len(shards)
     if len({shard.dtype for shard in shards}) > 1:
         raise DoesNotFitError(f"the shards of {unit.key} have different dtypes", advice="Pass the files of one run.")

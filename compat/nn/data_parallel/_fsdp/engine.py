@@ -54,6 +54,7 @@ class Engine:
         self._shard_watch: ShardWatch | None = None
         self._write_guard = WriteGuard()
         self._backward_views: Views | None = None
+        self._is_shown = False  # the module may have whole parameters
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self.shards, self.divisors)
@@ -163,8 +164,10 @@ class Engine:
 
     def hide(self) -> None:
         """Take the whole parameters out of the module."""
-        for shard in self.shards:
-            shard.hide()
+        if self._is_shown:
+            self._is_shown = False
+            for shard in self.shards:
+                shard.hide()
 
     def _compute(
         self,
@@ -249,6 +252,7 @@ class Engine:
         self._show(views)  # activation checkpointing runs parts of the module again
 
     def _show(self, views: Views) -> None:
+        self._is_shown = True
         for shard, parameters in views.items():
             shard.show(parameters)
 

@@ -9,14 +9,16 @@ CONVERT_ADVICE = (
 
 
 class DoesNotFitError(MismatchError, RuntimeError):
-    pass
+    """Saved state is not that of this model, this wrapping or this world size."""
 
 
 class MissingKeyError(MissingError, KeyError):
-    pass
+    """A rank's state dict lacks a shard that its metadata describes."""
 
 
 class NotGatherableError(UnsupportedError, NotImplementedError):
+    """Optimizer state has a form that fairscale's gathered dict cannot hold."""
+
     default_advice = (
         "Save each rank's optimizer.state_dict(), local_state_dict() and local_metadata_dict(), "
         "and merge them with `python -m compat.migrate convert`."

@@ -54,13 +54,14 @@ class Family:
 
     def _end_backward(self) -> None:
         self._is_in_backward = False
-        if self._ranks_meet_in_this_pass():
+        ranks_meet = self._ranks_meet_in_this_pass()
+        for engine in self._engines:
+            engine.leave_backward()
+        if ranks_meet:
             for engine in self._gathering:
                 reuse.end_round(engine.settings.groups, engine.settings.device)
                 engine.reduce_leftovers()
                 engine.release()
-        for engine in self._engines:
-            engine.leave_backward()
         self.wait_for_offloaded_shards()
 
     def _ranks_meet_in_this_pass(self) -> bool:

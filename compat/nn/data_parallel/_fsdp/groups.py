@@ -39,10 +39,12 @@ class Groups:
 
     @property
     def is_alone(self) -> bool:
+        """Whether this rank is the only one, and so never communicates."""
         return self.size * self.replicas == 1
 
     @property
     def is_first(self) -> bool:
+        """Whether this is the first rank of the first shard group."""
         return self.rank == 0 and (self.replicate is None or self.replicate.rank() == 0)
 
     def reduce_over(self, given: Any) -> None:
@@ -61,6 +63,7 @@ class Groups:
             warnings.warn("process_group_reduce_scatter has other ranks than process_group: not used", stacklevel=4)
 
     def mesh(self, device: torch.device) -> DeviceMesh:
+        """The groups as the device mesh that `fully_shard` takes."""
         if self.replicate is None:
             return DeviceMesh.from_group(self.connected(), device.type)
         groups = [self.replicate, self.connected()]
@@ -69,9 +72,9 @@ class Groups:
     def all_gather(self, shard: torch.Tensor) -> torch.Tensor:
         """All ranks' shards end to end, on the device of `shard`."""
         group = self.connected()
-        mine = shard.detach().to(message_device(group, shard.device))
-        whole = mine.new_empty(self.size, mine.numel())
-        dist.all_gather(list(whole), mine, group=group)
+        sent = shard.detach().to(message_device(group, shard.device))
+        whole = sent.new_empty(self.size, sent.numel())
+        dist.all_gather(list(whole), sent, group=group)
         return whole.view(-1).to(shard.device)
 
     def gather_on_first(self, shard: torch.Tensor) -> torch.Tensor | None:
@@ -79,9 +82,9 @@ class Groups:
         if self.size == 1:
             return shard.detach().reshape(1, -1).to("cpu", copy=True)
         group = self.connected()
-        mine = shard.detach().reshape(-1).to(message_device(group, shard.device))
-        rows = mine.new_empty(self.size, mine.numel()) if self.rank == 0 else None
-        dist.gather(mine, None if rows is None else list(rows), group=group, group_dst=0)
+        sent = shard.detach().reshape(-1).to(message_device(group, shard.device))
+        rows = sent.new_empty(self.size, sent.numel()) if self.rank == 0 else None
+        dist.gather(sent, None if rows is None else list(rows), group=group, group_dst=0)
         return None if rows is None else rows.cpu()
 
     def all_gather_object(self, value: Any) -> list[Any]:
@@ -113,21 +116,32 @@ class Groups:
         return self.shard
 
     def _exchange_grid(self) -> list[list[int]]:
+        """The global ranks of all shard groups, a row for each. Every rank of both groups must call this."""
         if self.shard is None or self.replicate is None:
             raise TypeError("hybrid sharding needs two real process groups")
         column = dist.get_process_group_ranks(self.replicate)
         # After both exchanges every rank knows every group, so all ranks reach the same verdict.
         rows = gather_objects(gather_objects((dist.get_rank(), column), self.shard), self.replicate)
-        grid = [[rank for rank, _ in row] for row in rows]
-        is_grid = all(len(row) == self.size for row in grid) and len(set().union(*grid)) == self.size * self.replicas
-        if not is_grid or any(
-            column != [ranks[index] for ranks in grid] for row in rows for index, (_, column) in enumerate(row)
-        ):
+        grid = []
+        for row in rows:
+            grid.append([rank for rank, _ in row])
+        if not self._is_grid(grid, rows):
             raise ValueError(
                 f"the shard groups {grid} and their replicate groups do not form a grid. "
                 "Each replicate group must hold the rank at the same position of every shard group."
             )
         return grid
+
+    def _is_grid(self, grid: list[list[int]], rows: list[list[tuple[int, list[int]]]]) -> bool:
+        """Whether the rows are equally long and share no rank, and each rank's replicate group is its column."""
+        if any(len(row) != self.size for row in grid) or len(set().union(*grid)) != self.size * self.replicas:
+            return False
+        columns = list(map(list, zip(*grid, strict=True)))
+        for row in rows:
+            replicate_groups = [column for _, column in row]
+            if replicate_groups != columns:
+                return False
+        return True
 
 
 def _real_group(group: Any) -> dist.ProcessGroup | None:

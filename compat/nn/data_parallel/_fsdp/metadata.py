@@ -13,40 +13,36 @@ from compat.nn.data_parallel._fsdp.shards import Shard
 
 
 def wrapper_metadata(path: str, shards: Sequence[Shard], groups: Groups, *, expert: bool) -> dict[str, Any]:
-    units = {
-        shard.key: {
-            "names": [unwrapped(slot.name) for slot in shard.packing.owners],
+    """One wrapper's entry in `param_metadata`, in fairscale's format."""
+    units, ties = {}, []
+    for shard in shards:
+        names = [unwrapped(slot.name) for slot in shard.packing.owners]
+        units[shard.key] = {
+            "names": names,
             "shapes": list(shard.packing.shapes),
-            "numels": shard.packing.numels,
+            "numels": list(shard.packing.numels),
             "padding": shard_padding(shard.numel, groups.size, groups.rank),
         }
-        for shard in shards
-    }
-    ties = [
-        exchange_leaves(unwrapped(shard.packing.owners[index].name), unwrapped(alias.name))
-        for shard in shards
-        if shard.flattener
-        for index, alias in shard.packing.aliases
-    ]
+        if shard.flattener:
+            ties += [exchange_leaves(names[index], unwrapped(alias.name)) for index, alias in shard.packing.aliases]
     return {"fsdp_path": path, "params": units, "no_broadcast_optim_state": expert, "shared_param_info": ties}
 
 
 def describe_shards(
     path: str, module: nn.Module, shards: Sequence[Shard], groups: Groups, *, expert: bool
 ) -> list[LiveShard]:
+    """The shards of the wrapper `module`, which is at `path` in the plain model, for `load` and `save`."""
     paths: dict[nn.Module, list[str]] = {}  # a module that is registered twice ties all its parameters
     for name, submodule in module.named_modules(remove_duplicate=False):
         paths.setdefault(submodule, []).append(join(path, unwrapped(name)))
     described = []
     for shard in shards:
         unit = shard.unit(path, groups)
-        names = [
-            (unit.members[index].name, join(module_path, slot.attribute))
-            for index, slot in shard.packing.places()
-            for module_path in paths[slot.module]
-        ]
-        ties = tuple((member, alias) for member, alias in names if alias != member)
-        described.append(
-            LiveShard(shard.parameter, unit, ties, groups.rank, groups.size, groups.shard, groups.replicate, expert)
-        )
+        ties = []
+        for index, slot in shard.packing.places:
+            member = unit.members[index].name
+            names = [join(module_path, slot.attribute) for module_path in paths[slot.module]]
+            ties += [(member, name) for name in names if name != member]
+        place = groups.rank, groups.size, groups.shard, groups.replicate
+        described.append(LiveShard(shard.parameter, unit, tuple(ties), *place, expert))
     return described

@@ -24,6 +24,7 @@ _checked: WeakIdKeyDictionary = WeakIdKeyDictionary()  # for each optimizer, the
 
 @functools.cache
 def watch_optimizers() -> None:
+    """Register the hook, once in a process."""
     register_optimizer_step_pre_hook(_check_before_step)
 
 

@@ -41,6 +41,7 @@ class Owner:
 def gather(
     optimizer: Any, owners: Sequence[Owner], parameters: Sequence[nn.Parameter], root: Groups
 ) -> dict[str, Any] | None:
+    """The gathered dict on the first rank of `root`, and None on the others."""
     saved = optimizer.state_dict()
     try:
         _check_one_shard_each(owners)
@@ -71,6 +72,7 @@ def gather(
 
 
 def shard(gathered: Mapping[str, Any], owners: Sequence[Owner], parameters: Sequence[nn.Parameter]) -> dict[str, Any]:
+    """This rank's part of a gathered dict, as a state dict for its optimizer."""
     if not isinstance(gathered, Mapping) or not is_gathered(gathered):
         raise DoesNotFitError(
             "this is not a result of gather_full_optim_state_dict()",
@@ -83,9 +85,9 @@ def shard(gathered: Mapping[str, Any], owners: Sequence[Owner], parameters: Sequ
     listed = set(gathered["param_groups"][0]["params"])
     held = [owner for owner in _in_model_order(owners, parameters) if ids_of[owner][0] in listed]
     scalars = _scalar_keys(gathered["state"])
-    state = {
-        index: _shard_entry(owner, [members[i] for i in ids_of[owner]], scalars) for index, owner in enumerate(held)
-    }
+    state = {}
+    for index, owner in enumerate(held):
+        state[index] = _shard_entry(owner, [members[global_id] for global_id in ids_of[owner]], scalars)
     if gathered.get("uncollected_local_ids") and any(owner.groups.rank != 0 for owner in owners):
         warnings.warn("the gathered state has only rank 0's experts, and this rank gets their state", stacklevel=3)
     return {
@@ -97,10 +99,14 @@ def shard(gathered: Mapping[str, Any], owners: Sequence[Owner], parameters: Sequ
 
 def _scalar_keys(state: Mapping[int, Entry]) -> set[str]:
     """The keys of scalars, told by their form in the dict, because the moments of a 0-dim parameter are 0-dim too."""
-    return {"step", *(key for entry in state.values() for key, value in entry.items() if isinstance(value, list))}
+    keys = {"step"}
+    for entry in state.values():
+        keys.update(key for key, value in entry.items() if isinstance(value, list))
+    return keys
 
 
 def _global_ids(owners: Sequence[Owner]) -> list[range]:
+    """The global ids of each owner's parameters."""
     stops = itertools.accumulate((len(owner.shard.packing.shapes) for owner in owners), initial=0)
     return [range(start, stop) for start, stop in itertools.pairwise(stops)]
 
@@ -126,7 +132,9 @@ def _entries_by_owner(
         raise NotGatherableError("gathered optimizer state cannot hold more than one parameter group")
     states = entries(saved)
     by_parameter = {owner.shard.parameter: owner for owner in owners}
-    held = [by_parameter.get(p) for group in getattr(optimizer, "param_groups", []) for p in group["params"]]
+    held: list[Owner | None] = []
+    for group in getattr(optimizer, "param_groups", []):
+        held += map(by_parameter.get, group["params"])
     if len(held) == len(states) and None not in held:
         return {owner: entry for owner, entry in zip(held, states, strict=True) if owner is not None}
     # A framework's optimizer may step copies of the shards, in the model's order and perhaps without the frozen ones.
@@ -212,17 +220,18 @@ def _is_usual_step(key: str, value: torch.Tensor) -> bool:
 
 
 def _check_wrapping(local_ids: Mapping[int, int | None], ids_of: Mapping[Owner, range]) -> None:
+    """Refuse state that was gathered from a model with other parameters or other wrappers."""
     count = sum(len(ids) for ids in ids_of.values())
     if sorted(local_ids) != list(range(count)):
         cause = f"the optimizer state is for {len(local_ids)} parameters, and the model has {count}"
         raise DoesNotFitError(cause, advice=_SAME_WRAPPING)
     has_state = {}
     for local_id, (owner, ids) in enumerate(ids_of.items()):
-        found = {local_ids[index] for index in ids}
-        if found not in ({local_id}, {None}):
+        saved_ids = {local_ids[index] for index in ids}
+        if saved_ids not in ({local_id}, {None}):
             cause = f"the optimizer state divides the parameters otherwise than the model does, from {owner.name} on"
             raise DoesNotFitError(cause, advice=_SAME_WRAPPING)
-        has_state[owner] = found != {None}
+        has_state[owner] = saved_ids != {None}
     # fairscale files state one wrapper too early for each frozen one that was left out of the optimizer.
     trainable = [owner for owner in ids_of if owner.shard.parameter.requires_grad]
     frozen_with_state = [owner for owner in ids_of if owner not in trainable and has_state[owner]]
@@ -247,9 +256,10 @@ def _with_own_scalars(gathered: Mapping[str, Any], ids_of: Mapping[Owner, range]
 
 
 def _shard_entry(owner: Owner, members: Sequence[Entry], scalars: set[str]) -> Entry:
+    """This rank's state for a wrapper's shard, from the state of each of its parameters."""
     shard, groups = owner.shard, owner.groups
     entry: Entry = {}
-    for key in dict.fromkeys(key for member in members for key in member):
+    for key in dict.fromkeys(itertools.chain(*members)):
         values = [member.get(key) for member in members]
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         if key == "step" and isinstance(values[-1], float):
@@ -267,6 +277,6 @@ def _check_shapes(owner: Owner, key: str, values: Sequence[Any]) -> None:
     for value, shape, slot in zip(values, packing.shapes, packing.owners, strict=True):
         allowed = [shape] if owner.shard.flattener else [shape, (shape.numel(),)]
         if not isinstance(value, torch.Tensor) or value.shape not in allowed:
-            found = f"has shape {list(value.shape)}" if isinstance(value, torch.Tensor) else "is missing"
-            cause = f"{key!r} for {slot.name} in {owner.name} {found}, and the parameter has shape {list(shape)}"
+            problem = f"has shape {list(value.shape)}" if isinstance(value, torch.Tensor) else "is missing"
+            cause = f"{key!r} for {slot.name} in {owner.name} {problem}, and the parameter has shape {list(shape)}"
             raise DoesNotFitError(cause, advice=_SAME_WRAPPING)

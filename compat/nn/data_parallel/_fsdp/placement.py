@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compat._torch.modules import own_buffers
+from compat._torch.modules import own_buffers, own_modules
 from compat.nn.data_parallel._fsdp.base import WrapperBase
 from compat.nn.data_parallel._fsdp.engine import outside_inference_mode
 from compat.nn.data_parallel._fsdp.runtime import Settings
@@ -17,10 +17,10 @@ def settings_of(wrapper: WrapperBase) -> Settings:
     """A wrapper's settings. They are read before each pass, because frameworks assign its attributes."""
     dtypes = {shard.parameter.dtype for shard in wrapper._engine.shards}
     if len(dtypes) > 1 or (not wrapper.mixed_precision and dtypes - {wrapper.compute_dtype}):
-        found = " and ".join(sorted(map(str, dtypes)))
+        dtype_names = " and ".join(sorted(map(str, dtypes)))
         raise ValueError(
-            f"the wrapper computes in {wrapper.compute_dtype}, and its parameters are {found}. Cast the model to one "
-            "dtype, wrap the parts separately, or pass mixed_precision=True."
+            f"the wrapper computes in {wrapper.compute_dtype}, and its parameters are {dtype_names}. Cast the model to "
+            "one dtype, wrap the parts separately, or pass mixed_precision=True."
         )
     keeps_root = bool(wrapper._is_root and wrapper.disable_reshard_on_root)
     return Settings(
@@ -35,21 +35,23 @@ def settings_of(wrapper: WrapperBase) -> Settings:
 
 def survey(root: WrapperBase) -> dict[Any, list[nn.Module]]:
     """Each wrapper from `root` down, with the modules that have buffers and that no inner wrapper holds."""
-    found: dict[Any, list[nn.Module]] = {}
+    holders_by_wrapper: dict[Any, list[nn.Module]] = {}
 
     def visit(module: nn.Module, holders: list[nn.Module]) -> None:
         if isinstance(module, WrapperBase):
-            holders = found[module] = []
+            holders = holders_by_wrapper[module] = []
         if own_buffers(module):
             holders.append(module)
-        for child in module.children():
-            visit(child, holders)
+        for child in own_modules(module).values():
+            if child is not None:
+                visit(child, holders)
 
     visit(root, [])
-    return found
+    return holders_by_wrapper
 
 
 def cast_buffers(wrapper: WrapperBase, holders: Iterable[nn.Module], device: torch.device) -> None:
+    """Move the modules' buffers to the compute device, and cast them if the wrapper was given a dtype."""
     is_asked = wrapper.mixed_precision or wrapper._buffer_dtype or wrapper._compute_dtype
     for module in holders:
         for name, buffer in list(own_buffers(module).items()):
@@ -65,12 +67,11 @@ def full_precision_buffers(wrapper: WrapperBase, holders: Iterable[nn.Module]) -
     if not wrapper.mixed_precision:
         yield
         return
-    narrow = [
-        (own_buffers(module), name, buffer.dtype)
-        for module in holders
-        for name, buffer in own_buffers(module).items()
-        if buffer is not None and buffer.dtype in (torch.float16, torch.bfloat16)
-    ]
+    narrow = []
+    for module in holders:
+        for name, buffer in own_buffers(module).items():
+            if buffer is not None and buffer.dtype in (torch.float16, torch.bfloat16):
+                narrow.append((own_buffers(module), name, buffer.dtype))
     with outside_inference_mode():
         for table, name, _ in narrow:
             table[name] = table[name].float()

@@ -15,6 +15,7 @@ from compat._collectives import current_accelerator
 from compat._torch.autograd import is_in_backward
 from compat._torch.distributed import expect_new_forward
 from compat._torch.dtensor import dtensor_around
+from compat._torch.modules import own_parameters
 from compat.nn.data_parallel._fsdp.gradient_link import announce_gradient
 from compat.nn.data_parallel._fsdp.groups import Groups
 from compat.nn.data_parallel._fsdp.reduction import DividingReduceScatter, Divisors
@@ -104,7 +105,7 @@ class ShardedRuntime:
 
     @property
     def is_gathered(self) -> bool:
-        return bool(self._units) and not isinstance(next(self.module.parameters()), DTensor)
+        return bool(self._units) and not isinstance(own_parameters(self.module)["0"], DTensor)
 
     @property
     def reshards_after_forward(self) -> bool:
@@ -144,6 +145,7 @@ class ShardedRuntime:
         self.module.reshard()
 
     def _set_resharding(self, reshards: bool) -> None:
+        """Tell torch whether to reshard after a forward pass, which costs a walk over its state."""
         if reshards != self._reshards:
             self._reshards = reshards
             self.module.set_reshard_after_forward(reshards, recurse=False)

@@ -46,13 +46,16 @@ class Shard:
 
     @property
     def numel(self) -> int:
+        """The number of elements of the whole unit, without padding."""
         return sum(self.packing.numels)
 
     @property
     def key(self) -> str:
+        """The shard's key in its wrapper's local state dict."""
         return "flat_param_0" if self.flattener else unwrapped(self.packing.owners[0].name)
 
     def unit(self, path: str, groups: Groups) -> Unit:
+        """The unit as the checkpoint code describes it, for a wrapper at `path`."""
         pairs = zip(self.packing.owners, self.packing.shapes, strict=True)
         members = tuple(Member(join(path, unwrapped(slot.name)), tuple(shape)) for slot, shape in pairs)
         return Unit(join(path, self.key), members, shard_padding(self.numel, groups.size, groups.rank))
@@ -65,6 +68,7 @@ class Shard:
         return dict(own_parameters(slot.module).items()).get(slot.attribute)  # a script module's table has no get()
 
     def mark(self, groups: Groups) -> None:
+        """Give the parameter the attributes by which others know it for a shard."""
         # Frameworks read these: the presence of the first decides whether a norm is summed across ranks.
         self.parameter._is_sharded = groups.size > 1
         self.parameter._shard_count = groups.size  # for AdaScale
@@ -79,6 +83,7 @@ class Shard:
             self.packing.register(views)
 
     def hide(self) -> None:
+        """Give the model the shard back, or placeholders for the parameters in a flat one."""
         if self.flattener:
             self.flattener._rest()
         else:
@@ -87,19 +92,20 @@ class Shard:
     @contextlib.contextmanager
     def opened(self, whole: torch.Tensor, groups: Groups, *, write_back: bool) -> Iterator[None]:
         """Give the model ordinary parameters over `whole`, and afterwards keep this rank's part of them."""
-        own = self.parameter.data
+        shard_values = self.parameter.data
         with contextlib.ExitStack() as stack:
             if self.flattener:
                 stack.enter_context(self.flattener.unflatten_params([whole[: self.numel]]))
             else:
                 self.parameter.data = self.packing.split(whole)[0]
-                stack.callback(setattr, self.parameter, "data", own)
+                stack.callback(setattr, self.parameter, "data", shard_values)
                 stack.callback(self.hide)
             try:
                 yield
             finally:
                 if write_back:
-                    own.copy_(cut(self._edited_parameters(), groups.size, groups.rank).view_as(own))
+                    edited = cut(self._edited_parameters(), groups.size, groups.rank)
+                    shard_values.copy_(edited.view_as(shard_values))
 
     def _edited_parameters(self) -> list[torch.Tensor]:
         """The whole parameters as the modules now hold them, because users also assign new tensors there."""
@@ -114,14 +120,16 @@ Views = dict[Shard, list[torch.Tensor]]  # for each shard, the whole parameters 
 
 
 def unclaimed_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """The parameters that no wrapper has sharded yet."""
     return [parameter for parameter in module.parameters() if not hasattr(parameter, "_is_sharded")]
 
 
 def warn_of_late_parameters(wrapper: nn.Module) -> None:
+    """Warn of trainable parameters that were added after wrapping."""
     late = (name for name, p in wrapper.named_parameters() if p.requires_grad and not hasattr(p, "_is_sharded"))
-    if found := listing(map(unwrapped, late)):
+    if listed := listing(map(unwrapped, late)):
         warnings.warn(
-            f"{found}: added after wrapping. As in fairscale, the gradients are not averaged, so the ranks' copies "
+            f"{listed}: added after wrapping. As in fairscale, the gradients are not averaged, so the ranks' copies "
             "train apart. Add parameters before wrapping, or give the new module a wrapper of its own.",
             stacklevel=2,
         )
@@ -158,17 +166,17 @@ def shard_module(
 
 
 def _borrow(parameter: Any, packing: Packing, groups: Groups) -> Shard:
-    packing.shapes = [parameter._orig_size]
-    shard = Shard(parameter, packing, None, is_borrowed=True)
+    """The shard for a second wrapper's use of a parameter that is sharded already."""
+    shard = Shard(parameter, Packing([parameter._orig_size], packing.owners, packing.aliases), None, is_borrowed=True)
     if parameter._is_sharded != (groups.size > 1) or parameter.numel() != shard_size(shard.numel, groups.size):
         raise ValueError(f"{shard.key} is tied to a parameter of a wrapper with another process group")
     return shard
 
 
 def _warn_of_broken_ties(names: Iterable[str]) -> None:
-    if found := listing(names):
+    if listed := listing(names):
         warnings.warn(
-            f"{found}: tied to a parameter that another wrapper has flattened. As in fairscale, the two now train "
+            f"{listed}: tied to a parameter that another wrapper has flattened. As in fairscale, the two now train "
             "apart. To keep the tie, put both in one wrapper, or give the first flatten_parameters=False.",
             stacklevel=5,
         )

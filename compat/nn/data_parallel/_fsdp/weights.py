@@ -36,13 +36,13 @@ def whole_parameters(
         yield
 
 
-def _whole(own: torch.Tensor, groups: Groups, gather_to: torch.device | None) -> torch.Tensor:
+def _whole(shard: torch.Tensor, groups: Groups, gather_to: torch.device | None) -> torch.Tensor:
     if groups.size == 1:
-        return own.to(gather_to or own.device)
+        return shard.to(gather_to or shard.device)
     if gather_to is not None:
-        return groups.all_gather(own.to(gather_to))
-    rows = own.new_zeros(groups.size, own.numel())
-    rows[groups.rank] = own
+        return groups.all_gather(shard.to(gather_to))
+    rows = shard.new_zeros(groups.size, shard.numel())
+    rows[groups.rank] = shard
     return rows.view(-1)
 
 
@@ -65,6 +65,7 @@ def check_local_shards(state: Mapping[str, Any], path: str, shards: Sequence[Sha
 
 
 def check_not_local(state: Mapping[str, Any], flat_keys: Sequence[str]) -> None:
+    """Refuse one rank's shards where a whole state dict is expected."""
     for key in flat_keys:
         if key in state or key.removesuffix("_0") in state:
             raise DoesNotFitError(

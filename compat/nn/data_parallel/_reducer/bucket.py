@@ -27,11 +27,13 @@ class Bucket:
         # On the CPU, fresh memory would cost a page fault for every 4 KiB. An accelerator's allocator keeps its own.
         self._reuses_memory = len(members) > 1 and (self.is_kept or first.is_cpu)
         self.frees_memory = not (self.is_kept or self._reuses_memory)
-        self.nbytes = sum(member.nbytes for member in members)
+        self._sizes = [member.nbytes for member in members]
+        self.nbytes = sum(self._sizes)
         self.message_device = _collectives.message_device(group, first.device)
         self._message_dtype = torch.float16 if as_float16 and first.is_floating_point() else first.dtype.to_real()
         self._flat: torch.Tensor | None = None
         self._places: list[torch.Tensor] = []  # each member's view of `_flat`. A `.grad` is another tensor over it
+        self._addresses: list[int] = []  # of those views
         self._start_over()
 
     def _start_over(self) -> None:
@@ -54,7 +56,7 @@ class Bucket:
     def add(self, index: int) -> None:
         self._added += 1
         self._waiting.append(index)
-        self._waiting_bytes += self.members[index].nbytes
+        self._waiting_bytes += self._sizes[index]
         if self._waiting_bytes >= _BYTES_BEFORE_COPYING or self._added == len(self.members):
             with torch.no_grad():
                 if not self._adopts_lone_gradient():
@@ -113,7 +115,7 @@ class Bucket:
             if gradient is None:
                 self.absent.append(member)
                 place.zero_()
-            elif self.is_kept and _lies_at(gradient, place):
+            elif self.is_kept and _lies_at(gradient, self._addresses[index]):
                 self._results[index] = gradient
             else:
                 places.append(place)
@@ -129,17 +131,16 @@ class Bucket:
         if self._flat is None or (self.is_kept and self._holds_kept_gradient(self._flat)):
             self._flat = self.members[0].new_empty(sum(member.numel() for member in self.members))
             self._places = views_like(self._flat, self.members)
+            self._addresses = [place.data_ptr() for place in self._places]
 
     def _holds_kept_gradient(self, flat: torch.Tensor) -> bool:
         """Whether the script still has an earlier pass's gradient in this memory, which is no longer a `.grad`."""
         outsiders = count_sharing_memory(flat) - 1 - len(self._places)
         if not outsiders:
             return False
-        in_use = sum(_lies_at(member.grad, place) for member, place in zip(self.members, self._places, strict=True))
+        in_use = sum(map(_lies_at, [member.grad for member in self.members], self._addresses))
         return in_use < min(outsiders, len(self.members))
 
 
-def _lies_at(gradient: torch.Tensor | None, place: torch.Tensor) -> bool:
-    if gradient is None or gradient.is_sparse or gradient.data_ptr() != place.data_ptr():
-        return False
-    return gradient.stride() == place.stride()
+def _lies_at(gradient: torch.Tensor | None, address: int) -> bool:
+    return gradient is not None and not gradient.is_sparse and gradient.data_ptr() == address

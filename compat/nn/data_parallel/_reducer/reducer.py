@@ -99,6 +99,7 @@ class Reducer:
 
     @torch.inference_mode(False)
     def average_now(self) -> None:
+        """Average what `.grad` holds, outside a backward pass."""
         self.refresh()
         self._begin()
         self._end()
@@ -143,6 +144,7 @@ class Reducer:
             call_after_backward(self._end)
 
     def _joins_pass(self) -> bool:
+        """Whether the running pass is averaged. The first yes begins the averaging."""
         if not self._pass.has_begun and self._training.wants_averaging(self._pass.end_is_awaited):
             self._await_end()
             self._begin()
@@ -173,6 +175,7 @@ class Reducer:
         self._pass = _Pass()
 
     def _build(self, trainable: list[torch.Tensor]) -> None:
+        """Make the buckets for these parameters, and hook those whose gradients this rank alone keeps."""
         places = {id(parameter): place for place, parameter in enumerate(self._model.parameters())}
         backwards = sorted(trainable, key=lambda parameter: places.get(id(parameter), -1), reverse=True)
         owners = dict(zip(backwards, self._training.assign_gradients(backwards), strict=True))

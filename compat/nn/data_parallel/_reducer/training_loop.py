@@ -44,6 +44,7 @@ class TrainingLoop:
         return [next(iter(updaters[p])) if len(updaters[p]) == 1 else None for p in parameters]
 
     def note_forward(self, *_: object) -> None:
+        """Note a call of the wrapper, for which a backward pass may follow."""
         if torch.is_grad_enabled():
             self._yet_to_step.update(map(id, self._optimizers))
 
@@ -56,6 +57,7 @@ class TrainingLoop:
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
+        """A context around the wrapper's call of its model."""
         self.note_forward()
         self._forward_depth += 1  # Lightning's manual optimization runs whole steps inside `forward`
         try:

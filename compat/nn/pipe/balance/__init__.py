@@ -1,4 +1,7 @@
-"""Choose how many layers each partition of a Pipe gets."""
+"""Choose how many layers each partition of a Pipe gets.
+
+`balancing.py` has the two functions. They measure with `profile.py`, and cut with `blockpartition.py`.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -21,6 +21,8 @@ class SkipTracker:
 
 
 class _InUse(threading.local):
+    """Each thread's current tracker."""
+
     def __init__(self) -> None:
         self.tracker = SkipTracker()
 
