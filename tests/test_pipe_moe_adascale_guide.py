@@ -6,7 +6,7 @@ from pathlib import Path
 from compat.testing import run_ranks
 
 PAGE = Path(__file__).parents[1] / "migration_guide" / "pipe_moe_adascale.md"
-PIPE, EXPERTS, ADASCALE = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
+PIPE, SKIPS, EXPERTS, ADASCALE = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
 
 
 def has_all_gradients(example):
@@ -15,5 +15,5 @@ def has_all_gradients(example):
 
 
 def test_the_examples_train():
-    assert has_all_gradients(PIPE) and has_all_gradients(ADASCALE)
+    assert has_all_gradients(PIPE) and has_all_gradients(SKIPS) and has_all_gradients(ADASCALE)
     assert run_ranks(lambda rank: has_all_gradients(EXPERTS), 2) == [True, True]

@@ -15,7 +15,9 @@ ARGUMENTS: Table = {
         "disable_reshard_on_root": mapped(
             "The outermost wrapper stays gathered between its forward and backward pass."
         ),
-        "mixed_precision": mapped("A `MixedPrecisionPolicy`. The shards stay in float32."),
+        "mixed_precision": mapped(
+            "A `MixedPrecisionPolicy`. The shards stay in float32, and float32 inputs become float16."
+        ),
         "fp32_reduce_scatter": mapped("The policy's `reduce_dtype` is float32."),
         "flatten_parameters": mapped("One flat shard for the wrapper, or one shard for each parameter."),
         "move_params_to_cpu": mapped("A `CPUOffloadPolicy`. Shards and their gradients stay on the CPU."),
