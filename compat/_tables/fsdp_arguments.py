@@ -31,7 +31,9 @@ ARGUMENTS: Table = {
         "no_broadcast_optim_state": mapped("Marks an expert in the shard metadata and in gathered optimizer state."),
         "state_dict_device": mapped("The device of the tensors in `state_dict()`."),
         "clear_autocast_cache": mapped("The cache is cleared after each forward pass."),
-        "force_input_to_fp32": mapped("Without `mixed_precision`, 16-bit inputs are cast to float32."),
+        "force_input_to_fp32": mapped(
+            "Without `mixed_precision`, float16 inputs are cast to float32, and outside autocast bfloat16 ones too."
+        ),
         "verbose": mapped("`repr` shows more settings."),
         "cpu_offload": mapped("The older name of `move_params_to_cpu`."),
         "state_dict_on_rank_0_only": mapped("`state_dict()` is empty except on the wrapper's first rank."),

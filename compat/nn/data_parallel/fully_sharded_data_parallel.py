@@ -145,10 +145,7 @@ class FullyShardedDataParallel(CheckpointMethods):
         if self.training_state is TrainingState.SUMMON_FULL_PARAMS:
             return self._forward_while_summoned(args, kwargs)
         self._prepare()
-        if self.mixed_precision and self._is_root:
-            args, kwargs = cast_floats((args, kwargs), [torch.float32], self._input_dtype())
-        elif self.force_input_to_fp32 and not self.mixed_precision:
-            args, kwargs = cast_floats((args, kwargs), [torch.float16, torch.bfloat16], torch.float32)
+        args, kwargs = self._cast_inputs((args, kwargs))
         state_before, self.training_state = self.training_state, TrainingState.FORWARD
         try:
             return self._engine.run(self.module, args, kwargs)
@@ -278,14 +275,19 @@ class FullyShardedDataParallel(CheckpointMethods):
             for wrapper in running:
                 placement.cast_buffers(wrapper, holders[wrapper], settings[wrapper._engine].device)
 
-    def _input_dtype(self) -> torch.dtype:
-        """What mixed precision casts float32 inputs to. fairscale always takes float16.
+    def _cast_inputs(self, inputs: Any) -> Any:
+        """Cast as fairscale does, which knows only float16, whatever `compute_dtype` is.
 
-        A bfloat16 layer accepts that only under autocast, so without autocast the inputs become bfloat16.
+        Without autocast that would hand a layer a dtype that it refuses, so there bfloat16 counts as well.
         """
-        if self.compute_dtype == torch.bfloat16 and not torch.is_autocast_enabled(self.compute_device.type):
-            return torch.bfloat16
-        return torch.float16
+        if not (self._is_root if self.mixed_precision else self.force_input_to_fp32):
+            return inputs
+        knows_bfloat16 = not torch.is_autocast_enabled(self.compute_device.type)
+        if self.mixed_precision:
+            is_bfloat16 = knows_bfloat16 and self.compute_dtype == torch.bfloat16
+            return cast_floats(inputs, [torch.float32], torch.bfloat16 if is_bfloat16 else torch.float16)
+        narrow = [torch.float16, torch.bfloat16] if knows_bfloat16 else [torch.float16]
+        return cast_floats(inputs, narrow, torch.float32)
 
     def _forward_while_summoned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.params):

@@ -401,6 +401,10 @@ def test_mixed_precision_casts_the_inputs_that_fairscale_casts():
         for fsdp in (FSDP, library("fairscale").FullyShardedDataParallel):
             for compute_dtype in (None, torch.float32, torch.bfloat16):
                 assert dtypes(fsdp, compute_dtype) == expected
+            layer = Recording(1, 1)
+            with torch.autocast("cpu", torch.bfloat16):
+                fsdp(layer, force_input_to_fp32=True)(torch.ones(1).half(), torch.ones(1).bfloat16())
+            assert [tensor.dtype for tensor in layer.inputs] == [torch.float32, torch.bfloat16]
 
     on_ranks(scenario, 1)
 
