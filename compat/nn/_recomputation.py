@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.checkpoint import checkpoint
 
 from compat._collectives import CPU, current_accelerator
@@ -98,7 +99,8 @@ class _FirstRun:
         if not buffers or self._module is None:
             yield
             return
-        attributes = [(vars(layer), dict(vars(layer))) for layer in self._layers]
+        built = [layer for layer in self._layers if not isinstance(layer, LazyModuleMixin)]  # others are built but once
+        attributes = [(vars(layer), dict(vars(layer))) for layer in built]
         yield
         self._updated_buffers = [buffer.earlier() for buffer in _changed(buffers, self._module)]
         if self._updated_buffers:  # attributes may describe a buffer, as the length of a cache does

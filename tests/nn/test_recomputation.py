@@ -114,6 +114,12 @@ def test_a_wrapper_that_gives_the_layer_views_may_be_frozen_for_one_call(wrapper
     assert_like_a_plain_run(lambda: wrapper(nn.Linear(3, 3)), wrap, frozen_for_one_call)
 
 
+def test_a_lazy_layer_stays_built_in_the_second_run():
+    norm = nn.LazyInstanceNorm1d()
+    checkpoint_wrapper(nn.Sequential(norm))(torch.randn(2, 3, 4)).sum().backward()
+    assert norm.bias.grad.tolist() == [8] * 3
+
+
 def test_buffers_stay_cast_in_the_second_run_of_a_mixed_precision_wrapper():
     def build():
         return FullyShardedDataParallel(LAYERS["in place"](), DummyProcessGroup(0, 1), mixed_precision=True)

@@ -125,6 +125,17 @@ def a_write_on_all_ranks_is_seen_after_different_numbers_of_calls(rank):
         torch.testing.assert_close(model(batch(1)), plain(batch(1)))
 
 
+@scenario
+def a_fused_step_that_changes_one_ranks_shard_is_seen(rank):
+    model, plain = FSDP(torch.nn.PReLU()), torch.nn.PReLU()  # its one element lies on the first rank
+    for trained in (model, plain):
+        trained(batch(0)).sum().backward()
+        with torch.no_grad():
+            trained(batch(1))
+        torch.optim.Adam(trained.parameters(), lr=0.1, fused=True).step()
+    torch.testing.assert_close(model(batch(2)), plain(batch(2)))
+
+
 def write_on_the_first_rank(model):
     if dist.get_rank() == 0:
         next(model.parameters()).data[0] += 1

@@ -32,6 +32,14 @@ def watch_optimizers() -> None:
 def _check_before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     _check_gradients_are_reduced(optimizer)
     _check_new_state(optimizer)
+    _count_the_step_as_a_write(optimizer)
+
+
+def _count_the_step_as_a_write(optimizer: torch.optim.Optimizer) -> None:
+    """A fused step counts no write, nor does one through `.data`. A rank whose shard it leaves equal would miss it."""
+    for group in optimizer.param_groups:
+        shards = [parameter for parameter in group["params"] if getattr(parameter, "_is_sharded", False)]
+        torch.autograd.graph.increment_version([shard for shard in shards if shard.grad is not None])
 
 
 def _check_gradients_are_reduced(optimizer: torch.optim.Optimizer) -> None:
