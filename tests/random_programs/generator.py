@@ -54,7 +54,7 @@ def _draw_training(draw, program):
     program.output = draw.choice(["tensor", "tensor", "dict", "dataclass", "tuple"])
     program.blocks = [_draw_block(draw, program.kind) for _ in range(draw.randint(1, 3))]
     if all(block.layer == "no_parameters" or block.frozen for block in program.blocks):
-        _remove(program.extras, "bare_root")
+        program.extras = _without(program.extras, ["bare_root"])
     if program.kind == "sdp":
         odds = {"reduce_buffer_size": (draw.choice([0, 20]), 0.6), "shard_gradients": (True, 0.55)}
         program.options = _some_of(draw, {**odds, "broadcast_buffers": (False, 1 if is_uneven else 0.2)})
@@ -132,7 +132,8 @@ def _allowed_steps(program, is_uneven):
         names = _without(names, _NOT_FOR_REENTRANT_CHECKPOINT)
     if "bare_root" in program.extras:
         names = _without(names, ["weight_used_outside", "write_on_one_rank", "freeze_or_unfreeze"])
-    if "hooks" in program.extras:  # they would see the gradient of a shard, and that of the whole, apart
+    # Hooks would see a shard's gradient apart from the whole's. The old weight norm keeps a graph of the whole's shape.
+    if "hooks" in program.extras or any(block.layer == "old_weight_norm" for block in program.blocks):
         names = _without(names, ["penalty_on_parameters", "penalty_in_its_own_pass"])
     if program.kind == "sdp":
         names = _without(names, ["write_on_one_rank"])
@@ -211,10 +212,6 @@ def _draw_tensor_parallel(draw, program):
 
 def _without(names, unwanted):
     return [name for name in names if name not in unwanted]
-
-
-def _remove(names, unwanted):
-    names[:] = _without(names, [unwanted])
 
 
 _DRAWERS = {

@@ -74,10 +74,9 @@ def pipe(program, side):
 
 def experts(program, side):
     options, shims = program.options, side.library.nn
-    count = options.get("local_experts", 1)
-    gate = shims.Top2Gate(WIDTH, count * program.ranks + count * (program.ranks == 1))
+    count = 2 if program.ranks == 1 else options.get("local_experts", 1)  # the gate chooses two
+    gate = shims.Top2Gate(WIDTH, count * program.ranks)
     torch.manual_seed(side.rank)
-    count = gate.wg.out_features // program.ranks
     local = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(count)]
     if options.get("recompute"):
         shims.checkpoint_wrapper(local[0])

@@ -217,6 +217,7 @@ def kept_gradient(run):
     kept = {parameter: parameter.grad for parameter in run.main.model.parameters() if parameter.grad is not None}
     run.main.zero("by_hand")
     simple(run)
+    run.main.fill_flat_gradients()
     for parameter, gradient in kept.items():
         if parameter.grad is not None:
             parameter.grad.add_(gradient, alpha=0.5)
