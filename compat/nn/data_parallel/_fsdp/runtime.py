@@ -122,9 +122,9 @@ class ShardedRuntime:
 
         It leaves once for each call, so freeing them any earlier would make it gather once for each call too.
         """
-        if is_done != self._is_done_with_wholes:
+        if is_done != self._is_done_with_wholes and not self._settings.reshard_after_forward:
             self._is_done_with_wholes = is_done
-            self.module.set_reshard_after_backward(is_done or self._settings.reshard_after_forward)
+            self.module.set_reshard_after_backward(is_done, recurse=False)
 
     def reduce_alone(self, unsynced: UnsyncedGradient) -> None:
         """Average a waiting gradient that no backward pass has handed to torch."""
