@@ -79,7 +79,8 @@ class GradScalerOverrides(torch.amp.GradScaler):
         self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
     ) -> dict[torch.device, torch.Tensor]:
         # torch's own copies do not block, and offloaded gradients would be unscaled before those reach the CPU.
-        operands = (inv_scale.cpu(), found_inf.cpu()) if _has_parameters_on_cpu(optimizer) else (inv_scale, found_inf)
+        is_offloaded = any(p.device.type == "cpu" for group in optimizer.param_groups for p in group["params"])
+        operands = (inv_scale.cpu(), found_inf.cpu()) if is_offloaded else (inv_scale, found_inf)
         per_device = super()._unscale_grads_(optimizer, *operands, True)
         findings = torch.stack([found_inf, *(found.to(found_inf.device) for found in per_device.values())])
         return {found_inf.device: self._agree_on_overflow(findings.max())}

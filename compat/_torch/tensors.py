@@ -30,6 +30,12 @@ def views_like(flat: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Te
     return views
 
 
+def shares_memory(tensor: torch.Tensor) -> bool:
+    """Whether any other tensor lies in the same storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage`
+
+
 def count_sharing_memory(tensor: torch.Tensor) -> int:
     """The number of tensors that lie in this one's storage, itself included."""
     storage = tensor.untyped_storage()

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from compat import _collectives
-from compat._torch.tensors import copy_all, count_sharing_memory, views_like
+from compat._torch.tensors import copy_all, count_sharing_memory, shares_memory, views_like
 from compat.nn.data_parallel._reducer.layout import Owner
 
 _BYTES_BEFORE_COPYING = 1 << 20  # small gradients are copied together
@@ -97,7 +97,7 @@ class Bucket:
     def _adopts_lone_gradient(self) -> bool:
         """Make a lone gradient its own message, unless autograd has handed its memory to something else as well."""
         member, gradient = self.members[0], self.members[0].grad
-        if len(self.members) > 1 or gradient is None or gradient.is_sparse or count_sharing_memory(gradient) > 1:
+        if len(self.members) > 1 or gradient is None or gradient.is_sparse or shares_memory(gradient):
             return False
         if gradient.stride() != torch.empty_like(member, device="meta").stride():
             return False
