@@ -166,6 +166,7 @@ def a_step_and_a_clip_refuse_gradients_that_are_not_reduced(rank):
     assert_same_weights(model, network())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", scenario.functions)
 def test_gradients(name):
     scenario.check(name)

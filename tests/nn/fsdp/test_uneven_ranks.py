@@ -173,6 +173,7 @@ def a_write_on_one_rank_is_seen_wherever_the_ranks_meet(rank):
         torch.testing.assert_close(output, plain(batch(1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", scenario.functions)
 def test_uneven_ranks(name):
     scenario.check(name)
