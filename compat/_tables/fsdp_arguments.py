@@ -15,7 +15,9 @@ ARGUMENTS: Table = {
         "disable_reshard_on_root": mapped(
             "The outermost wrapper stays gathered between its forward and backward pass."
         ),
-        "mixed_precision": mapped("A `MixedPrecisionPolicy`. The shards stay in float32."),
+        "mixed_precision": mapped(
+            "A `MixedPrecisionPolicy`. The shards stay in float32, and float32 inputs become float16."
+        ),
         "fp32_reduce_scatter": mapped("The policy's `reduce_dtype` is float32."),
         "flatten_parameters": mapped("One flat shard for the wrapper, or one shard for each parameter."),
         "move_params_to_cpu": mapped("A `CPUOffloadPolicy`. Shards and their gradients stay on the CPU."),
@@ -29,7 +31,9 @@ ARGUMENTS: Table = {
         "no_broadcast_optim_state": mapped("Marks an expert in the shard metadata and in gathered optimizer state."),
         "state_dict_device": mapped("The device of the tensors in `state_dict()`."),
         "clear_autocast_cache": mapped("The cache is cleared after each forward pass."),
-        "force_input_to_fp32": mapped("Without `mixed_precision`, 16-bit inputs are cast to float32."),
+        "force_input_to_fp32": mapped(
+            "Without `mixed_precision`, float16 inputs are cast to float32, and outside autocast bfloat16 ones too."
+        ),
         "verbose": mapped("`repr` shows more settings."),
         "cpu_offload": mapped("The older name of `move_params_to_cpu`."),
         "state_dict_on_rank_0_only": mapped("`state_dict()` is empty except on the wrapper's first rank."),

@@ -36,6 +36,12 @@ def shares_memory(tensor: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage`
 
 
+def count_sharing_memory(tensor: torch.Tensor) -> int:
+    """The number of tensors that lie in this one's storage, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` counts too
+
+
 def zero_all(tensors: list[torch.Tensor]) -> None:
     if tensors:
         torch._foreach_zero_(tensors)

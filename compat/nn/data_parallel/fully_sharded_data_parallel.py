@@ -145,10 +145,7 @@ class FullyShardedDataParallel(CheckpointMethods):
         if self.training_state is TrainingState.SUMMON_FULL_PARAMS:
             return self._forward_while_summoned(args, kwargs)
         self._prepare()
-        if self.mixed_precision and self._is_root:
-            args, kwargs = cast_floats((args, kwargs), [torch.float32], self.compute_dtype)
-        elif self.force_input_to_fp32 and not self.mixed_precision:
-            args, kwargs = cast_floats((args, kwargs), [torch.float16, torch.bfloat16], torch.float32)
+        args, kwargs = self._cast_inputs((args, kwargs))
         state_before, self.training_state = self.training_state, TrainingState.FORWARD
         try:
             return self._engine.run(self.module, args, kwargs)
@@ -176,7 +173,7 @@ class FullyShardedDataParallel(CheckpointMethods):
         wrappers = get_fsdp_instances(self)
         if any(wrapper._groups.grid != self._groups.grid for wrapper in wrappers):
             raise NotImplementedError("clip_grad_norm_ needs all wrappers on the same ranks. Clip by value instead.")
-        if any(wrapper._engine.has_unsynced_gradients for wrapper in wrappers):
+        if any(wrapper._engine.has_unsynced_gradients() for wrapper in wrappers):
             raise RuntimeError("the gradients are not reduced yet. Run the last backward pass outside no_sync().")
         shards = list(self.parameters())
         device = CPU if self.move_grads_to_cpu else self.compute_device
@@ -246,12 +243,14 @@ class FullyShardedDataParallel(CheckpointMethods):
         self._reshard()
 
     def _claim(self, wrappers: Iterable["FullyShardedDataParallel"]) -> None:
+        """Make this the root of these wrappers, unless it is known to be inside another."""
         if self._is_root is not False:
             for wrapper in wrappers:
                 if wrapper._is_root is not (wrapper is self):
                     wrapper._is_root = wrapper is self
 
     def _prepare(self) -> None:
+        """Before a call from outside, bring this wrapper and those inside it up to date with the script's changes."""
         family = self._engine.family
         if family is not None and (is_in_backward() or family.depth > 0):
             return
@@ -272,9 +271,23 @@ class FullyShardedDataParallel(CheckpointMethods):
             if family is None and len(running) == len(holders) and not self._groups.is_alone:
                 warn_of_late_parameters(self)
             settings = {wrapper._engine: placement.settings_of(wrapper) for wrapper in running}
-            prepare(settings, is_root=bool(self._is_root), is_evaluating=not self.training)
+            prepare(settings)
             for wrapper in running:
                 placement.cast_buffers(wrapper, holders[wrapper], settings[wrapper._engine].device)
+
+    def _cast_inputs(self, inputs: Any) -> Any:
+        """Cast as fairscale does, which knows only float16, whatever `compute_dtype` is.
+
+        Without autocast that would hand a layer a dtype that it refuses, so there bfloat16 counts as well.
+        """
+        if not (self._is_root if self.mixed_precision else self.force_input_to_fp32):
+            return inputs
+        knows_bfloat16 = not torch.is_autocast_enabled(self.compute_device.type)
+        if self.mixed_precision:
+            is_bfloat16 = knows_bfloat16 and self.compute_dtype == torch.bfloat16
+            return cast_floats(inputs, [torch.float32], torch.bfloat16 if is_bfloat16 else torch.float16)
+        narrow = [torch.float16, torch.bfloat16] if knows_bfloat16 else [torch.float16]
+        return cast_floats(inputs, narrow, torch.float32)
 
     def _forward_while_summoned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.params):
@@ -312,7 +325,9 @@ class FullyShardedDataParallel(CheckpointMethods):
     def _sync_module_states(self) -> None:
         """Make buffers and replicas agree. Within a shard group, parameters were copied before they were cut."""
         for wrapper, holders in placement.survey(self).items():
-            buffers = [buffer for module in holders for buffer in module.buffers(recurse=False)]
+            buffers: list[torch.Tensor] = []
+            for module in holders:
+                buffers += module.buffers(recurse=False)
             wrapper._reshard()
             wrapper._groups.copy_from_first_rank(buffers)
             wrapper._groups.copy_from_first_replica([*wrapper.non_shared_params(), *buffers])

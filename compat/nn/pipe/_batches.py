@@ -1,6 +1,5 @@
 """What flows through a Pipe: a tensor, or a tuple of tensors."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,15 +17,15 @@ def as_batch(value: Any, origin: str) -> Batch:
 
 
 def tensors_of(batch: Batch) -> tuple[torch.Tensor, ...]:
+    """The batch as a tuple, even if it is one tensor."""
     return (batch,) if isinstance(batch, torch.Tensor) else batch
 
 
-def map_batch(change: Callable[[torch.Tensor], torch.Tensor], batch: Batch) -> Batch:
-    return change(batch) if isinstance(batch, torch.Tensor) else tuple(map(change, batch))
-
-
 def moved(batch: Batch, device: torch.device) -> Batch:
-    return map_batch(lambda tensor: tensor.to(device), batch)
+    """The batch on that device."""
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device)
+    return tuple(tensor.to(device) for tensor in batch)
 
 
 def split(batch: Batch, chunks: int) -> list[Batch]:
@@ -43,5 +42,6 @@ def split(batch: Batch, chunks: int) -> list[Batch]:
 
 
 def join(batches: list[Batch]) -> Batch:
+    """The micro-batches as one batch again."""
     joined = tuple(torch.cat(pieces) for pieces in zip(*map(tensors_of, batches), strict=True))
     return joined[0] if isinstance(batches[0], torch.Tensor) else joined

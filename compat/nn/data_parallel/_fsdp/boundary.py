@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from compat._torch.autograd import keeping_version
 from compat._torch.tensors import is_view, write_count
@@ -33,13 +34,15 @@ def _aliases(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
 
 
 def tensors_with_gradients(value: Any) -> list[torch.Tensor]:
+    """The tensors in a value through which a backward pass can go."""
     return [tensor for tensor in tensors_in(value) if tensor.requires_grad] if torch.is_grad_enabled() else []
 
 
 def computed_tensors(output: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors of an output through which a backward pass enters the module."""
-    results = (tensor for tensor in tensors_with_gradients(output) if tensor.grad_fn is not None)
-    return [tensor for tensor in results if not any(tensor is given for given in inputs)]
+    given = set(map(id, inputs))
+    results = tensors_with_gradients(output)
+    return [tensor for tensor in results if tensor.grad_fn is not None and id(tensor) not in given]
 
 
 def call_with_hooked_inputs(
@@ -79,9 +82,19 @@ def detach_from_units(output: Any, units: Sequence[torch.Tensor]) -> Any:
 
 
 def cast_floats(arguments: Any, sources: Sequence[torch.dtype], target: torch.dtype) -> Any:
-    return map_tensors(arguments, lambda tensor: tensor.to(target) if tensor.dtype in sources else tensor)
+    """Cast the tensors that fairscale casts, which leaves dataclasses and packed sequences alone."""
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(target) if tensor.dtype in sources else tensor
+
+    return map_tensors(arguments, cast, enters=_is_plain_container)
+
+
+def _is_plain_container(value: Any) -> bool:
+    return isinstance(value, tuple | list | dict) and not isinstance(value, PackedSequence)
 
 
 def _substitute(value: Any, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> Any:
+    """The value with each of the `old` tensors replaced. Its mutable containers are changed in place."""
     replacements = {id(tensor): replacement for tensor, replacement in zip(old, new, strict=True)}
     return map_tensors(value, lambda tensor: replacements.get(id(tensor), tensor), in_place=True)
