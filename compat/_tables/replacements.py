@@ -15,7 +15,7 @@ BY_REPLACEMENT: dict[str, tuple[str, ...]] = {
         *_within("nn", "PipeRPCWrapper", "pipe"),
         *_within("experimental.nn", "ampnet_pipe", "auto_shard", "distributed_pipeline"),
     ),
-    "tuples between the layers, which carry a tensor past those that do not need it": ("nn.pipe.skip",),
+    "skippable, stash and pop from compat.nn.pipe.skip, which need no portals": ("nn.pipe.skip",),
     "torch.distributed.tensor.parallel": ("nn.model_parallel",),
     "torch.distributions.Gumbel or torch.nn.functional.one_hot": _within(
         "nn.moe.top2gate", "gumbel_rsample", "one_hot"

@@ -1,5 +1,6 @@
 """How torch finds the machine's accelerator."""
 
+import functools
 import torch
 
 
@@ -9,6 +10,6 @@ def hide_accelerator() -> None:
     if accelerator is None:
         return
     torch.get_device_module(accelerator).is_available = lambda: False
-    torch.backends.mps.is_available = lambda: False  # type: ignore[assignment]
+    torch.backends.mps.is_available = functools.cache(lambda: False)  # torch's compiler unwraps it when it is imported
     torch._C._accelerator_getAccelerator = lambda: None  # type: ignore[assignment, return-value]
     torch._C._get_accelerator = lambda check=False: torch.device("cpu")

@@ -1,5 +1,6 @@
 """Parameters laid end to end in one vector, and the attributes through which modules reach them."""
 
+from compat.checkpoint.protocol import keep_marks
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
@@ -48,6 +49,7 @@ class Packing:
         owners, aliases = [], []
         indices: dict[nn.Parameter, int] = {}
         for parameter, slot in slots:
+            keep_marks(slot.module, slot.attribute, parameter)
             if parameter in indices:
                 aliases.append((indices[parameter], slot))
             else:
