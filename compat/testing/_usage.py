@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
+from typing import Any, NamedTuple
 
 import compat
 
@@ -18,26 +19,50 @@ _SHIM_FOLDERS = tuple(
 _HELPERS = ("nn.wrap", "nn.model_parallel.initialize", "nn.model_parallel.utils", "internal", "utils", "fair_dev")
 
 
+class _Slot(NamedTuple):
+    """One of Python's two places for a function that sees every call."""
+
+    get: Callable[[], object]
+    set: Callable[[Any], None]
+    set_for_new_threads: Callable[[Any], None]
+
+
+_TRACE = _Slot(sys.gettrace, sys.settrace, threading.settrace)
+_PROFILE = _Slot(sys.getprofile, sys.setprofile, threading.setprofile)
+
+DISPLACED = "a debugger, profiler or coverage tool hid which library it calls. Turn that off for the proof"
+
+
 class Usage:
     """Watches calls, and tells `report(library, name)` of the first use of each library that it was asked to watch.
 
-    It is Python's profile function, and removes itself when no library is left to watch.
+    It is Python's trace function, since a program may start a profiler at any time. Where a coverage tool or a debugger
+    has that place, it is the profile function. It removes itself when no library is left to watch.
     """
 
     def __init__(self, report: Callable[[str, str], None], *, expected: str | None) -> None:
         """Any call counts against a library that the run should not use. For `expected`, a helper is not enough."""
         self._report, self._expected = report, expected
         self._watched: set[str] = set()
+        self._slot = _TRACE
 
     def watch(self, *libraries: str) -> None:
+        if libraries and not self._watched:
+            self._slot = _TRACE if _TRACE.get() is None else _PROFILE
+            self._slot.set_for_new_threads(self._on_event)
+            self._slot.set(self._on_event)
         self._watched.update(libraries)
-        threading.setprofile(self._on_event)
-        sys.setprofile(self._on_event)
+
+    @property
+    def is_displaced(self) -> bool:
+        """Whether something else has taken this one's place, so that a use may have gone unseen."""
+        return bool(self._watched) and self._slot.get() != self._on_event
 
     def stop(self) -> None:
         self._watched.clear()
-        threading.setprofile(None)
-        sys.setprofile(None)
+        if self._slot.get() == self._on_event:
+            self._slot.set_for_new_threads(None)
+            self._slot.set(None)
 
     def _on_event(self, frame: FrameType, event: str, _: object) -> None:
         if event != "call":

@@ -67,8 +67,7 @@ def _for_an_update(divergence: Divergence) -> list[str]:
             "get gradients. Build it after fully_shard. ZeroRedundancyOptimizer needs a list, not a generator, in a "
             "group."
         ]
-    tolerance = divergence.tolerance
-    if _are_copies(divergence.expected, tolerance) and not _are_copies(divergence.actual, tolerance):
+    if _are_copies(divergence.expected) and not _are_copies(divergence.actual):
         return [
             "The native ranks no longer hold the same weights. Average the gradients over all of them, "
             "with DistributedDataParallel or fully_shard."
@@ -94,8 +93,8 @@ def _entries_that_are_missing(divergence: Divergence) -> list[dict[str, Any]]:
     return entries
 
 
-def _are_copies(moment: Moment, tolerance: Tolerance | None) -> bool:
-    return not any(differ(moment[0]["weights"], other["weights"], tolerance) for other in moment[1:])
+def _are_copies(moment: Moment) -> bool:
+    return not any(differ(moment[0]["weights"], other["weights"]) for other in moment[1:])
 
 
 def _has_other_losses(divergence: Divergence) -> bool:

@@ -21,6 +21,7 @@ class Kind(enum.IntEnum):
     LOOSE_WEIGHT = enum.auto()  # a parameter that is in no model
     BUFFER = enum.auto()
     OPTIMIZER_STATE = enum.auto()
+    GRADIENT = enum.auto()
     OTHER_STATE = enum.auto()
     NO_GRADIENT = enum.auto()  # one side trains a parameter, and the other does not
     IDLE_DECAY = enum.auto()  # one side decays a parameter that is not used, and the other does not

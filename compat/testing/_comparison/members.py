@@ -77,7 +77,7 @@ def _for(names: list[str]) -> str:
     return f", for {names[0]}" if len(names) == 1 else f", for {names[0]} and {len(names) - 1} more"
 
 
-def gradient_differences(expected: Moment, actual: Moment) -> Iterator[Difference]:
+def update_differences(expected: Moment, actual: Moment) -> Iterator[Difference]:
     """The parameters that had a gradient on one side only, where that matters. An optimizer skips the others."""
     for optimizer in expected[0].get("members", {}):
         theirs, ours = _treatments(expected, optimizer), _treatments(actual, optimizer)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from compat.testing._comparison import alignment, members
 from compat.testing._comparison.differences import Difference, Kind, state_differences
+from compat.testing._comparison.gradients import gradient_differences
 from compat.testing._comparison.reference import WholeReference
 from compat.testing._comparison.rounding import Rounding
 from compat.testing._snapshots.format import Moment
@@ -52,7 +53,8 @@ class Comparison:
     def compare(self, expected: Moment, actual: Moment) -> Divergence:
         """Compare the next moment. This raises `LayoutUnknown` if an early recording's pieces cannot be joined."""
         expected, actual = self._aligned(expected, actual)
-        differences = list(members.gradient_differences(expected, actual))
+        differences = list(members.update_differences(expected, actual))
+        differences += gradient_differences(expected, actual, self._tolerance)
         for rank, (theirs, ours) in enumerate(zip(expected, actual, strict=True)):
             differences += members.settings_differences(theirs, ours, rank, self._tolerance, is_native=self._is_native)
             differences += state_differences(theirs, ours, rank, self._tolerance)
@@ -67,7 +69,7 @@ class Comparison:
         if is_from_early_recording(expected):
             actual = without_contents_of_objects(actual)
         if self._is_native:
-            expected, actual = _joined(expected, actual)
+            expected, actual = joined_moments(expected, actual)
         if self._first_ranks_buffers_only:
             expected, actual = alignment.without_later_ranks_own_buffers(expected, actual)
         return expected, actual
@@ -78,7 +80,8 @@ def is_from_early_recording(moment: Moment) -> bool:
     return "members" not in moment[0]
 
 
-def _joined(expected: Moment, native: Moment) -> tuple[Moment, Moment]:
+def joined_moments(expected: Moment, native: Moment) -> tuple[Moment, Moment]:
+    """A moment of fairscale's and a native one, both with whole tensors under the native names."""
     whole_expected, whole_native = [], []
     for rank in range(max(len(expected), len(native))):
         reference = WholeReference(expected, native, rank)

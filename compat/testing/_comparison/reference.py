@@ -32,7 +32,10 @@ class WholeReference:
         """The joined snapshot. It raises `LayoutUnknown` where an early recording does not allow one."""
         whole = {**self._local, "state": dict(self._local["state"])}
         whole.pop("owners", None)  # the keys of a whole snapshot's state name their parameters
-        whole["weights"] = {model: self._weights(model) for model in self.renamings}
+        whole["weights"] = {model: self._by_parameter("weights", model) for model in self.renamings}
+        if "gradients" in whole:
+            of_models = {model: self._by_parameter("gradients", model) for model in self.renamings}
+            whole["gradients"] = whole["gradients"] | of_models
         whole["buffers"] = {model: self._renamed(model, self._local["buffers"][model]) for model in self.renamings}
         for optimizer in self.native["trains"].keys() & whole["state"].keys():
             whole["state"][optimizer] = self._optimizer(optimizer)
@@ -40,16 +43,24 @@ class WholeReference:
             whole["members"] = {name: list(map(self._member, members)) for name, members in whole["members"].items()}
         return whole
 
-    def _weights(self, model: str) -> dict[str, Any]:
+    def _by_parameter(self, key: str, model: str) -> dict[str, Any]:
+        """A model's whole "weights" or "gradients", under their native names."""
         held: dict[str, Pieces] = {}
-        for rank, snapshot in enumerate(self._moment):
-            for name, piece in snapshot["weights"].get(model, {}).items():
+        for rank in self._ranks_with_peers_first(*self._local.get("peers", {})):
+            for name, piece in self._moment[rank].get(key, {}).get(model, {}).items():
                 held.setdefault(name, {})[rank] = piece
-        weights = self._renamed(model, {name: self._joined(by_rank, model, name) for name, by_rank in held.items()})
+        tensors = self._renamed(model, {name: self._joined(by_rank, model, name) for name, by_rank in held.items()})
         ties = self.native["ties"].get(model, {})
-        by_first_name = {ties[name]: value for name, value in weights.items() if name in ties}
+        by_first_name = {ties[name]: value for name, value in tensors.items() if name in ties}
         # A flat shard has a tied weight under one name only.
-        return {name: by_first_name[first] for name, first in ties.items() if first in by_first_name} | weights
+        return {name: by_first_name[first] for name, first in ties.items() if first in by_first_name} | tensors
+
+    def _ranks_with_peers_first(self, *optimizers: str) -> list[int]:
+        """All ranks, and first those that share the state of these optimizers with this one."""
+        peers: set[int] = set()
+        for optimizer in optimizers:
+            peers.update(self._local.get("peers", {}).get(optimizer, []))
+        return sorted(range(len(self._moment)), key=lambda rank: rank not in peers)
 
     def _renamed(self, model: str, tensors: dict[str, Any]) -> dict[str, Any]:
         rename = self.renamings[model]
@@ -83,10 +94,9 @@ class WholeReference:
         return {"state": state, "param_groups": local["param_groups"], "params": loose}
 
     def _state_by_place(self, optimizer: str) -> dict[_Place, dict[str, Pieces]]:
-        """All ranks' pieces of an optimizer's state, first those of the ranks that share it with this one."""
-        peers = self._local.get("peers", {}).get(optimizer, [])
+        """All ranks' pieces of an optimizer's state."""
         held: dict[_Place, dict[str, Pieces]] = {}
-        for rank in sorted(range(len(self._moment)), key=lambda rank: rank not in peers):
+        for rank in self._ranks_with_peers_first(optimizer):
             snapshot = self._moment[rank]
             for key, entry in snapshot["state"][optimizer]["state"].items():
                 fields = held.setdefault(self._owner(snapshot, optimizer, key), {})

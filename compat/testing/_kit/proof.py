@@ -154,12 +154,17 @@ class Proof:
             raise failure("plain torch builds other constant buffers than fairscale:", lines, [hint])
 
     def _warn_of_early_recording(self) -> None:
-        first = self._reference[0]
-        has_groups = any(len(state["param_groups"]) > 1 for state in optimizer_states(first[0]).values())
-        if has_groups and is_from_early_recording(first):
+        last = self._reference[-1]
+        states = optimizer_states(last[0]).values()
+        gaps = []
+        if is_from_early_recording(last) and any(len(state["param_groups"]) > 1 for state in states):
+            gaps.append("which parameters each group has")
+        if "gradients" not in last[0] and not all(state["state"] for state in states):
+            gaps.append("which gradients an optimizer without state used")
+        if gaps:
             warnings.warn(
-                f"{self._recording} is from an earlier compat, and does not say which parameters each group has, so a "
-                f"parameter in the wrong group shows only in its weights. {RECORD_AGAIN}",
+                f"{self._recording} is from an earlier compat, and does not say {', or '.join(gaps)}, so a fault in "
+                f"that shows only in the weights. {RECORD_AGAIN}",
                 stacklevel=4,
             )
 
@@ -171,7 +176,7 @@ def _transposed(rows: list[list[Snapshot]]) -> list[list[Snapshot]]:
 
 def _without_traces_of_the_step(snapshot: Snapshot) -> Snapshot:
     """A snapshot as a run that starts or resumes from it has it: without a result, and without gradients."""
-    fresh: Snapshot = {**snapshot, "result": None}
+    fresh: Snapshot = {**snapshot, "result": None, "gradients": {}}
     if "members" in snapshot:
         fresh["members"] = {}
         for optimizer, members in snapshot["members"].items():

@@ -20,7 +20,7 @@ from compat.testing._snapshots.kinds import models_in
 from compat.testing._snapshots.layouts import notes_on_fairscale
 from compat.testing._snapshots.local import take_local_snapshot
 from compat.testing._snapshots.step_log import StepLog, averaged_parameters
-from compat.testing._usage import FAIRSCALE, SHIMS, Usage
+from compat.testing._usage import DISPLACED, FAIRSCALE, SHIMS, Usage
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class LibraryCheck:
         usage.watch(*(self._libraries_to_watch - self.used.keys()))
         try:
             yield
+            if usage.is_displaced:
+                raise ValueError(f"The run proves nothing, because {DISPLACED}.")
         finally:
             usage.stop()
             self._refuse_other_library()  # also after an error, which it may well have caused

@@ -8,6 +8,8 @@ A snapshot describes the parts of a run: models, optimizers and other things wit
     result             what the user's `step` returned
     members            by optimizer, a `Member` for each parameter
     losses             the scalars that were backpropagated since the last snapshot
+    gradients          those that this rank's optimizers used, laid out like the weights. A loose one is under its
+                       optimizer
 
 A local snapshot also has these. The last three are noted only on fairscale.
 
@@ -22,7 +24,8 @@ A whole snapshot has these instead.
     ties               by model, the first name behind each name of a parameter
     trains             by optimizer, the models that have its parameters
 
-Early recordings have only the first three rows, and perhaps "owners", "layouts" and "mixed_precision".
+Early recordings have only the first three rows, and perhaps "owners", "layouts" and "mixed_precision". Later ones
+may lack "gradients".
 """
 
 from typing import Any, TypedDict

@@ -11,8 +11,8 @@ from compat.checkpoint.layouts.optimizer import settings
 from compat.testing._snapshots import kinds
 from compat.testing._snapshots.format import Snapshot
 from compat.testing._snapshots.held import held_tensors
-from compat.testing._snapshots.layouts import flat_units
-from compat.testing._snapshots.members import Pieces, Place, members_of
+from compat.testing._snapshots.layouts import FlatUnit, flat_units
+from compat.testing._snapshots.members import Pieces, Place, loose_gradients, members_of
 from compat.testing._snapshots.plain import plain, plain_result
 from compat.testing._snapshots.step_log import StepLog
 
@@ -22,12 +22,13 @@ def take_local_snapshot(
 ) -> Snapshot:
     """The snapshot of this rank. With `use_state_dicts`, models are seen as they are saved, with their hooks."""
     snapshot: Snapshot = {"weights": {}, "buffers": {}, "state": {}, "owners": {}, "members": {}, "peers": {}}
-    snapshot.update(result=plain_result(result), losses=list(log.losses))
+    snapshot.update(result=plain_result(result), losses=list(log.losses), gradients={})
     places: dict[torch.Tensor, Place] = {}
     for name, model in kinds.models_in(parts).items():
+        units = list(flat_units(model))
+        snapshot["gradients"][name] = _gradients(model, units, log)
         # The state dict of a FlattenParamsWrapper has whole parameters, unless FSDP shards it.
-        units = [unit for unit in flat_units(model) if unit.fsdp is not None or not use_state_dicts]
-        pieces = {unit.key: unit.pieces() for unit in units}
+        pieces = {unit.key: unit.pieces() for unit in units if unit.fsdp is not None or not use_state_dicts}
         for key, parameter in model.named_parameters():
             places.setdefault(parameter, Place(name, unwrapped(key), pieces.get(unwrapped(key))))
         tensors = kinds.local_state(model) if use_state_dicts else held_tensors(model)
@@ -36,6 +37,7 @@ def take_local_snapshot(
         if isinstance(part, torch.optim.Optimizer):
             snapshot["state"][name], snapshot["owners"][name] = _optimizer_state(part, places)
             snapshot["members"][name] = members_of(part, places, log, averaged)
+            snapshot["gradients"][name] = plain(loose_gradients(part, places, log))
         elif not isinstance(part, nn.Module):
             snapshot["state"][name] = plain(kinds.local_state(part))
         if kinds.is_a(part, "OSS"):
@@ -57,6 +59,14 @@ def _weights_and_buffers(
         else:
             weights[name] = value
     return weights, buffers
+
+
+def _gradients(model: nn.Module, units: list[FlatUnit], log: StepLog) -> dict[str, torch.Tensor]:
+    gradients = plain(log.gradients_of((unwrapped(key), parameter) for key, parameter in model.named_parameters()))
+    for unit in units:
+        if (flat := gradients.pop(unit.key, None)) is not None:
+            gradients.update({member: flat[piece] for member, piece in _on_this_rank(unit.pieces()).items()})
+    return gradients
 
 
 def _on_this_rank(pieces: Pieces) -> Pieces:

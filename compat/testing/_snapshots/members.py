@@ -6,7 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from compat.testing._snapshots.format import Member
-from compat.testing._snapshots.kinds import grouped_parameters
+from compat.testing._snapshots.kinds import grouped_parameters, parameters_of
 from compat.testing._snapshots.step_log import StepLog
 
 Pieces = dict[str, slice]  # the slices that parameters take up in a flat shard
@@ -31,7 +31,13 @@ def members_of(
         if model is None:
             loose_count += 1
         for member in [name] if pieces is None else pieces:
-            gradient = log.gradient_of(parameter, None if pieces is None else pieces[member])
+            gradient = log.kind_of_gradient(parameter, None if pieces is None else pieces[member])
             is_averaged = parameter in averaged
             members.append(Member(model=model, name=member, group=group, gradient=gradient, is_averaged=is_averaged))
     return members
+
+
+def loose_gradients(optimizer: Optimizer, places: dict[torch.Tensor, Place], log: StepLog) -> dict[str, torch.Tensor]:
+    """The gradients of an optimizer's parameters that are in no model."""
+    loose = [parameter for parameter in parameters_of(optimizer) if parameter not in places]
+    return log.gradients_of((f"params.{number}", parameter) for number, parameter in enumerate(loose))

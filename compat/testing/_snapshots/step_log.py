@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from compat._torch.modules import never_compiled
 from compat.testing._snapshots.format import NO_GRADIENT, SOME_GRADIENT, ZERO_GRADIENT
-from compat.testing._snapshots.kinds import is_a, is_fsdp, is_sharded_optimizer, parameters_of
+from compat.testing._snapshots.kinds import grouped_parameters, is_a, is_fsdp, is_sharded_optimizer
 from compat.testing._snapshots.plain import plain
 
 
@@ -21,7 +21,8 @@ class StepLog:
 
     def __init__(self) -> None:
         self.losses: list[float] = []
-        self._nonzero: dict[torch.Tensor, torch.Tensor] = {}  # by parameter, where its gradient is not zero
+        self._gradients: dict[torch.Tensor, torch.Tensor] = {}  # by parameter
+        self._overwritten: set[torch.Tensor] = set()  # the parameters whose gradients the step may have changed
 
     def install(self) -> None:
         """Start to listen. This patches torch for good, so it belongs inside a rank."""
@@ -38,22 +39,33 @@ class StepLog:
         torch.autograd.backward = noting_losses
 
     def clear(self) -> None:
-        self.losses, self._nonzero = [], {}
+        self.losses, self._gradients, self._overwritten = [], {}, set()
 
-    def gradient_of(self, parameter: torch.Tensor, piece: slice | None = None) -> int:
+    def kind_of_gradient(self, parameter: torch.Tensor, piece: slice | None = None) -> int:
         """The kind of gradient that a parameter had, or one piece of a flat one."""
-        if parameter not in self._nonzero:
+        if parameter not in self._gradients:
             return NO_GRADIENT
-        nonzero = self._nonzero[parameter] if piece is None else self._nonzero[parameter].flatten()[piece]
-        return SOME_GRADIENT if nonzero.any() else ZERO_GRADIENT
+        gradient = self._gradients[parameter]
+        values = plain(gradient if piece is None else gradient.flatten()[piece])
+        return SOME_GRADIENT if values.any() else ZERO_GRADIENT
+
+    def gradients_of(self, parameters: Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        """The gradients that some named parameters had, by name."""
+        gradients = {}
+        for name, parameter in parameters:
+            if parameter in self._gradients and parameter not in self._overwritten:
+                gradients[name] = self._gradients[parameter]
+        return gradients
 
     def _note_gradients(self, optimizer: Optimizer) -> None:
         # A sharded optimizer has an inner one, whose hook sees exactly the parameters that this rank updates.
         if is_sharded_optimizer(optimizer) or skips_this_step(optimizer):
             return
-        for parameter in parameters_of(optimizer):
+        for group, parameter in grouped_parameters(optimizer):
             if parameter.grad is not None:
-                self._nonzero[parameter] = plain(parameter.grad) != 0
+                self._gradients[parameter] = parameter.grad.detach().clone()
+            if optimizer.param_groups[group].get("nesterov"):  # only with `foreach`. The momentum shows the gradient
+                self._overwritten.add(parameter)
 
 
 def skips_this_step(optimizer: Optimizer) -> bool:

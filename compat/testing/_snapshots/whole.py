@@ -16,7 +16,7 @@ from compat.checkpoint.layouts.optimizer import settings
 from compat.testing._snapshots import kinds
 from compat.testing._snapshots.format import Member, Snapshot, state_key
 from compat.testing._snapshots.held import held_tensors
-from compat.testing._snapshots.members import Place, members_of
+from compat.testing._snapshots.members import Place, loose_gradients, members_of
 from compat.testing._snapshots.plain import plain, plain_result
 from compat.testing._snapshots.step_log import StepLog
 
@@ -26,7 +26,7 @@ def take_whole_snapshot(
 ) -> Snapshot:
     """The snapshot of this rank, which all ranks take together. The models must have been through `reshard`."""
     snapshot: Snapshot = {"weights": {}, "buffers": {}, "state": {}, "ties": {}, "trains": {}, "members": {}}
-    snapshot.update(result=plain_result(result, whole=True), losses=list(log.losses))
+    snapshot.update(result=plain_result(result, whole=True), losses=list(log.losses), gradients={})
     models = kinds.models_in(parts)
     places: dict[torch.Tensor, Place] = {}
     for name, model in models.items():
@@ -35,12 +35,15 @@ def take_whole_snapshot(
         first_names = {parameter: _plain_name(key, model) for key, parameter in model.named_parameters()}
         named = model.named_parameters(remove_duplicate=False)
         snapshot["ties"][name] = {_plain_name(key, model): first_names[parameter] for key, parameter in named}
+        gradients = log.gradients_of((first_name, parameter) for parameter, first_name in first_names.items())
+        snapshot["gradients"][name] = plain(gradients, whole=True)
         for parameter, first_name in first_names.items():
             places.setdefault(parameter, Place(name, first_name))
     for name, part in parts.items():
         if isinstance(part, torch.optim.Optimizer):
             members = snapshot["members"][name] = members_of(part, places, log, averaged)
             snapshot["state"][name] = _optimizer_state(part, members, len(models))
+            snapshot["gradients"][name] = plain(loose_gradients(part, places, log), whole=True)
             snapshot["trains"][name] = list(dict.fromkeys(member["model"] for member in members if member["model"]))
         elif name not in models:
             snapshot["state"][name] = plain(kinds.local_state(part), whole=True)
