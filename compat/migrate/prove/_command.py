@@ -83,9 +83,17 @@ def _prove(arguments: argparse.Namespace) -> Verdict:
 
 @contextlib.contextmanager
 def _terminating_like_ctrl_c() -> Iterator[None]:
-    """A job scheduler's SIGTERM then leaves no snapshots behind either."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """A job scheduler's SIGTERM and a closed terminal's SIGHUP then leave no snapshots behind either."""
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+
+    def interrupt(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_IGN)  # a terminal and its shell each send one
+        raise KeyboardInterrupt
+
+    previous = {number: signal.signal(number, interrupt) for number in numbers}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

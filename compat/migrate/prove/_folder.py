@@ -40,15 +40,16 @@ class RunFolder:
         self.path = path
         plan = json.loads((path / "plan.json").read_text())
         self.side, self.steps = Side(plan["side"]), plan["steps"]
+        self.is_seeded = plan["is_seeded"]  # whether `prove` seeds its processes
 
     @classmethod
-    def create(cls, path: Path, side: Side, steps: int) -> "RunFolder":
+    def create(cls, path: Path, side: Side, steps: int, *, is_seeded: bool = True) -> "RunFolder":
         path.mkdir()
-        (path / "plan.json").write_text(json.dumps({"side": side.value, "steps": steps}))
+        (path / "plan.json").write_text(json.dumps({"side": side.value, "steps": steps, "is_seeded": is_seeded}))
         return cls(path)
 
     def write_note(self, name: str, content: Any) -> None:
-        """Leave a fact for `prove`: "world size", "error", "crash", or under a library's name its first use."""
+        """Leave a fact for `prove`, such as "world size", "error", or under a library's name its first use."""
         draft = self.path / f"{os.getpid()}.draft"
         draft.write_text(json.dumps(content))
         draft.replace(self.path / f"{name}.note")
@@ -64,7 +65,17 @@ class RunFolder:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             return False
+        (self.path / f"{os.getpid()}.rank").touch()
         return True
+
+    def ranks_processes(self) -> set[int]:
+        """The ids of the processes that have claimed a rank."""
+        return {int(path.stem) for path in self.path.glob("*.rank")}
+
+    def endings(self) -> dict[int, str | None]:
+        """By id, the Python processes that have ended by themselves, in that order, each with its failure or None."""
+        paths = sorted(self.path.glob("*.ending"), key=lambda path: path.stat().st_mtime_ns)
+        return {int(path.stem): json.loads(path.read_text()) for path in paths}
 
     def write_snapshot(self, rank: int, step: int, snapshot: Snapshot) -> None:
         draft = self.path / f"rank{rank}.draft"

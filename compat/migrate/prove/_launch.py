@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from compat.migrate.prove._folder import RunFolder, Side
+from compat.migrate.prove._rendezvous import remove_rendezvous_files
 from compat.migrate.terminal import say
 from compat.run import ALIAS_FOLDER
 
@@ -15,6 +16,11 @@ _HERE = Path(__file__).parent
 _STDERR = 2
 _SECONDS_BETWEEN_LOOKS = 0.05
 _SECONDS_FOR_LATE_RANKS = 60  # after one has taken its last step. It then waits, and so may those that need it
+_SECONDS_BEFORE_A_HINT = 60
+_IF_IT_HANGS = (
+    "If it hangs, its ranks may be waiting for each other, as they do when a killed run has left the file of a "
+    "file:// rendezvous. Ctrl-C ends the proof."
+)
 
 
 class Launcher:
@@ -36,6 +42,7 @@ class Launcher:
             return _follow(run, keeper)
         finally:
             keeper.communicate()  # which closes its stdin, and waits for it
+            remove_rendezvous_files(run)
 
     def _command(self, run: RunFolder) -> list[str]:
         out = run.path / "out"
@@ -53,17 +60,16 @@ def _variables(run: RunFolder) -> dict[str, str]:
     folders.append(str(_HERE / "_site"))
     if inherited := os.environ.get("PYTHONPATH"):
         folders += [folder for folder in inherited.split(os.pathsep) if folder != ALIAS_FOLDER]
-    return {
-        "COMPAT_PROVE_FOLDER": str(run.path),
-        "PYTHONPATH": os.pathsep.join(folders),
-        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),  # the order of a set of strings
-    }
+    variables = {"COMPAT_PROVE_FOLDER": str(run.path), "PYTHONPATH": os.pathsep.join(folders)}
+    if run.is_seeded:
+        variables["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", "0")  # the order of a set of strings
+    return variables
 
 
 def _follow(run: RunFolder, keeper: subprocess.Popen[bytes]) -> int | None:
     shown = 0
     last_counts: list[int] = []
-    last_change = time.monotonic()
+    last_change, has_hinted = time.monotonic(), False
     while True:
         status, counts = keeper.poll(), run.steps_by_rank()
         while shown < min(counts, default=0):
@@ -71,9 +77,13 @@ def _follow(run: RunFolder, keeper: subprocess.Popen[bytes]) -> int | None:
             say(sys.stderr, [f"prove: {run.side.value} has taken {shown} of {run.steps} steps"])
         if counts != last_counts:
             last_counts, last_change = counts, time.monotonic()
-        has_late_ranks = run.steps in counts and time.monotonic() - last_change > _SECONDS_FOR_LATE_RANKS
+        silence = time.monotonic() - last_change
+        has_late_ranks = run.steps in counts and silence > _SECONDS_FOR_LATE_RANKS
         if shown == run.steps or has_late_ranks or run.note("error") or run.forbidden_use():
             return None
         if status is not None:
             return status
+        if silence > _SECONDS_BEFORE_A_HINT and not has_hinted:
+            say(sys.stderr, [f"prove: {run.side.value} has taken no step for {silence:.0f} s. {_IF_IT_HANGS}"])
+            has_hinted = True
         time.sleep(_SECONDS_BETWEEN_LOOKS)

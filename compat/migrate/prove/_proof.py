@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from compat.migrate.prove import _recording
+from compat.migrate.prove._copies import steps_to_see_all_optimizers, unequal_copies
 from compat.migrate.prove._folder import START, RunFolder, Side
-from compat.migrate.prove._soundness import FRESH_FOLDER, require_training, steps_of_sound_run
+from compat.migrate.prove._soundness import FRESH_FOLDER, require_all_optimizers, require_training, steps_of_sound_run
 from compat.migrate.prove._steps import Findings, compare_runs
 from compat.migrate.prove._verdict import NothingProved, Outcome, Verdict
 from compat.migrate.terminal import counted, say
@@ -47,6 +48,7 @@ class Proof:
         try:
             reference, steps = self._reference()
             require_training(reference, steps, self._tolerance)
+            require_all_optimizers(reference, steps)
             try:
                 verdict = self._judge(reference, steps)
             except NothingProved as refusal:  # of the second run. The first is still worth keeping
@@ -65,9 +67,9 @@ class Proof:
             _recording.require_writable(self._record)
         return self._run("first", Side.FAIRSCALE, self._steps)
 
-    def _run(self, name: str, side: Side, steps: int) -> tuple[RunFolder, int]:
+    def _run(self, name: str, side: Side, steps: int, *, is_seeded: bool = True) -> tuple[RunFolder, int]:
         """A run, and the number of steps that it took."""
-        run = RunFolder.create(self._scratch / name, side, steps)
+        run = RunFolder.create(self._scratch / name, side, steps, is_seeded=is_seeded)
         return run, steps_of_sound_run(run, self._launch(run))
 
     def _judge(self, reference: RunFolder, steps: int) -> Verdict:
@@ -86,24 +88,54 @@ class Proof:
             verdict = Verdict(Outcome.DIFFERENT, message, steps=common_steps, step=common_steps)
             steps_to_repeat = common_steps + 1
         else:
+            self._require_full_agreement(findings, second, steps)
             return self._agreement(findings, second, steps)
         if self._is_recorded:
             verdict.advice.append(f"fairscale's run is from {self._record}. If the program has changed, record anew.")
         return self._unless_repeatable(second if self._is_recorded else reference, steps_to_repeat) or verdict
 
-    def _agreement(self, findings: Findings, second: RunFolder, steps: int) -> Verdict:
+    def _require_full_agreement(self, findings: Findings, second: RunFolder, steps: int) -> None:
+        """Refuse runs that agree in all that was compared, if that leaves out a part of the training."""
         if objection := findings.averaging.objection():
             raise NothingProved(f"{self._side.value} agrees with fairscale, but might not on other data", objection)
+        if findings.unpaired:
+            raise NothingProved(
+                f"fairscale's run has a model that no optimizer trains, and {self._side.value} has none like it",
+                "Keep a moving average or a teacher on both sides, as a module with the same names. If the program "
+                "does not need the model, delete it before the first step.",
+                details=[f"the model with {name}" for name in findings.unpaired],
+            )
+        require_all_optimizers(second, steps)
+        if self._side is Side.NATIVE and second.world_size > 1:
+            self._require_copies_without_seeds(second, steps_to_see_all_optimizers(second, steps))
+
+    def _require_copies_without_seeds(self, seeded: RunFolder, steps: int) -> None:
+        """Refuse native ranks that hold the same weights only thanks to `prove`, where fairscale's do so anyway."""
+        say(sys.stderr, ["prove: the runs agree. One more, without prove's seeds, shows whether the ranks start alike"])
+        unseeded, steps = self._run("unseeded", Side.NATIVE, steps, is_seeded=False)
+        meant_to_differ = unequal_copies(seeded, seeded, steps, self._tolerance)
+        weights = unequal_copies(unseeded, unseeded, steps, self._tolerance)
+        if set(weights) - set(meant_to_differ) and not self._is_recorded:
+            reference, reference_steps = self._run("unseeded first", Side.FAIRSCALE, steps, is_seeded=False)
+            meant_to_differ += unequal_copies(reference, unseeded, min(steps, reference_steps), self._tolerance)
+        if names := [weight[-1] for weight in weights if weight not in meant_to_differ]:
+            raise NothingProved(
+                "the ranks on plain torch hold the same weights only because `prove` seeds them alike",
+                "Send the first rank's weights to the others, as DistributedDataParallel does, or seed the program.",
+                details=shortened(
+                    [f"without those seeds, the ranks differ in {name}" for name in dict.fromkeys(names)]
+                ),
+            )
+
+    def _agreement(self, findings: Findings, second: RunFolder, steps: int) -> Verdict:
         notes = findings.notes()
         if steps < self._steps:
             notes.append(f"The program ended after {counted(steps, 'step')}.")
-        for name in dict.fromkeys(second.moment(steps - 1)[0]["idle_optimizers"]):
-            notes.append(f"Another optimizer, of class {name}, has not stepped yet. Raise --steps to cover it.")
-        extent = f"{counted(steps, 'step')} on {counted(second.world_size, 'rank')}"
+        extent = f"{counted(findings.steps, 'step')} on {counted(second.world_size, 'rank')}"
         message = (
             f"{self._side.value} trains as fairscale does: weights, optimizer state and settings agree in {extent}."
         )
-        return Verdict(Outcome.SAME, message, steps=steps, notes=notes)
+        return Verdict(Outcome.SAME, message, steps=findings.steps, notes=notes)
 
     def _difference(self, findings: Findings) -> Verdict:
         assert findings.divergence is not None

@@ -28,12 +28,13 @@ def steps_of_sound_run(run: RunFolder, status: int | None) -> int:
             f"the command for {name} cannot be started",
             "Give it as you would type it, such as: prove -- python train.py",
         )
-    if status or run.note("crash"):
-        cause = run.note("crash") or f"exit status {status}"
-        raise NothingProved(
-            f"{name} crashed with {cause}, after {counted(min(counts, default=0), 'step')}",
-            "Its own output, above, has the cause.",
-        )
+    if crash := _crash_of(run, status):
+        steps = min(counts, default=0)
+        advice = ["Its own output, above, has the cause."]
+        has_failed_rank = any(run.endings().get(process) for process in run.ranks_processes())
+        if steps and status == 0 and not has_failed_rank:
+            advice.append(f"If that is how it should end, pass --steps {steps}.")
+        raise NothingProved(f"{name} crashed with {crash}, after {counted(steps, 'step')}", *advice)
     if not any(counts):
         raise NothingProved(f"no optimizer step was seen in {name}", *_for_no_step(run))
     if len(set(counts)) > 1:
@@ -49,12 +50,35 @@ def steps_of_sound_run(run: RunFolder, status: int | None) -> int:
     return counts[0]
 
 
+def _crash_of(run: RunFolder, status: int | None) -> str | None:
+    """The cause of a crash, if any. A command that ended by itself must show that each of its ranks ended well."""
+    endings, ranks = run.endings(), run.ranks_processes()
+    for process, failure in endings.items():
+        if failure is not None and (status is not None or process in ranks):
+            return failure
+    if status:
+        return f"exit status {status}"
+    return "a rank that was killed" if status == 0 and not ranks <= endings.keys() else None
+
+
 def _for_no_step(run: RunFolder) -> list[str]:
     watching = (
         "`prove` sees a torch.optim.Optimizer in any Python 3.10 or later that inherits PYTHONPATH. A script has to "
         "add to that variable, and not replace it, and Python must run without -I, -E and -S."
     )
     return [FRESH_FOLDER, watching] if run.has_python_started else [watching]
+
+
+def require_all_optimizers(run: RunFolder, steps: int) -> None:
+    """Refuse a run that was ended before one of its optimizers had its turn."""
+    if steps < run.steps:
+        return
+    for snapshot in run.moment(steps - 1):
+        if idle := snapshot["idle_optimizers"]:
+            raise NothingProved(
+                f"an optimizer of class {idle[0]} took no step in the first {steps} on {run.side.value}",
+                "Raise --steps until it does, or let it start earlier. If the program never uses it, do not keep it.",
+            )
 
 
 def require_training(run: RunFolder, steps: int, tolerance: Tolerance | None) -> None:

@@ -1,32 +1,28 @@
 """Compare two runs step by step, up to the first difference."""
 
-import itertools
 from dataclasses import dataclass, field, replace
 
 from compat.migrate.prove._folder import START, RunFolder, Side
+from compat.migrate.prove._other_models import pair_other_models
+from compat.migrate.prove._rounds import Rounds
 from compat.migrate.terminal import counted
 from compat.testing._comparison.differences import Kind
 from compat.testing._comparison.evidence import Averaging
 from compat.testing._comparison.moments import Comparison, Divergence
-from compat.testing._comparison.names import names_in, renaming
-from compat.testing._snapshots.format import Moment, Snapshot
+from compat.testing._snapshots.format import Moment
 from compat.testing._verdict import Tolerance
-
-_MODEL = "other_model"
-# What a rank has of another model that only some ranks hold, such as a moving average on the first.
-_ABSENT: Snapshot = {key: {} for key in ("state", "members", "layouts", "ties", "trains")}
-_ABSENT |= {"weights": {_MODEL: {}}, "buffers": {_MODEL: {}}, "result": None, "losses": []}
 
 
 @dataclass
 class Findings:
     """What the comparison of two runs found."""
 
+    steps: int = 0  # how many agree
     step: int | None = None  # the first that differs, or `START`
     divergence: Divergence | None = None  # at that step
     averaging: Averaging = field(default_factory=Averaging)
     rounded: dict[str, None] = field(default_factory=dict)  # the weights in which Adam magnified rounding
-    unpaired: dict[str, None] = field(default_factory=dict)  # a name from each other model that was not compared
+    unpaired: dict[str, None] = field(default_factory=dict)  # a name from each untrained model without a counterpart
 
     def notes(self) -> list[str]:
         notes = []
@@ -35,8 +31,6 @@ class Findings:
                 f"Assumed to be rounding, which Adam magnifies where a gradient is about zero: the differences in "
                 f"{counted(len(self.rounded), 'weight')}, such as {next(iter(self.rounded))}."
             )
-        for name in self.unpaired:
-            notes.append(f"The untrained model with {name} has no one counterpart, and was not compared.")
         if self.averaging.is_untested:
             notes.append("All ranks had the same losses. Give each its own data to test how gradients are averaged.")
         return notes
@@ -44,50 +38,84 @@ class Findings:
 
 def compare_runs(expected: RunFolder, actual: RunFolder, steps: int, tolerance: Tolerance | None) -> Findings:
     """Compare the first steps of a run with those of fairscale's, or with those of an earlier run of its own."""
-    is_native = actual.side is Side.NATIVE and expected.side is Side.FAIRSCALE
-    comparison, findings = Comparison(tolerance, is_native=is_native), Findings()
-    for step in range(steps):
-        theirs, ours = expected.moment(step), actual.moment(step)
-        divergence = comparison.compare(theirs, ours)
-        findings.averaging.add_step(divergence)
-        findings.rounded |= dict.fromkeys(str(difference.name) for difference in divergence.from_rounding)
-        divergences = [divergence.without_rounding()]
-        for pair in _paired_other_models(theirs, ours, findings):
-            divergences.append(comparison.compare(*pair).without_rounding())
-        findings.divergence = next((each for each in divergences if each.differences), None)
-        if findings.divergence is not None:
-            findings.step = step
-            break
-    if findings.step == 0:
+    return _RunComparison(expected, actual, tolerance).compare(steps)
+
+
+class _RunComparison:
+    """One comparison of two runs. Steps are counted as `expected` took them."""
+
+    def __init__(self, expected: RunFolder, actual: RunFolder, tolerance: Tolerance | None) -> None:
+        self._expected, self._actual, self._tolerance = expected, actual, tolerance
+        self._is_native = actual.side is Side.NATIVE and expected.side is Side.FAIRSCALE
+        self._comparison, self._findings = self._new_comparison(), Findings()
+
+    def compare(self, steps: int) -> Findings:
+        rounds = Rounds(self._expected, self._actual, steps)
+        reordered_rounds: list[list[int]] = []
+        for steps_of_round in rounds:
+            was_ended = steps == self._expected.steps
+            if was_ended and any(rounds.is_cut_short(steps_of_round, earlier) for earlier in reordered_rounds):
+                break  # each side was ended before the step that the other has taken
+            counterparts = self._counterparts(steps_of_round)
+            is_reordered = counterparts != steps_of_round
+            if is_reordered:
+                reordered_rounds.append(steps_of_round)
+            for step, counterpart in zip(steps_of_round, counterparts, strict=True):
+                unsettled = (
+                    self._trained_in(steps_of_round) - self._trained_in([counterpart]) if is_reordered else set()
+                )
+                if divergence := self._compare_step(step, counterpart, unsettled):
+                    self._findings.step, self._findings.divergence = step, divergence
+                    if step == counterpart == 0:
+                        self._look_at_the_start()
+                    return self._findings
+                self._findings.steps += 1
+        return self._findings
+
+    def _new_comparison(self) -> Comparison:
+        return Comparison(self._tolerance, is_native=self._is_native)
+
+    def _distance(self, theirs: Moment, ours: Moment) -> int:
+        return len(self._new_comparison().compare(theirs, ours).differences)
+
+    def _counterparts(self, steps: list[int]) -> list[int]:
+        """For each step of a round, the actual run's step of that round that is most like it."""
+        counterparts, remaining = [], list(steps)
+        for step in steps[:-1]:
+            theirs = self._expected.moment(step)
+            distances = [self._distance(theirs, self._actual.moment(other)) for other in remaining]
+            counterparts.append(remaining.pop(distances.index(min(distances))))
+        return counterparts + remaining
+
+    def _trained_in(self, steps: list[int]) -> set[str]:
+        """All names of the parameters that some steps of the actual run update."""
+        names: set[str] = set()
+        for step in steps:
+            for snapshot in self._actual.moment(step):
+                members = {member["name"] for member in snapshot["members"]["optimizer"]}
+                names |= members
+                for ties in snapshot.get("ties", {}).values():
+                    names.update(name for name, first in ties.items() if first in members)
+        return names
+
+    def _compare_step(self, step: int, counterpart: int, unsettled: set[str]) -> Divergence | None:
+        """The way in which two steps differ, if they do. The `unsettled` weights are for other steps to compare."""
+        theirs = self._expected.moment(step)
+        ours = self._actual.moment(counterpart)
+        for snapshot, in_its_place in zip(ours, self._actual.moment(step), strict=True):
+            snapshot["losses"] = in_its_place["losses"]  # the first step of a round has them all
+        divergence = self._comparison.compare(theirs, ours)
+        settled = [each for each in divergence.differences if each.kind != Kind.WEIGHT or each.name not in unsettled]
+        self._findings.averaging.add_step(divergence)
+        self._findings.rounded |= dict.fromkeys(str(difference.name) for difference in divergence.from_rounding)
+        divergences = [replace(divergence, differences=settled).without_rounding()]
+        pairs, unpaired = pair_other_models(theirs, ours, self._distance)
+        self._findings.unpaired |= dict.fromkeys(unpaired)
+        divergences += [self._comparison.compare(*pair).without_rounding() for pair in pairs]
+        return next((each for each in divergences if each.differences), None)
+
+    def _look_at_the_start(self) -> None:
         # Only the weights say something here. With a closure, the first forward pass is still to come.
-        start = Comparison(tolerance, is_native=is_native).compare(expected.moment(START), actual.moment(START))
+        start = self._new_comparison().compare(self._expected.moment(START), self._actual.moment(START))
         if weights := [each for each in start.differences if each.kind in (Kind.WEIGHT, Kind.LOOSE_WEIGHT)]:
-            findings.step, findings.divergence = START, replace(start, differences=weights)
-    return findings
-
-
-def _paired_other_models(expected: Moment, actual: Moment, findings: Findings) -> list[tuple[Moment, Moment]]:
-    """Pair the models that the optimizer does not train. Of those with the same names, both sides need as many."""
-    theirs, ours = _other_models(expected), _other_models(actual)
-    pairs = []
-    for model in theirs:
-        namesakes = [other for other in theirs if _have_same_names(model, other)]
-        counterparts = [other for other in ours if _have_same_names(model, other)]
-        if len(namesakes) == len(counterparts):
-            position = [other is model for other in namesakes].index(True)
-            pairs.append((model, counterparts[position]))
-        else:
-            findings.unpaired[names_in(model, _MODEL)[0]] = None
-    return pairs
-
-
-def _other_models(moment: Moment) -> list[Moment]:
-    by_rank = [snapshot["other_models"] for snapshot in moment]
-    return [list(model) for model in itertools.zip_longest(*by_rank, fillvalue=_ABSENT)]
-
-
-def _have_same_names(expected: Moment, actual: Moment) -> bool:
-    names, actual_names = names_in(expected, _MODEL), names_in(actual, _MODEL)
-    renamed = set(map(renaming(names, actual_names), names))
-    ties = actual[0].get("ties", {}).get(_MODEL, {})  # a flat shard has a tied weight under one name only
-    return {ties.get(name, name) for name in renamed} == {ties.get(name, name) for name in actual_names}
+            self._findings.step, self._findings.divergence = START, replace(start, differences=weights)

@@ -3,11 +3,10 @@
 A step's snapshot has the optimizer that stepped, and the models that it trains. It has three more keys.
 
     optimizer_number    counts the optimizers from 0, in the order of their first steps
-    other_models        a snapshot of each model that this optimizer does not train, such as a moving average
+    other_models        a snapshot of each model that no optimizer trains, such as a moving average
     idle_optimizers     the classes of the optimizers whose parameters no step has covered yet
 """
 
-import atexit
 import gc
 import itertools
 import sys
@@ -28,6 +27,7 @@ from compat._torch.fsdp1 import is_fsdp1
 from compat._torch.modules import never_compiled
 from compat.migrate.prove._census import Census, models_among
 from compat.migrate.prove._folder import START, RunFolder, Side
+from compat.migrate.prove._rendezvous import note_rendezvous_files
 from compat.testing._oracle import corrected_fairscale
 from compat.testing._snapshots.format import Snapshot
 from compat.testing._snapshots.kinds import models_in, parameters_of
@@ -35,7 +35,7 @@ from compat.testing._snapshots.layouts import notes_on_fairscale
 from compat.testing._snapshots.local import take_local_snapshot
 from compat.testing._snapshots.step_log import StepLog, averaged_parameters, skips_this_step
 from compat.testing._snapshots.whole import reshard, take_whole_snapshot
-from compat.testing._usage import FAIRSCALE, SHIMS, Usage
+from compat.testing._usage import DISPLACED, FAIRSCALE, SHIMS, Usage
 
 # The code of the function that torch puts around every optimizer's `step`, and that calls the hooks.
 _AROUND_STEP = Optimizer.profile_hook_step(lambda: None).__code__
@@ -59,7 +59,9 @@ class Watcher:
         self._log.install()
         register_optimizer_step_pre_hook(never_compiled(lambda optimizer, *_: self._on_hook(optimizer, False)))
         register_optimizer_step_post_hook(never_compiled(lambda optimizer, *_: self._on_hook(optimizer, True)))
-        torch.manual_seed(0)
+        note_rendezvous_files(self._folder)
+        if self._folder.is_seeded:
+            torch.manual_seed(0)
         gc.freeze()  # what torch's import left would make each collection slow
 
     def notice_fairscale(self, fairscale: ModuleType) -> None:
@@ -79,6 +81,8 @@ class Watcher:
         if not _is_training_step(callers) or skips_this_step(optimizer):
             return
         try:
+            if self._usage.is_displaced:
+                raise _Unwatchable(DISPLACED)
             if is_after_step:
                 self._after_step(optimizer, callers)
             elif self._rank is None:
@@ -97,7 +101,6 @@ class Watcher:
             raise _Unwatchable(f"it trains on {self._folder.world_size} ranks, and then on {world_size}")
         self._folder.write_note("world size", world_size)
         self._rank = rank
-        atexit.register(self._note_crash)
         if self._folder.steps_of(rank) == 0:  # or else an earlier process of the command took some
             self._folder.write_snapshot(rank, START, self._snapshot(optimizer, with_other_models=False))
 
@@ -116,7 +119,10 @@ class Watcher:
             _wait_to_be_ended()
 
     def _idles(self, optimizer: Optimizer) -> bool:
-        return any(p.requires_grad and id(p) not in self._stepped_parameters for p in parameters_of(optimizer))
+        """Whether an optimizer has work that no step has covered. A GAN freezes one model in the other's turn."""
+        parameters = parameters_of(optimizer)
+        waiting = [parameter for parameter in parameters if id(parameter) not in self._stepped_parameters]
+        return any(parameter.requires_grad or len(waiting) == len(parameters) for parameter in waiting)
 
     def _snapshot(self, optimizer: Optimizer, *, with_other_models: bool) -> Snapshot:
         gc.collect()  # or a dropped model would count in one run, and not in the other
@@ -126,12 +132,13 @@ class Watcher:
         if self._folder.side is Side.NATIVE:
             reshard(modules)
         trained = set(parameters_of(optimizer))
+        trained_by_any = set(itertools.chain.from_iterable(map(parameters_of, self._optimizers.living())))
         parts: dict[str, Any] = {}
         other_models = []
         for model in models_among(modules):
             if not trained.isdisjoint(model.parameters()):
                 parts[f"model_{len(parts) + 1}" if parts else "model"] = model
-            elif with_other_models:
+            elif with_other_models and trained_by_any.isdisjoint(model.parameters()):
                 other_models.append(self._snapshot_of({"other_model": model}, set()))
         snapshot = self._snapshot_of({**parts, "optimizer": optimizer}, averaged_parameters(modules))
         if optimizer not in self._optimizer_numbers:
@@ -142,11 +149,6 @@ class Watcher:
         take = take_whole_snapshot if self._folder.side is Side.NATIVE else take_local_snapshot
         snapshot = take(parts, None, self._log, averaged, use_state_dicts=False)
         return snapshot | notes_on_fairscale(models_in(parts)) if self._folder.side is Side.FAIRSCALE else snapshot
-
-    def _note_crash(self) -> None:
-        """Tell `prove` of an uncaught exception, since a pipe or a launcher may hide the exit status."""
-        if error := getattr(sys, "last_value", None):
-            self._folder.write_note("crash", f"{type(error).__name__}: {error}"[:300])
 
     def _give_up(self, cause: str) -> NoReturn:
         self._folder.write_note("error", cause)

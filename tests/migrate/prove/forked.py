@@ -4,9 +4,12 @@ import importlib
 import tempfile
 from pathlib import Path
 
+import torch
+
 from compat.migrate.prove import _watcher
 from compat.migrate.prove._folder import Side
 from compat.migrate.prove._proof import Proof
+from compat.migrate.prove._site._compat_endings import Ending
 from compat.testing import RankError, run_ranks
 
 
@@ -23,6 +26,7 @@ def prove(program, native=None, *, ranks=2, native_ranks=None, steps=3, record=N
 
     def work(run, rank):
         _watcher._wait_to_be_ended = _end
+        torch.seed()  # as in a new process
         watcher = _watcher.Watcher(run.path)
         watcher.notice_shims()
         if program is not None:
@@ -31,6 +35,7 @@ def prove(program, native=None, *, ranks=2, native_ranks=None, steps=3, record=N
             native() if run.side is Side.NATIVE else program(importlib.import_module(run.side.library))
         except _Ended:
             return None
+        Ending(run.path).write(None)
         return 0
 
     def launch(run):

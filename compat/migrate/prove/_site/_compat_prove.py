@@ -24,14 +24,16 @@ def start() -> None:
     if not os.path.isdir(_FOLDER):
         return
     Path(_FOLDER, "started").touch()
-    random.seed(0)
-    os.register_at_fork(after_in_child=lambda: random.seed(0))  # Python would draw a new seed there
+    importlib.import_module("_compat_endings").Ending(Path(_FOLDER)).install()
     actions: dict[str, Callable[[Any], object]] = {
-        "numpy.random": lambda module: module.seed(0),
         "torch": lambda module: _watcher(),
         "fairscale": lambda module: _watcher().notice_fairscale(module),
     }
     actions.update(dict.fromkeys(_SHIMS, _notice_shims))
+    if json.loads(Path(_FOLDER, "plan.json").read_text())["is_seeded"]:
+        random.seed(0)
+        os.register_at_fork(after_in_child=lambda: random.seed(0))  # Python would draw a new seed there
+        actions["numpy.random"] = lambda module: module.seed(0)
     sys.meta_path.insert(0, _AfterImport(actions))
 
 
