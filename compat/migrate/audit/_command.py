@@ -2,10 +2,13 @@
 
 import argparse
 import json
+import os
 import sys
+from pathlib import Path
 
+from compat.checkpoint.commands.run_reports import refusal_of
+from compat.checkpoint.errors import MissingError
 from compat.migrate.audit._findings import Finding, audit
-from compat.migrate.scan.code_base import add_paths
 from compat.migrate.terminal import counted, say
 
 _EXAMPLES = """\
@@ -19,12 +22,19 @@ examples:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog, parser.formatter_class = _EXAMPLES, argparse.RawDescriptionHelpFormatter
-    add_paths(parser)
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="files, or folders to search")
     parser.add_argument("--json", action="store_true", help="print the findings as one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    findings = audit(arguments.paths)
+    for path in arguments.paths:
+        if not (os.path.isfile(path) or os.path.isdir(path)):
+            error = MissingError("is not a file or folder", file=path, advice="Name the code to search.")
+            say(sys.stderr, f"error: {error}".splitlines())
+            if arguments.json:
+                say(sys.stdout, [json.dumps({"ok": False, **refusal_of(error)})])
+            return 1
+    findings = audit([Path(path) for path in arguments.paths])
     if arguments.json:
         say(sys.stdout, [json.dumps({"ok": not findings, "findings": [finding._asdict() for finding in findings]})])
     else:

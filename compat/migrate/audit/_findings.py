@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from compat._tables.members import MEMBERS
+from compat._tables.members import MEMBERS, OWNERS
 from compat._tables.names import SHIMS, explain_absence, has_shim, todays_path
 from compat._tables.successors import advice_for
 from compat.migrate.audit._members import MemberSearch
+from compat.migrate.audit._strings import StringSearch
 from compat.migrate.scan.code_base import ScannedFile, scan
 from compat.migrate.scan.files import hiding_module
 from compat.migrate.scan.mentions import (
@@ -23,6 +24,8 @@ from compat.migrate.scan.mentions import (
 )
 
 _VERSION_KINDS = (Kind.VERSION, Kind.VERSION_SHOWN)
+_TELLING_WORDS = [name for name, member in MEMBERS.items() if member.counts_anywhere]
+_TELLING_WORDS += [*OWNERS, "all_ranks", "no_sync", "flat_param", "_fsdp_wrapped_module", r"\.module\b"]
 _TOOLS = re.compile(r"\bcompat\.(checkpoint|testing|migrate)\b|\bfrom\s+compat\s+import\b.*\b(checkpoint|testing)\b")
 
 _FOR_A_VERSION = "Remove the version check with the code that it guards. Where torch's matters, use torch.__version__."
@@ -43,9 +46,10 @@ class Finding(NamedTuple):
 
 def audit(roots: list[Path]) -> list[Finding]:
     """All findings, in the order of their places."""
-    files = scan(roots)
+    files = scan(roots, _TELLING_WORDS)
     mentions = {file.path: list(_counting_mentions(file)) for file in files}
     members = MemberSearch(files, mentions)
+    strings = StringSearch(files, members.wrappers_in_use)
     findings: set[Finding] = set()
     requirements: set[Finding] = set()  # of compat's own distribution
     for file in files:
@@ -59,8 +63,8 @@ def audit(roots: list[Path]) -> list[Finding]:
                 continue  # as in `FSDP.consolidate_shard_weights`, which has advice of its own below
             finding = Finding(path, mention.line, mention.name, _advice(mention))
             (requirements if mention.name == DISTRIBUTION else findings).add(finding)
-        for line, name in members.uses_in(file):
-            findings.add(Finding(path, line, name, MEMBERS[name].successor.advice))
+        for use in (*members.uses_in(file), *strings.uses_in(file)):
+            findings.add(Finding(path, *use))
     # The distribution is rightly required by code that is on plain torch, and loads or tests with it.
     if findings or not any(_TOOLS.search(file.text) for file in files):
         findings |= requirements

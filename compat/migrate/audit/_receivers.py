@@ -1,14 +1,18 @@
-"""What one file shows of the objects whose methods it calls."""
+"""What a code base shows of the objects whose methods it calls."""
 
 import ast
 from collections.abc import Iterator
 
 from compat._tables.members import OWNERS
+from compat.migrate.scan.code_base import ScannedFile
 from compat.migrate.scan.mentions import COMPAT, FAIRSCALE
-from compat.migrate.scan.names import Names
+from compat.migrate.scan.names import Names, imported_path
 
 _GIVE_FSDP = ("wrap", "auto_wrap", "enable_wrap")
 _HAVE_NAMESAKES = ("torch", "accelerate", "deepspeed", "lightning")
+
+# The wrappers that a function, class or variable gives, by the last two parts of its path, such as "build.shard".
+Exports = dict[str, set[str | None]]
 
 
 def wrapper_behind(dotted: str) -> str | None:
@@ -22,19 +26,57 @@ def wrapper_behind(dotted: str) -> str | None:
     return next((part for part in parts if part in OWNERS), None)
 
 
-class Receivers:
-    """Follows assignments, annotations and subclasses within a file, in whatever order they run."""
+def exported_wrappers(files: list[ScannedFile]) -> Exports:
+    """What other files can import from these to get a wrapper, through any number of modules."""
+    exports: Exports = {}
+    modules = []
+    for file in files:
+        if file.names is not None:
+            module = file.path.absolute().parent.name if file.path.stem == "__init__" else file.path.stem
+            modules.append((module, Receivers(file.names, exports)))
+    has_grown = True
+    while has_grown:
+        has_grown = False
+        for module, receivers in modules:
+            for name, wrappers in receivers.wrappers_by_global():
+                if not wrappers <= exports.get(f"{module}.{name}", set()):
+                    exports.setdefault(f"{module}.{name}", set()).update(wrappers)
+                    has_grown = True
+    return exports
 
-    def __init__(self, names: Names) -> None:
-        self._names = names
+
+class Receivers:
+    """Follows assignments, annotations, returns and subclasses within a file, in whatever order they run."""
+
+    def __init__(self, names: Names, exports: Exports) -> None:
+        self.names, self._exports = names, exports
+        self._returned: dict[ast.AST, list[ast.AST]] = {}  # by function
         self._assigned: dict[str, list[ast.expr]] = {}  # by the text of an attribute such as `self.model`
         for node in names.nodes:
             if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
                 self._assigned.setdefault(ast.unparse(node), []).extend(self._given_to(node))
+            elif isinstance(node, ast.Return) and node.value is not None:
+                self._returned.setdefault(names.scope_of[node].node, []).append(node.value)
 
-    def wrappers_of(self, receiver: ast.expr) -> set[str | None]:
+    def wrappers_of(self, receiver: ast.AST) -> set[str | None]:
         """The wrappers that an object may be, or be an instance of."""
-        return {wrapper_behind(path) for path in self._makers(receiver, set())} - {None}
+        return set().union(*map(self._wrappers_behind, self._makers(receiver, set())))
+
+    def wrappers_by_global(self) -> Iterator[tuple[str, set[str | None]]]:
+        """Each global name of the file, with the wrappers that it may give."""
+        for name, binders in self.names.module.binders.items():
+            for binder in binders:
+                if isinstance(binder, ast.alias):
+                    yield name, self._wrappers_behind(imported_path(self.names.parent_of[binder], binder))
+                for source in self._bound_to(binder):
+                    yield name, self.wrappers_of(source)
+
+    def _wrappers_behind(self, dotted: str) -> set[str | None]:
+        if wrapper := wrapper_behind(dotted):
+            return {wrapper}
+        if dotted.partition(".")[0] in _HAVE_NAMESAKES:
+            return set()
+        return self._exports.get(".".join(dotted.split(".")[-2:]), set())
 
     def wrappers_of_class(self, node: ast.AST) -> set[str | None]:
         """The wrappers from which a class derives. Any other node has none."""
@@ -43,7 +85,7 @@ class Receivers:
     def is_foreign(self, receiver: ast.expr, member: str) -> bool:
         """Whether an object is an imported module or class, comes from a library with namesakes, or has its own."""
         is_from_library = any(path.partition(".")[0] in _HAVE_NAMESAKES for path in self._makers(receiver, set()))
-        return bool(self._names.origins(receiver)) or is_from_library or self.has_its_own(receiver, member)
+        return bool(self.names.origins(receiver)) or is_from_library or self.has_its_own(receiver, member)
 
     def has_its_own(self, receiver: ast.expr, member: str) -> bool:
         """Whether an object is of a class in this file that defines the member itself."""
@@ -55,21 +97,21 @@ class Receivers:
                         return True
         return False
 
-    def _makers(self, expression: ast.expr, seen: set[ast.AST]) -> Iterator[str]:
+    def _makers(self, expression: ast.AST, seen: set[ast.AST]) -> Iterator[str]:
         """The imported classes and functions that may have made an object, and the bases of its class."""
         for definition in self._definitions(expression, seen):
             if isinstance(definition, ast.ClassDef):
                 for base in definition.bases:
                     yield from self._makers(base, seen)
             else:
-                yield from self._names.origins(definition)
+                yield from self.names.origins(definition)
 
     def _definitions(self, node: ast.AST, seen: set[ast.AST]) -> Iterator[ast.AST]:
         """The imported names and the classes to which an expression leads back."""
         if node in seen:
             return
         seen.add(node)
-        if isinstance(node, ast.ClassDef) or self._names.origins(node):
+        if isinstance(node, ast.ClassDef) or self.names.origins(node):
             yield node
         for source in self._sources(node):
             yield from self._definitions(source, seen)
@@ -78,8 +120,8 @@ class Receivers:
         """The nodes from which an expression takes its value or its class, one step back."""
         if isinstance(node, ast.Name):
             sources: list[ast.AST] = []
-            for binder in self._names.visible_binders(node):
-                sources += [binder] if isinstance(binder, ast.ClassDef) else self._given_to(binder)
+            for binder in self.names.visible_binders(node):
+                sources += self._bound_to(binder)
             return sources + self._enclosing_class(node) if node.id in ("self", "super") else sources
         if isinstance(node, ast.Attribute):
             return list(self._assigned.get(ast.unparse(node), []))
@@ -90,14 +132,20 @@ class Receivers:
             return [node.body, node.orelse]
         return []
 
+    def _bound_to(self, binder: ast.AST) -> list[ast.AST]:
+        """What a name gets from a node that binds it. A function stands for what it returns."""
+        if isinstance(binder, ast.FunctionDef):
+            return self._returned.get(binder, [])
+        return [binder] if isinstance(binder, ast.ClassDef) else list(self._given_to(binder))
+
     def _given_to(self, target: ast.AST) -> list[ast.expr]:
         """The value and the annotation that a variable, an attribute or an argument gets."""
-        statement = target if isinstance(target, ast.arg) else self._names.parent_of[target]
+        statement = target if isinstance(target, ast.arg) else self.names.parent_of[target]
         if not isinstance(statement, ast.arg | ast.Assign | ast.AnnAssign):
             return []
         return [node for node in (getattr(statement, "value", None), getattr(statement, "annotation", None)) if node]
 
     def _enclosing_class(self, node: ast.AST | None) -> list[ast.AST]:
         while node is not None and not isinstance(node, ast.ClassDef):
-            node = self._names.parent_of.get(node)
+            node = self.names.parent_of.get(node)
         return [] if node is None else [node]

@@ -3,23 +3,22 @@
 import argparse
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from compat._tables.members import MEMBERS
 from compat.migrate.scan.files import find_files, is_copy_of_fairscale, is_python
 from compat.migrate.scan.imported import imports_and_uses
 from compat.migrate.scan.lookups import mentions_in_strings
-from compat.migrate.scan.mentions import Kind, Mention, names_in_text
+from compat.migrate.scan.mentions import Kind, Mention, is_path_of_code, names_in_text
 from compat.migrate.scan.names import Names
 from compat.migrate.scan.setup_py import requirements_in_setup
 from compat.migrate.scan.source import Source
-from compat.migrate.scan.texts import Line, is_searched_as_text, lines_of, without_comment
+from compat.migrate.scan.texts import Line, is_config, is_searched_as_text, lines_of, without_comment
 
 _IGNORE = re.compile(rb"compat:\s*ignore\b")
-_TELLING_WORDS = [name for name, member in MEMBERS.items() if member.counts_anywhere] + ["FullyShardedDataParallel"]
-_WORTH_READING = re.compile(rb"(?i:fairscale)|\bcompat\b|" + "|".join(_TELLING_WORDS).encode())
+_NAMES_A_PACKAGE = r"(?i:fairscale)|\bcompat\b"
 
 
 class Problem(NamedTuple):
@@ -65,11 +64,11 @@ def _existing_path(text: str) -> Path:
     return Path(text)
 
 
-def scan(roots: list[Path]) -> list[ScannedFile]:
-    """The files that may have to do with fairscale, and those that cannot be read."""
-    files = _read(roots)
+def scan(roots: list[Path], telling_words: Collection[str] = ()) -> list[ScannedFile]:
+    """The files that may have to do with fairscale, also by one of the words, and those that cannot be read."""
+    files = _read(roots, re.compile("|".join([_NAMES_A_PACKAGE, *telling_words]).encode()))
     for file in files:
-        if file.data and is_searched_as_text(file.path) and not is_python(file.path):
+        if file.data and (is_config(file.path) or is_searched_as_text(file.path)) and not is_python(file.path):
             _search_text(file)
         elif file.data:
             _search_python(file)
@@ -78,7 +77,7 @@ def scan(roots: list[Path]) -> list[ScannedFile]:
     return files
 
 
-def _read(roots: list[Path]) -> list[ScannedFile]:
+def _read(roots: list[Path], worth_reading: re.Pattern[bytes]) -> list[ScannedFile]:
     files: list[ScannedFile] = []
 
     def report(error: OSError) -> None:
@@ -96,7 +95,8 @@ def _read(roots: list[Path]) -> list[ScannedFile]:
             elif (target := path.resolve()) not in seen:
                 seen.add(target)
                 data = path.read_bytes()
-                if _WORTH_READING.search(data.replace(b"\0", b"")):  # UTF-16 has zeros between the letters
+                may_pass_names_on = path.name == "__init__.py" and b"import" in data
+                if may_pass_names_on or worth_reading.search(data.replace(b"\0", b"")):  # UTF-16 has zeros in it
                     files.append(ScannedFile(path, root, data))
         except OSError as error:
             error.filename = path
@@ -110,9 +110,14 @@ def _search_text(file: ScannedFile) -> None:
     except (ValueError, RecursionError):
         file.problem = Problem(1, "It may use fairscale, and is not valid JSON. Repair the notebook, and run again.")
         return
-    file.lines = [Line(number, without_comment(text)) for number, text in lines]
-    for number, text in file.lines:
-        file.mentions += [Mention(number, Kind.TEXT, name) for name in names_in_text(text)]
+    is_a_config = is_config(file.path)
+    if not (is_a_config and file.path.suffix == ".json"):
+        lines = [Line(number, without_comment(text)) for number, text in lines]
+    file.lines = lines
+    for number, text in lines:
+        for name in names_in_text(text):
+            if is_path_of_code(name) or not is_a_config:
+                file.mentions.append(Mention(number, Kind.TEXT, name))
 
 
 def _search_python(file: ScannedFile) -> None:

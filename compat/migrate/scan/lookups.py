@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from compat.migrate.scan.mentions import Kind, Mention, names_in_text
+from compat.migrate.scan.mentions import Kind, Mention, is_path_of_code, names_in_text
 from compat.migrate.scan.names import Names
 
 # Frameworks wrap importlib in helpers of their own, such as `_is_package_available`.
@@ -14,7 +14,7 @@ _LOOKS_UP_PACKAGES = re.compile(
     re.IGNORECASE,
 )
 _MODULE_OR_REQUIREMENT = re.compile(r"(fairscale([-_]compat)?|compat)(\.[\w.:{}%]*|:\w+|\s*[<>=!~]=?\s*\d.*)?")
-_CLASS_KEYS = ("_target_", "class_path")  # Hydra and LightningCLI import what these name
+_TAKES_NO_MODULE = ("print", "debug", "info", "warn", "warning", "error", "getLogger", "cast")
 _RUNS_TEXT = ("Popen", "call", "check_call", "check_output", "exec", "install", "pip_install", "main", "run", "system")
 
 
@@ -23,10 +23,21 @@ def mentions_in_strings(names: Names) -> Iterator[Mention]:
         if not (isinstance(node, ast.Constant) and isinstance(node.value, str)):
             continue
         for name in names_in_text(node.value):
-            if _MODULE_OR_REQUIREMENT.fullmatch(node.value) and _is_looked_up(node, names):
+            may_be_imported = is_path_of_code(name) and not _is_label(node, names)
+            if _MODULE_OR_REQUIREMENT.fullmatch(node.value) and (may_be_imported or _is_looked_up(node, names)):
                 yield Mention(node.lineno, Kind.LOOKUP, name)
             elif _is_run(node, names):
                 yield Mention(node.lineno, Kind.TEXT, name)
+
+
+def _is_label(text: ast.AST, names: Names) -> bool:
+    """Whether a string is plainly no module to import: a docstring, a type, or something to show."""
+    user = names.parent_of[text]
+    while isinstance(user, ast.Subscript | ast.Tuple):
+        text, user = user, names.parent_of[user]
+    is_type = text in (getattr(user, "annotation", None), getattr(user, "returns", None))
+    is_docstring = isinstance(user, ast.Expr) and isinstance(text, ast.Constant)
+    return is_type or is_docstring or names.called_name(user) in _TAKES_NO_MODULE
 
 
 def _is_run(text: ast.AST, names: Names) -> bool:
@@ -45,7 +56,7 @@ def _is_looked_up(text: ast.AST, names: Names) -> bool:
     while pending:
         value = pending.pop()
         user = names.parent_of[value]
-        if _looks_up(user, value, names):
+        if _looks_up(user, names):
             return True
         carriers = set(_carriers(user, names)) - seen
         pending += carriers
@@ -70,15 +81,10 @@ def _carriers(user: ast.AST, names: Names) -> list[ast.AST]:
     return uses
 
 
-def _looks_up(user: ast.AST, value: ast.AST, names: Names) -> bool:
+def _looks_up(user: ast.AST, names: Names) -> bool:
     if isinstance(user, ast.Call):
         on_sys_modules = _is_sys_modules(getattr(user.func, "value", None))
         return on_sys_modules or bool(_LOOKS_UP_PACKAGES.search(names.called_name(user)))
-    if isinstance(user, ast.Dict):
-        pairs = zip(user.keys, user.values, strict=True)
-        return any(item is value and getattr(key, "value", None) in _CLASS_KEYS for key, item in pairs)
-    if isinstance(user, ast.keyword):
-        return user.arg in _CLASS_KEYS
     return isinstance(user, ast.Subscript | ast.Compare) and any(map(_is_sys_modules, ast.iter_child_nodes(user)))
 
 

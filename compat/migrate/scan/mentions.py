@@ -46,6 +46,11 @@ def is_within(package: str, dotted: str | None) -> bool:
     return dotted is not None and dotted.partition(".")[0] == package
 
 
+def is_path_of_code(dotted: str) -> bool:
+    """Whether a name leads into one of fairscale's subpackages, unlike a file's name such as `fairscale.txt`."""
+    return within_package(dotted).partition(".")[0] in SHIM_PACKAGES
+
+
 def within_package(dotted: str) -> str:
     """A dotted path without its leading `fairscale` or `compat`, as the tables have it."""
     return dotted.partition(".")[2]

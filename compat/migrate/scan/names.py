@@ -67,7 +67,7 @@ class Names:
         for binder in self._in_force(binders, expression):
             statement = self.parent_of[binder]
             if isinstance(binder, ast.alias):
-                paths.add(_imported_path(statement, binder))
+                paths.add(imported_path(statement, binder))
             elif isinstance(statement, ast.Assign) and binder not in _seen:
                 paths |= self.origins(statement.value, (*_seen, *binders))
         if not binders:
@@ -123,12 +123,12 @@ class Names:
     def _starred(self, name: str) -> set[str]:
         """The paths in fairscale and the shims from which a star import may have brought a name."""
         stars = [star for star in self.module.binders.get("*", []) if isinstance(star, ast.alias)]
-        paths = {_imported_path(self.parent_of[star], star).removesuffix("*") + name for star in stars}
+        paths = {imported_path(self.parent_of[star], star).removesuffix("*") + name for star in stars}
         paths = {path for path in paths if path.partition(".")[0] in (FAIRSCALE, COMPAT)}
         return {path for path in paths if has_shim(within_package(path)) or within_package(path) in REPLACEMENTS}
 
 
-def _imported_path(statement: ast.AST, alias: ast.alias) -> str:
+def imported_path(statement: ast.AST, alias: ast.alias) -> str:
     if isinstance(statement, ast.ImportFrom):
         return f"{'.' * statement.level}{statement.module or ''}.{alias.name}"
     return alias.name if alias.asname else alias.name.partition(".")[0]

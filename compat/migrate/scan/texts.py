@@ -19,6 +19,8 @@ _SCRIPT = re.compile(
     r"|\.(sh|bash|zsh|bat|cmd|ps1|slurm|sbatch|pbs|mk|def|docker|ipynb|pyx|ya?ml)$|^\.?devcontainer\.json$",
     re.IGNORECASE,
 )
+_CONFIG_SUFFIXES = (".cfg", ".conf", ".gin", ".ini", ".json", ".json5", ".jsonc", ".jsonnet", ".libsonnet", ".toml")
+_LARGEST_CONFIG = 2**20  # bytes. A larger file is data
 _SHELL = re.compile(rb"\b(ba|da|k|z)?sh\b")
 _COMMENT = re.compile(r"(^|\s)#.*|^\s*(//|::|@?rem\s).*", re.IGNORECASE)
 _SECTION = re.compile(r"\s*\[+\s*(\w[^]]*)\]+\s*$")
@@ -34,7 +36,14 @@ class Line(NamedTuple):
     text: str
 
 
+def is_config(path: Path) -> bool:
+    """Whether a file may name classes for a framework to import, and installs nothing."""
+    return path.suffix in _CONFIG_SUFFIXES and path.name not in _SETTINGS_FILES and not _SCRIPT.search(path.name)
+
+
 def is_searched_as_text(path: Path) -> bool:
+    if is_config(path):
+        return path.stat().st_size <= _LARGEST_CONFIG
     if path.name in _SETTINGS_FILES or _SCRIPT.search(path.name):
         return True
     return bool(_LIST_OF_REQUIREMENTS.search(path.absolute().as_posix()) or _SHELL.search(interpreter_line(path)))
@@ -44,6 +53,8 @@ def lines_of(path: Path, data: bytes) -> list[Line]:
     """The lines that can install or run something, with their comments. A broken notebook raises ValueError."""
     letters = re.sub(rb"[\0\x80-\xff]", b"", data)  # enough for byte order marks and UTF-16
     lines = [Line(number, text.decode()) for number, text in enumerate(letters.splitlines(), 1)]
+    if letters.startswith(b'{"ok": false, "findings": '):
+        return []  # a saved report of `audit`
     if path.suffix == ".ipynb":
         return _code_of_notebook(lines)
     return list(_about_installing(lines)) if path.name in _SETTINGS_FILES else lines

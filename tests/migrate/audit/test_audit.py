@@ -92,6 +92,52 @@ WITHOUT_IMPORTS = """
             return [p for p in model.parameters() if getattr(p, "_is_sharded", False)]  # !
 """
 
+LOOKED_FOR = """
+    def clip(model, opt, args, cfg):
+        if hasattr(opt, "clip_grad_norm") or hasattr(model, "clip_grad_norm_"):  # !
+            bound = functools.partial(opt.clip_grad_norm, 1.0)  # !
+        method = getattr(model, "clip_grad_norm_", None)  # !
+        other = model.optimizer.clip_grad_norm  # !
+        other(getattr(args, "clip_grad_norm", 0))
+        if hasattr(cfg, "clip_grad_norm") and cfg.clip_grad_norm > 0 and args.sync_buffers:
+            partial(scale, args.clip_grad_norm)
+        limit = getattr(model.config, "clip_grad_norm", None)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
+        hasattr(opt, "consolidate_state_dict"), gather(all_ranks=True)
+        return opt.state_dict(all_ranks=True)  # !
+"""
+
+RECOGNISED = """
+    def describe(model, optimizer, name, args):
+        kind = model.__class__.__name__
+        type(optimizer).__name__ == "OSS"  # !
+        kind in ("DistributedDataParallel", "ShardedDataParallel")  # !
+        "FullyShardedDataParallel" in str(type(model))  # !
+        args.storage == "OSS"
+        "flat_param" in name or name.endswith(".flat_param_0")  # !
+        name.replace("_fsdp_wrapped_module.", "")  # !
+        print("no flat_param is left", args["flat_params"], "my_flat_param")
+"""
+
+ACROSS_FILES = {
+    "lib/build.py": """
+        from @@.nn import FullyShardedDataParallel as FSDP  # !
+        def shard(net):
+            return FSDP(net)
+        def replicate(net):
+            return torch.nn.parallel.DistributedDataParallel(net)
+    """,
+    "lib/__init__.py": "from .build import replicate, shard",
+    "loop.py": """
+        import lib
+        model, critic = None, None
+        model = lib.shard(net)
+        model.module.generate()  # !
+        lib.replicate(net).module
+    """,
+    "engine.py": "def accumulate(model, accelerator):\n model.no_sync()  # !\n accelerator.no_sync(model)",
+}
+
 NAMESAKES = '''
     """This was on fairscale once: from fairscale.nn import wrap."""
     import torch
@@ -133,8 +179,12 @@ TOOLS = """
         },
         {"conf.yaml": "optimizer:\n  _target_: @@.optim.OSS  # !", "job.sh": "python -c 'from @@ import nn'  # !"},
         {"train.py": "import @@.nn  # compat: ignore\nmodel.local_state_dict()  # compat: ignore"},
+        ACROSS_FILES,
+        {"a.py": "NAME = '@@.optim.OSS'  # !\nget_class(name='@@.nn.Pipe')  # !\ngetLogger('@@.nn')\nopen('@@.txt')"},
+        {"a.gin": "opt = %@@.optim.OSS  # !", "b.json": '["a #", "@@.optim.OSS"]  # !'},
+        {"train.py": "from @@.nn import ShardedDataParallel  # !", "ema.py": "def f(self): self.sync_buffers = True"},
     ],
-    ids=["imports", "wrappers", "other files", "texts", "ignored"],
+    ids=["imports", "wrappers", "other files", "texts", "ignored", "built elsewhere", "strings", "configs", "setting"],
 )
 def test_under_either_name(audit, files, package):
     findings = audit({name: content.replace("@@", package) for name, content in files.items()})
@@ -145,6 +195,10 @@ def test_under_either_name(audit, files, package):
     "files",
     [
         {"save.py": WITHOUT_IMPORTS},
+        {"clip.py": LOOKED_FOR},
+        {"names.py": RECOGNISED},
+        {"new.py": NAMESAKES, "a.py": "'_fsdp_wrapped_module' in name", "b.py": "class OSS: x.__name__ == 'OSS'"},
+        {"engine.py": "model.no_sync(), model.module", "vocab.json": '{"fairscale": 7}'},
         {"new.py": NAMESAKES, "clip.py": "model.clip_grad_norm_(1.0)"},
         {"new.py": TOOLS, "requirements.txt": "torch\nfairscale-compat"},
         {"new.py": "import torch", "requirements.txt": "torch\nfairscale-compat  # !"},
@@ -204,6 +258,17 @@ def test_every_name_is_listed_with_something_of_torchs(audit):
         assert len(findings) == len(known)
         assert [finding for finding in findings if "torch" not in finding["advice"]] == []
     assert all("torch" in member.successor.replacement for member in MEMBERS.values())
+
+
+def test_a_saved_report_is_no_finding(audit):
+    findings = audit({"train.py": "from fairscale.optim import OSS"})
+    assert audit({"train.py": "", "report.json": json.dumps({"ok": False, "findings": findings})}) == []
+
+
+def test_a_missing_path_is_refused_in_json_too(tmp_path, capsys):
+    assert main(["audit", str(tmp_path), str(tmp_path / "nosuch"), "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert (report["ok"], report["type"], report["file"]) == (False, "MissingError", str(tmp_path / "nosuch"))
 
 
 def test_the_report_is_text(tmp_path, capsys):

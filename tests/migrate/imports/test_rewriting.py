@@ -256,6 +256,7 @@ def test_the_rewriter_accepts_exactly_what_imports(rewrite):
         "LazyLoader('nn', globals(), 'fairscale.nn')",
         "config = {'_target_': 'fairscale.optim.OSS'}",
         "config = dict(class_path='fairscale.optim.OSS')",
+        "OPTIMIZER = 'fairscale.optim.OSS'",
     ],
 )
 def test_dynamic_imports_are_pointed_out(rewrite, code):

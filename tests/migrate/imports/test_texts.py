@@ -45,6 +45,7 @@ def code(*source, **rest):
         ("reqs-gpu.txt", "torch\nhttps://example.org/owner/fairscale/tarball/df7db85"),
         ("constraints.txt", "torch\nwheels/fairscale-0.4.4-py3-none-any.whl"),
         ("conf/optim.yaml", "name: sharded\n_target_: fairscale.optim.OSS\n# _target_: fairscale.optim.Adam"),
+        ("config.json", '{"library": "fairscale",\n"optimizer": "fairscale.optim.OSS"}'),
         ("ops.pyx", "import fairscale_extras\nimport os, numpy as np, fairscale"),
         ("train.ipynb", '{"source": [\n "from fairscale.nn import wrap\\n"]}'),
     ],
