@@ -89,7 +89,7 @@ def test_every_listed_absence_is_explained():
 
 def fairscale_names():
     """Every module of the installed fairscale, with its public definitions and what its packages export."""
-    root = Path(pytest.importorskip("fairscale").__file__).parent
+    root = Path(importlib.import_module("fairscale").__file__).parent
     for file in sorted(root.rglob("*.py")):
         is_package = file.stem == "__init__"
         parts = (file.parent if is_package else file.with_suffix("")).relative_to(root).parts

@@ -28,9 +28,10 @@ def without_fairscale(monkeypatch):
 
 
 def test_each_parameter_keeps_its_settings_however_the_groups_are_ordered(without_fairscale):
-    check_recorded_groups(WITH_GROUPS, lambda model: grouped(model, 1e-3, 0.0)[::-1])
-    with pytest.raises(AssertionError, match=r"weight_decay is 0\.0, not 0\.001, for 0\.weight and 1 more"):
-        check_recorded_groups(WITH_GROUPS, lambda model: grouped(model, 0.0, 1e-3))
+    with pytest.warns(UserWarning, match="does not say which gradients"):
+        check_recorded_groups(WITH_GROUPS, lambda model: grouped(model, 1e-3, 0.0)[::-1])
+        with pytest.raises(AssertionError, match=r"weight_decay is 0\.0, not 0\.001, for 0\.weight and 1 more"):
+            check_recorded_groups(WITH_GROUPS, lambda model: grouped(model, 0.0, 1e-3))
 
 
 @slow
@@ -102,6 +103,40 @@ def test_a_missing_wrapper_cannot_hide_behind_the_same_data(tmp_path):
     assert_same_training(fsdp, same_data_step, native=replicated, **options)
     with pytest.raises(AssertionError, match=r"(?s)proves nothing.*gradient of 0\.weight.*same data"):
         assert_same_training(fsdp, same_data_step, native=not_averaged, **options)
+
+
+@slow
+def test_a_warm_up_hides_no_wrong_gradient(tmp_path):
+    def warming_up(model):
+        return model, torch.optim.SGD(model.parameters(), lr=1e-5)
+
+    def clipping_step(model, optimizer, index):
+        optimizer.zero_grad()
+        loss = model(torch.randn(4, 5)).square().mean()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+        optimizer.step()
+        return loss
+
+    def check(native, **options):
+        build = lambda library: warming_up(fsdp(library)[0])  # noqa: E731
+        assert_same_training(build, step, native=lambda: warming_up(native()[0]), record=tmp_path / "run.pt", **options)
+
+    check(replicated)
+    with pytest.raises(AssertionError, match=r"(?s)after step 0.*the gradient of model\.0\.weight.*Average the"):
+        check(not_averaged)
+    with pytest.raises(AssertionError, match=r"(?s)after step 0.*the gradient of model\.0\.weight.*clipped"):
+        check(replicated, native_step=clipping_step)
+
+
+@slow
+def test_a_kernel_that_overwrites_the_gradients_is_no_difference():
+    def nesterov(model, foreach):
+        return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, nesterov=True, foreach=foreach)
+
+    assert_same_training(
+        lambda library: nesterov(fsdp(library)[0], False), step, native=lambda: nesterov(replicated()[0], True)
+    )
 
 
 @slow

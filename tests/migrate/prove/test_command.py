@@ -13,6 +13,7 @@ import pytest
 
 import compat
 from compat.migrate.cli import main
+from compat.migrate.prove import _launch
 
 slow = pytest.mark.slow
 PROVE = [sys.executable, "-m", "compat.migrate", "prove"]
@@ -43,7 +44,7 @@ if __name__ == "__main__":
     if "RANK" in os.environ:
         train(None, None)
     for rank in range(2):
-        multiprocessing.get_context(sys.argv[2]).Process(target=train, args=(rank, f"file://{{out}}/store")).start()
+        multiprocessing.get_context(sys.argv[2]).Process(target=train, args=(rank, f"file://{{os.getcwd()}}/store")).start()
 """
 ON_FAIRSCALE = TRAINER.format(
     imports="from fairscale.nn import ShardedDataParallel\nfrom fairscale.optim import OSS",
@@ -87,6 +88,7 @@ def test_a_script_that_starts_its_own_ranks(prove):
     status, report, progress = prove("--steps", 2, "--", sys.executable, "train.py", "{out}", "fork")
     assert (status, report["ok"], report["steps"], report["notes"]) == (0, True, 2, []), progress
     assert "fairscale has taken 2 of 2 steps" in progress and "compat has taken 2 of 2 steps" in progress
+    assert not Path("store").exists()
     assert len(Path("pids").read_text().split()) == 8 and still_running() == []
 
 
@@ -101,19 +103,44 @@ def test_a_module_under_torchrun_against_plain_torch_with_its_own_compat_and_sit
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)
     monkeypatch.setenv("PYTHONPATH", os.path.abspath("site"), prepend=os.pathsep)
-    native = f"cd 'new code' && ln -s ../pids && {sys.executable} train.py {{out}} spawn"
+    native = f"cd 'new code' && ln -sf ../pids && {sys.executable} train.py {{out}} spawn"
     words = ["--native", native, "--record", "run.zip", "--", *TORCHRUN, "--nproc-per-node=2", "-m", "train", "{out}"]
     status, report, progress = prove(*words)
     assert (status, report["steps"]) == (0, 5), progress
-    assert len(Path("pids").read_text().split()) == 8 and still_running() == []
+    assert len(Path("pids").read_text().split()) == 12 and still_running() == []
     assert Path("run.zip").exists()
 
 
+SHORT = """
+import multiprocessing, os, sys, torch, torch.multiprocessing
+def train(rank=0):
+    torch.optim.SGD([torch.ones(1)]).step()
+    {ending}
+{start}
+"""
+
+
 @slow
-def test_a_crash_counts_although_a_pipe_hides_its_status(prove):
-    Path("train.py").write_text("import torch; torch.optim.SGD([torch.ones(1)]).step(); 1 / 0")
+@pytest.mark.parametrize(
+    ("start", "ending", "words"),
+    [
+        ("train()", "1 / 0", "crashed with ZeroDivisionError: division by zero, after 1 step"),
+        ("train()", "sys.exit(3)", "crashed with exit status 3"),
+        ("train()", "os.kill(os.getpid(), 9)", "a rank that was killed"),
+        ("torch.multiprocessing.start_processes(train, start_method='fork')", "1 / 0", "with ZeroDivisionError"),
+        ("multiprocessing.get_context('fork').Process(target=train).start()", "1 / 0", "with exit status 1"),
+        ("torch.multiprocessing.start_processes(train, start_method='fork')", "sys.exit()", "never used fairscale"),
+    ],
+)
+def test_a_crash_counts_although_a_pipe_hides_its_status(prove, start, ending, words):
+    Path("train.py").write_text(SHORT.format(start=start, ending=ending))
     status, report, _ = prove("--", "sh", "-c", f"{sys.executable} train.py | cat")
-    assert status == 1 and "crashed with ZeroDivisionError: division by zero, after 1 step" in report["message"]
+    assert status == 1 and words in report["message"]
+
+
+def test_a_run_that_takes_no_step_for_long_gets_a_hint(prove, monkeypatch):
+    monkeypatch.setattr(_launch, "_SECONDS_BEFORE_A_HINT", -1)
+    assert prove("--", "sleep", "0.2")[2].count("If it hangs") == 1
 
 
 @pytest.mark.parametrize(
@@ -139,10 +166,13 @@ def test_the_first_run_may_not_be_under_compat_run(prove):
 
 
 @slow
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGHUP, 130), (signal.SIGKILL, -9)]
+)
 def test_no_process_outlives_an_interrupted_proof(tmp_path, number, status):
     def with_ctrl_c():  # a background job ignores it
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
     (scratch := tmp_path / "scratch").mkdir()
     command = [*PROVE, "--", "sh", "-c", "(setsid sleep 600 & echo $! $$ > draft); mv draft pids; sleep 600"]

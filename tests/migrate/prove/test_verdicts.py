@@ -1,6 +1,7 @@
 """What `prove` says of right programs, of faulty ones, and of those that prove nothing."""
 
 import copy
+import cProfile
 import functools
 import json
 import os
@@ -215,7 +216,7 @@ def test_a_frameworks_wrapper_and_a_closure_change_nothing():
 def two_optimizers(wrap, second_rate=0.01, average_share=0.5):
     """Two models with the same names take turns, and the first rank keeps a moving average of one."""
     first, second = DistributedDataParallel(network()), wrap(network())
-    average = copy.deepcopy(first.module) if dist.get_rank() == 0 else nn.Identity()
+    average = copy.deepcopy(first.module) if dist.get_rank() == 0 and average_share else nn.Identity()
     optimizers = [adam(first.parameters()), torch.optim.SGD(second.parameters(), lr=second_rate, momentum=0.9)]
     for index in range(9):
         first.zero_grad()
@@ -232,11 +233,104 @@ def test_every_optimizer_and_every_model_is_watched(tmp_path):
         program = lambda library: two_optimizers(library.nn.FullyShardedDataParallel)  # noqa: E731
         return prove(program, lambda: two_optimizers(fully_shard, **changes), steps=steps, record=tmp_path / "run.zip")
 
-    assert_passes(verdict := check())
-    assert "not compared" not in said(verdict) and "not stepped" not in said(verdict)
+    assert_passes(check())
     assert check(second_rate=0.02).step == 1
     assert "other_model.0.weight differs" in said(check(average_share=0.6))
-    assert "of class SGD, has not stepped yet" in said(check(steps=1))
+    assert_proves_nothing(check(steps=1), "of class SGD took no step in the first 1")
+    assert_proves_nothing(check(average_share=None), "no optimizer trains, and plain torch has none like it")
+
+
+def taking_turns(wrap, order, rate=0.1):
+    """One backward pass serves three optimizers. Two share a model, and the third's has the same names."""
+    first, second = wrap(network()), network()
+    groups = [first[0].parameters(), first[2].parameters(), second.parameters()]
+    optimizers = [torch.optim.SGD(group, lr=lr) for group, lr in zip(groups, (0.1, rate, 0.1), strict=True)]
+    for index in range(9):
+        (first(batch(index)) - second(batch(index))).square().mean().backward()
+        for number in order:
+            optimizers[number].step()
+            optimizers[number].zero_grad()
+
+
+@slow
+def test_steps_without_a_backward_pass_between_them_may_come_in_any_order(tmp_path):
+    def check(*changes):
+        program = lambda library: taking_turns(library.nn.checkpoint_wrapper, (0, 1, 2))  # noqa: E731
+        native = lambda: taking_turns(lambda model: model, *changes)  # noqa: E731
+        return prove(program, native, ranks=1, steps=7, record=tmp_path / "run.zip")
+
+    assert_passes(check((2, 1, 0)), steps=6)
+    verdict = check((2, 1, 0), 0.2)
+    assert (verdict.step, verdict.tensor) == (1, "2.weight") and "lr is 0.2, not 0.1" in said(verdict)
+
+
+@slow
+def test_an_optimizer_counts_although_its_model_is_frozen_until_its_turn():
+    def program(library):
+        generator = network().requires_grad_(False)
+        waiting = adam(generator.parameters())
+        train(*fsdp(library))
+        waiting.step()
+
+    assert_proves_nothing(prove(program, ranks=1), "of class AdamW took no step")
+
+
+def averaged_by_hand(*, broadcasts):
+    model, optimizer = not_averaged()
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad.div_(2)))
+        if broadcasts:
+            dist.broadcast(parameter.detach(), 0)
+    return model, optimizer
+
+
+@slow
+def test_a_lost_broadcast_cannot_hide_behind_the_seeds(tmp_path):
+    def check(broadcasts):
+        program = lambda library: train(*sharded_ddp(library))  # noqa: E731
+        native = lambda: train(*averaged_by_hand(broadcasts=broadcasts))  # noqa: E731
+        return prove(program, native, steps=1, record=tmp_path / "run.zip")
+
+    assert_proves_nothing(check(broadcasts=False), "only because `prove` seeds them alike")
+    assert_passes(check(broadcasts=True), steps=1)
+
+
+@slow
+def test_ranks_may_draw_their_own_weights_if_fairscales_do():
+    def program(wrap):
+        model = wrap(network())
+        train(model, adam(model.parameters()), data=lambda index: torch.ones(4, 5))
+
+    verdict = prove(lambda library: program(library.nn.checkpoint_wrapper), lambda: program(lambda model: model))
+    assert_passes(verdict)
+
+
+@slow
+def test_a_warm_up_hides_no_wrong_gradient(tmp_path):
+    def warming_up(model):
+        train(model, torch.optim.SGD(model.parameters(), lr=2e-5), data=lambda index: batch(0) / 50 + 1)
+
+    def check(native):
+        return prove(lambda library: warming_up(fsdp(library)[0]), native, record=tmp_path / "run.zip")
+
+    assert_passes(check(lambda: warming_up(sharded()[0])))
+    verdict = check(lambda: warming_up(network()))
+    assert verdict.step == 0 and all("the gradient of" in line for line in verdict.differences), said(verdict)
+
+
+@slow
+def test_a_profiler_hides_no_call_and_a_debugger_is_refused():
+    def profiled(library):
+        with cProfile.Profile():
+            recorded(library)
+
+    def debugged():
+        sys.settrace(lambda *_: None)
+        train(*zero(fixed_network()))
+
+    assert_passes(prove(profiled, ranks=1))
+    assert_proves_nothing(prove(recorded, lambda: profiled(fairscale), record=RECORDING), "used fairscale's Fully")
+    assert_proves_nothing(prove(recorded, debugged, record=RECORDING), "hid which library it calls")
 
 
 @slow
