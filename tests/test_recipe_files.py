@@ -21,7 +21,6 @@ FOLDER = Path(__file__).parents[1] / RECIPES
 NAMES = sorted(path.stem for path in FOLDER.glob("*.py") if path.stem != "toy")
 # The shims stand in where fairscale 0.4.13 needs CUDA, or no longer has the name.
 ON_THE_SHIMS = ("balance", "parallel_dropout", "broadcast_object")
-SKIP_CONNECTIONS = {"nn.pipe.skip": ("Namespace", "pop", "skippable", "stash", "verify_skippables")}
 
 
 def names_used_before(recipe):
@@ -36,7 +35,7 @@ def names_used_before(recipe):
 def test_every_shim_and_every_member_is_in_its_recipe():
     recipes = {name: member.successor.recipe for name, member in MEMBERS.items()}
     by_advice = {successor.advice: successor.recipe for successor in SUCCESSORS.values()}
-    for module, shims in (SHIMS | SKIP_CONNECTIONS).items():
+    for module, shims in SHIMS.items():
         recipes |= {f"{module}.{name}": by_advice[advice_for(f"{module}.{name}")] for name in shims}
     used = {recipe: names_used_before(recipe) for recipe in NAMES}
     assert [path for path, recipe in recipes.items() if path.rpartition(".")[2] not in used[recipe]] == []

@@ -12,7 +12,7 @@ class Rarity(enum.Enum):
     UNIQUE = "in any file"
     TOLD_BY_CALL = "in any file, with fairscale's arguments"
     SHARED = "in a file that imports its class"
-    COMMON = "on an object that the file builds from its class"
+    COMMON = "on an object that the code builds from its class"
 
 
 class Member(NamedTuple):

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from fairscale.nn import Pipe
 from fairscale.nn.pipe.skip import Namespace, pop, skippable, stash, verify_skippables
+from fairscale.nn.pipe.skip.skippable import Skippable
+from fairscale.nn.pipe.skip.tracker import SkipTracker, current_skip_tracker, use_skip_tracker
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from toy import ADAM, batch, network
@@ -80,6 +82,10 @@ def before_skip():
     (first, second), namespace = network(), Namespace()
     model = nn.Sequential(first, Stash().isolate(namespace), second, Pop().isolate(namespace))
     verify_skippables(model)
+    assert isinstance(model[1], Skippable)
+    with use_skip_tracker(SkipTracker()):  # outside a Pipe, a tracker holds what is stashed; tuples need none
+        model(batch(0, rank=0))
+        assert not current_skip_tracker().tensors
     model = Pipe(model, balance=BALANCE, devices=["cpu", "cpu"], chunks=2)
     return train_pipe(model, torch.optim.AdamW(model.parameters(), **ADAM), [0, 1])
 

@@ -1,5 +1,7 @@
 """Tensor-parallel layers of the user's own, with Megatron's marks."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -23,7 +25,7 @@ def marked(model):
 
 
 def layers(parts):
-    return marked(nn.ModuleDict({"qkv": nn.Linear(4, 12 // parts), "out": nn.Linear(4 // parts, 4)}))
+    return marked(nn.Sequential(OrderedDict(qkv=nn.Linear(4, 12 // parts), out=nn.Linear(4 // parts, 4))))
 
 
 WRAPPINGS = {
