@@ -48,7 +48,7 @@ def tokenizer(checkpoint: Checkpoint, config: Config, rows: int | None, has_own_
         if count is None:
             raise DamagedError("is no file that a tokenizer can read, or is truncated", file=path, advice=_MOVE_IT)
         if rows is not None and count > rows + _SPARE_TOKENS.get(config["model_type"], 0):
-            raise too_many_tokens(path, count, rows)
+            raise wrong_size(path, count, rows)
     if TIKTOKEN.match(files.get(config_files.SENTENCEPIECE, b"")) and "tokenizer.json" in files:
         del files[config_files.SENTENCEPIECE]
         why = "other tools take this name for a sentencepiece model, and tokenizer.json has the same tokens"
@@ -58,18 +58,22 @@ def tokenizer(checkpoint: Checkpoint, config: Config, rows: int | None, has_own_
     return files
 
 
-def too_many_tokens(path: Location, count: int, rows: int) -> MismatchError:
+def wrong_size(path: Location, count: int, rows: int) -> MismatchError:
     cause = f"cannot be this model's tokenizer: it has {count:,} tokens, and the embedding {rows:,} rows"
     return MismatchError(cause, file=path, advice=_MOVE_IT)
 
 
-def others(checkpoint: Checkpoint, rows: int | None) -> dict[str, bytes]:
+def others(checkpoint: Checkpoint, config: Config, rows: int | None) -> dict[str, bytes]:
     """The settings for generating, the chat template, and those of a processor."""
     origin = checkpoint.origin
     files = config_files.copied(origin, {name: origin.side_files.get(name) for name in config_files.OTHER_FILES})
     if (path := origin.side_files.get(config_files.GENERATION)) is not None and rows is not None:
         for problem in tokens_past(config_files.read_object(path), rows):
             raise MismatchError(f"cannot be this model's: {problem}", file=path, advice=_MOVE_IT)
+    if path is not None:  # `generate` prefers this file to the config
+        settings = config_files.read_object(path)
+        if typed := {key: config[key] for key in sorted(config.typed) if key in settings or key in _STARTING_TOKENS}:
+            files[config_files.GENERATION] = config_files.as_json(settings | typed)
     if "additional_chat_templates" in origin.side_files:
         checkpoint.findings.drop("additional_chat_templates/", "an output has no folders; copy it yourself")
     return files
@@ -77,7 +81,7 @@ def others(checkpoint: Checkpoint, rows: int | None) -> dict[str, bytes]:
 
 def for_translated(checkpoint: Checkpoint, config: Config, rows: int) -> dict[str, bytes]:
     """`others` for a model whose config we derive. `generate` takes its special tokens only from its own file."""
-    files = others(checkpoint, rows)
+    files = others(checkpoint, config, rows)
     if config_files.GENERATION in files:
         settings = json.loads(files[config_files.GENERATION])
         if lacking := {key: config[key] for key in _STARTING_TOKENS if key not in settings and config[key] is not None}:

@@ -1,5 +1,6 @@
 """transformers 5 writes some settings in a form that 4.57 ignores in silence. Both read the older form."""
 
+from collections.abc import Collection, Iterator
 from typing import Any
 
 Entries = dict[str, Any]
@@ -11,6 +12,7 @@ _NEOX_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_
 _TWO_THETAS = {
     **dict.fromkeys(("gemma3_text", "gemma3n_text"), ("rope_theta", "rope_local_base_freq")),
     **dict.fromkeys(("modernbert", "modernbert-decoder"), ("global_rope_theta", "local_rope_theta")),
+    "olmo3": ("rope_theta", "rope_theta"),
 }
 
 
@@ -22,6 +24,16 @@ def is_from_5(config: Entries) -> bool:
 def ties_every_t5(config: Entries) -> bool:
     """Whether a file with this config may lack the head of a T5 that 4.57 takes for untied."""
     return config.get("model_type") in ("t5", "mt5") and is_from_5(config)
+
+
+def doubts_about_4(config: Entries, names: Collection[str]) -> Iterator[str]:
+    """Why 4.57 may compute other logits from a model that 5 saved."""
+    kind, rope = str(config.get("model_type")), config.get("rope_parameters")
+    if rope and _older_rope(rope, kind) is None:
+        yield "Its rope_parameters have no form that 4.57 reads."
+    has_copies = any(name.endswith(("decoder.bias", "encoder.embed_tokens.weight")) for name in names)
+    if is_from_5(config) and config.get("tie_word_embeddings") is False and has_copies and "t5" not in kind:
+        yield "4.57 ties some of its tensors, whatever the config says."
 
 
 def for_both(config: Entries, depth: int = 0) -> Entries:
@@ -64,6 +76,8 @@ def _older_rope(rope: Any, kind: str) -> Entries | None:
         if full is None or sliding is None or sliding["rope_scaling"]:
             return None
         thetas = dict(zip(_TWO_THETAS[kind], (full["rope_theta"], sliding["rope_theta"]), strict=True))
+        if thetas[_TWO_THETAS[kind][0]] != full["rope_theta"]:  # one key cannot hold two values
+            return None
         return thetas | ({"rope_scaling": full["rope_scaling"]} if full["rope_scaling"] else {})
     if "rope_theta" not in rope:
         return None

@@ -146,6 +146,7 @@ def with_prefix(prefix):
         (lambda saved: saved.pop("transformer.h.1.mlp.c_fc.bias"), "lacks transformer.h.1.mlp.c_fc.bias"),
         (lambda saved: saved.update({"v_head.weight": torch.ones(1, 8)}), "not explain v_head.weight"),
         (lambda saved: saved.update({"transformer.h.0.attn.c_attn.lora_A.weight": torch.ones(1, 8)}), "LoRA"),
+        (with_prefix("transformer."), "rename={'transformer.': ''}"),
         (with_prefix("net."), "not explain net.transformer.wte.weight"),
     ],
 )
@@ -201,6 +202,10 @@ def rope(theta):
         (
             {"model_type": "modernbert", "rope_parameters": {"full_attention": rope(7), "sliding_attention": rope(3)}},
             {"global_rope_theta": 7, "local_rope_theta": 3},
+        ),
+        (
+            {"model_type": "olmo3", "rope_parameters": {"full_attention": rope(7), "sliding_attention": rope(7)}},
+            {"rope_theta": 7},
         ),
         (
             {"model_type": "llava", "text_config": {"model_type": "llama", "rope_parameters": rope(7)}},
@@ -273,3 +278,18 @@ def test_a_t5_whose_head_training_untied_is_refused(tmp_path):
     source = save_whole(trained("T5ForConditionalGeneration"), tmp_path / "run")
     support.edit(source / "pytorch_model.bin", lambda saved: saved["lm_head.weight"].neg_())
     assert "scaling" in refusal(source, tmp_path, "model", format="transformers")
+
+
+def test_an_untied_bart_as_transformers_4_saves_it(tmp_path):
+    source = save_whole(model := trained("BartForConditionalGeneration"), tmp_path / "run")
+    older = {"transformers_version": "4.57.0", "tie_word_embeddings": False}
+    (source / "config.json").write_text(json.dumps(read_json(source / "config.json") | older))
+    convert(source, tmp_path / "model", format="transformers", exclude=["*.embed_tokens.*"])
+    assert_same_model(tmp_path / "model", model)
+
+
+def test_a_typed_token_reaches_generate(tmp_path):
+    source = save_whole(trained("LlamaForCausalLM"), tmp_path / "run")
+    (source / "generation_config.json").write_text('{"eos_token_id": 2}')
+    convert(source, tmp_path / "model", format="transformers", config=["eos_token_id=[2,3]"])
+    assert opened(tmp_path / "model").generation_config.eos_token_id == [2, 3]

@@ -305,3 +305,29 @@ def test_a_tied_llama_that_was_saved_without_its_output(tmp_path):
     assert "lacks output.weight" in refusal(source, tmp_path, "model", format="transformers")
     to_transformers(source, config={"tie_word_embeddings": True})
     assert torch.equal(opened(tmp_path / "model").lm_head.weight, weights["tok_embeddings.weight"])
+
+
+def test_a_tiktoken_file_without_a_theta_has_that_of_llama_3(tmp_path):
+    source = support.case("llama3.1", tmp_path)
+    params = read_json(source / "params.json")
+    del params["rope_theta"]
+    (source / "params.json").write_text(json.dumps(params))
+    config, report = to_transformers(source)
+    assert config["rope_theta"] == 5e5 and "rope_theta" in " ".join(report.assumed)
+
+
+def test_typed_entries_beside_a_whole_config_reach_params_json(tmp_path):
+    to_transformers(save_llama(tmp_path / "parts", llama_weights()))
+    convert(tmp_path / "model", tmp_path / "meta", format="meta", config=[tmp_path / "model", "norm_eps=0.5"])
+    assert read_json(tmp_path / "meta/params.json")["norm_eps"] == 0.5
+
+
+def test_metas_format_gets_the_sizes_of_the_tensors(tmp_path):
+    source = save_llama(tmp_path / "parts", llama_weights(hidden=40), count=1)
+    convert(source, tmp_path / "meta", format="meta")
+    to_transformers(source)
+    support.assert_same_logits(support.logits_of_metas_code(tmp_path / "meta"), logits_of(opened(tmp_path / "model")))
+
+
+def test_metas_code_has_no_sliding_window(tmp_path):
+    assert "sliding_window" in refusal(support.case("mistral", tmp_path), tmp_path, "meta", format="meta")

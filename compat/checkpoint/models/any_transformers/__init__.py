@@ -47,7 +47,9 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
         checkpoint, rows, keys = embeddings.by_the_names(checkpoint, config), config["vocab_size"], None
     rows = rows if type(rows) is int else None
     files = (
-        carried_files.tokenizer(checkpoint, config, rows, bool(code)) | carried_files.others(checkpoint, rows) | code
+        carried_files.tokenizer(checkpoint, config, rows, bool(code))
+        | carried_files.others(checkpoint, config, rows)
+        | code
     )
     return exported(checkpoint, config, files, keys)
 
@@ -104,6 +106,9 @@ def _checked(checkpoint: Checkpoint, config: Config, answer: Answer) -> tuple[Ch
     """The tensors as `from_pretrained` takes them, and the rows of the embedding."""
     checkpoint = _respelled(checkpoint, config)
     comparison = _best_class(checkpoint, config, answer)
+    if comparison.lacking and config["tie_word_embeddings"] is False:
+        checkpoint = embeddings.with_omitted_copies(checkpoint, config, _class_of(config))
+        comparison = compare(checkpoint.shapes, comparison.blueprint)
     computed = {
         f"{prefix}{name}"
         for name in comparison.blueprint.computed
@@ -121,6 +126,8 @@ def _checked(checkpoint: Checkpoint, config: Config, answer: Answer) -> tuple[Ch
         raise _misfit(checkpoint, config, answer, comparison, problems)
     if comparison.blueprint.shapes_in_files.keys() - comparison.expected.keys():
         checkpoint.findings.notice("The tensors have the names of transformers 5, so 4.57 may not find them.")
+    for text in releases.doubts_about_4(config.entries, checkpoint.weights):
+        checkpoint.findings.notice(f"Run this model on transformers 5. {text}")
     checkpoint = naming.without(checkpoint, old, "the model computes it for itself")
     rows = comparison.blueprint.shapes.get(comparison.blueprint.embedding or "", (None, None))
     return embeddings.by_the_blueprint(checkpoint, config, comparison), rows[0] if len(rows) == 2 else None
@@ -130,12 +137,6 @@ def _respelled(checkpoint: Checkpoint, config: Config) -> Checkpoint:
     """Where the releases differ in a name, give the checkpoint the one that both read."""
     rules = _RESPELLED | ({r"lm_head\.": "embed_out."} if config["model_type"] == "gpt_neox" else {})
     checkpoint = naming.renamed(checkpoint, lambda name: naming.new_name(name, rules))
-    # In transformers 4, the bias of a BERT's head is one parameter under two names, and a file may have either.
-    for head in ("cls.predictions", "lm_head") if config["tie_word_embeddings"] is False else ():
-        names = [f"{head}.bias", f"{head}.decoder.bias"]
-        held = [name for name in names if name in checkpoint.weights]
-        if held and f"{head}.decoder.weight" in checkpoint.weights:
-            checkpoint = ties.with_alias(ties.with_alias(checkpoint, names[0], held[0]), names[1], held[0])
     has_head = "shared.weight" in checkpoint.weights and "ConditionalGeneration" in str(_class_of(config))
     if has_head and config["tie_word_embeddings"] is False and releases.ties_every_t5(config.entries):
         checkpoint = ties.with_alias(checkpoint, HEAD, "shared.weight")

@@ -43,7 +43,8 @@ def compare(shapes: Shapes, blueprint: Blueprint) -> Comparison:
     """The comparison that fits best: under the model's names or those in its files, and with or without its prefix."""
     prefix = f"{blueprint.prefix}." if blueprint.prefix else ""
     forms = [expected for expected in (blueprint.shapes_in_files, blueprint.shapes) if expected]
-    ways = [("", ""), (prefix, ""), ("", prefix)]
+    has_a_head = any(name.startswith(prefix) for name in blueprint.shapes)
+    ways = [("", ""), (prefix, "") if has_a_head else ("", prefix)]  # what to add to a name, and what to remove
     comparisons = (_compared(shapes, blueprint, expected, *way) for expected in forms for way in ways)
     return min(comparisons, key=lambda comparison: comparison.distance)
 

@@ -4,6 +4,8 @@ import re
 
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError, UnsupportedError
+from compat.checkpoint.models import releases
+from compat.checkpoint.models.any_transformers.blueprint import ask
 from compat.checkpoint.models.any_transformers.comparison import Comparison
 from compat.checkpoint.models.config import Config
 from compat.checkpoint.options import option
@@ -35,6 +37,19 @@ def by_the_blueprint(checkpoint: Checkpoint, config: Config, comparison: Compari
             checkpoint = _tied(
                 ties.with_alias(checkpoint, names[0], held[0]), config, list(dict.fromkeys([names[0], *held]))
             )
+    return checkpoint
+
+
+def with_omitted_copies(checkpoint: Checkpoint, config: Config, class_name: str | None) -> Checkpoint:
+    """transformers 4 unties only the head. It saves the other tied names once, and 5 wants each of them."""
+    if releases.is_from_5(config.entries) and "tie_word_embeddings" not in config.typed:
+        return checkpoint
+    tied = ask(config.entries | {"tie_word_embeddings": True}, class_name).blueprint
+    for group in tied.ties if tied else ():
+        names = [name for name in group if tied and name != tied.head]
+        for held in [name for name in names if name in checkpoint.weights][:1]:
+            for name in names:
+                checkpoint = ties.with_alias(checkpoint, name, held)
     return checkpoint
 
 

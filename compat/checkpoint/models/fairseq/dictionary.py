@@ -48,22 +48,37 @@ def task_of(settings: Settings, symbols: list[str]) -> Task | None:
         return Task(Frame([START], [END]), appended=(MASK,))
     if name in ("language_modeling", "multilingual_language_modeling") and not settings.get("add_bos_token"):
         return Task(Frame(before=[END]))
-    if name == "translation_from_pretrained_bart" and settings.get("source_lang") in _listed(settings.get("langs")):
-        languages = tuple(f"[{language}]" for language in _listed(settings["langs"]))
+    if name == "translation_from_pretrained_bart" and settings.get("source_lang") in listed(settings.get("langs")):
+        languages = tuple(f"[{language}]" for language in listed(settings["langs"]))
         frame = Frame([START] if settings.get("prepend_bos") else [], [END, f"[{settings['source_lang']}]"])
-        return Task(frame, (*languages, MASK), languages)
+        assumed = (
+            f"The tokenizer ends each text with {frame.after[-1]}. For a target text, put its language's id there."
+        )
+        return Task(frame, (*languages, MASK), languages, assumed)
     if name == "translation_multi_simple_epoch":
         return _multilingual(settings, symbols)
     return None
 
 
+def first_of_an_answer(settings: Settings, rows: int) -> int | None:
+    """The token from which a fine-tuned mBART decodes: its target's, among the languages before the last token."""
+    languages, target = listed(settings.get("langs")), settings.get("target_lang")
+    if settings.get("_name") != "translation_from_pretrained_bart" or target not in languages:
+        return None
+    return rows - 1 - len(languages) + languages.index(str(target))
+
+
+def language_pairs(settings: Settings) -> list[list[str]]:
+    return [pair.split("-") for pair in listed(settings.get("lang_pairs")) if pair.count("-") == 1]
+
+
 def _multilingual(settings: Settings, symbols: list[str]) -> Task | None:
-    pairs = [pair.split("-") for pair in _listed(settings.get("lang_pairs")) if pair.count("-") == 1]
+    pairs = language_pairs(settings)
     side, is_mbarts = settings.get("encoder_langtok"), settings.get("lang_tok_style") == "mbart"
     if not pairs or settings.get("lang_tok_replacing_bos_eos") or side not in (None, "src", "tgt"):
         return None
     spelled = "[{}]" if is_mbarts else "__{}__"
-    codes = _listed(settings.get("langs")) or sorted({code for pair in pairs for code in pair})
+    codes = listed(settings.get("langs")) or sorted({code for pair in pairs for code in pair})
     languages, known = tuple(map(spelled.format, codes)), set(symbols)
     appended = tuple(symbol for symbol in (*languages, *([MASK] if is_mbarts else [])) if symbol not in known)
     if side is None:
@@ -74,6 +89,6 @@ def _multilingual(settings: Settings, symbols: list[str]) -> Task | None:
     return Task(Frame([token], [END]), appended, languages, assumed, side == "src") if token in languages else None
 
 
-def _listed(value: object) -> list[str]:
+def listed(value: object) -> list[str]:
     items = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else []
     return [str(item).strip() for item in items]

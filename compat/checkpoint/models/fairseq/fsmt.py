@@ -14,8 +14,9 @@ from compat.checkpoint.models.fairseq.transformer import EMBEDDING, PROJECTION, 
 from compat.checkpoint.models.fairseq_settings import Settings
 from compat.checkpoint.options import option
 from compat.checkpoint.tensors.dtypes import FLOAT32
-from compat.checkpoint.tensors.lazy import Computed, LazyTensor
+from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.transforms import naming, ties
+from compat.checkpoint.transforms.casting import Rounded
 
 _PADDING = 1  # the token, and the row of the positions that it gets
 _MOST_POSITIONS = 2**21
@@ -58,7 +59,7 @@ def _translate(checkpoint: Checkpoint, config: Config, settings: Settings) -> Ch
     checkpoint = naming.renamed(_with_ties_stated(checkpoint, config), lambda name: f"model.{name}")
     table: LazyTensor = Sinusoids(FLOAT32, (config.size("max_position_embeddings", _MOST_POSITIONS) + 2, width))
     if dtype != FLOAT32:
-        table = Computed(table, dtype, lambda values: values.to(dtype.torch))
+        table = Rounded(table, dtype)
     tables = {f"model.{side}.embed_positions.weight": table for side in SIDES}
     return with_new_tensors(checkpoint, tables, "the sinusoids that fairseq computes, and transformers loads")
 

@@ -108,7 +108,10 @@ def with_gpt2(vocabulary: Vocabulary, files: Sequence[Location]) -> Files:
     vocabulary.state_assumption()
     if vocabulary.task.frame == Frame([START], [END]):
         listed = "".join(f"{left} {right}\n" for left, right in merges)
-        settings = vocabulary.settings(tokenizer_class="RobertaTokenizer", add_prefix_space=False)
+        added = {str(token.pop("id")): token for token in tokenizer_json.added_tokens(vocabulary.special)}
+        settings = vocabulary.settings(
+            tokenizer_class="RobertaTokenizer", add_prefix_space=False, added_tokens_decoder=added
+        )
         return {"vocab.json": _as_json(ids), "merges.txt": f"{_VERSION}\n{listed}".encode(), **settings}
     words = {**BYTE_LEVEL, "use_regex": True}
     outer = {"added_tokens": tokenizer_json.added_tokens(vocabulary.special), "pre_tokenizer": words, "decoder": words}

@@ -1,5 +1,6 @@
 """Find fairseq's dictionary and its BPE beside a checkpoint, and write the tokenizer that gives the same ids."""
 
+import itertools
 from collections.abc import Iterable
 from pathlib import PureWindowsPath
 from typing import NamedTuple
@@ -26,11 +27,14 @@ class Rows(NamedTuple):
 
 def files_for(checkpoint: Checkpoint, config: Config, rows: Rows, usual_task: str | None = None) -> dict[str, bytes]:
     """The tokenizer's files, and those that go with them. Where it cannot be written, a notice says why."""
+    task = {"_name": usual_task} | section_of(checkpoint, "task")
+    if (first := dictionary.first_of_an_answer(task, rows.target)) is not None:
+        config.derive(decoder_start_token_id=first)
     others = carried_files.for_translated(checkpoint, config, rows.target)
     if carried_files.has_tokenizer_of_transformers(checkpoint):
         return carried_files.tokenizer(checkpoint, config, max(rows)) | others
     try:
-        return _written(checkpoint, config, rows, {"_name": usual_task} | section_of(checkpoint, "task")) | others
+        return _written(checkpoint, config, rows, task) | others
     except InexpressibleError as reason:
         checkpoint.findings.notice(f"The output has no tokenizer, because {reason}.")
         return others
@@ -60,6 +64,9 @@ def _written(checkpoint: Checkpoint, config: Config, rows: Rows, settings: Setti
         write, files = subwords.with_codes, [_required(codes, "file of BPE codes")]
     else:
         raise InexpressibleError(f"{paths[0].name} has the symbols of no known BPE")
+    if settings.get("lang_dict") and not settings.get("fixed_dictionary"):  # it has the order of the languages' ids
+        files.append(_required(_beside(checkpoint, [settings["lang_dict"]]), "file of its lang_dict"))
+        settings = settings | {"langs": config_files.read_bytes(files[-1]).decode("utf-8-sig", "replace").split()}
     task = dictionary.task_of(settings, symbols[0])
     if task is None:
         raise InexpressibleError(f"it is not known how the task {settings['_name']} with these settings frames a text")
@@ -101,9 +108,11 @@ def _require_moses(checkpoint: Checkpoint) -> None:
 
 
 def _dictionary(checkpoint: Checkpoint, settings: Settings, side: str) -> Location:
-    own = f"dict.{settings.get(f'{side}_lang')}.txt"
-    found = _beside(checkpoint, [settings.get("fixed_dictionary"), own, "dict.txt"])
-    return _required(found, "dict.txt")
+    """All languages of a multilingual model have the same dictionary."""
+    languages = [settings.get(f"{side}_lang"), *itertools.chain(*dictionary.language_pairs(settings))]
+    names = [f"dict.{language}.txt" for language in languages]
+    found = _beside(checkpoint, [settings.get("fixed_dictionary"), *names, "dict.txt"])
+    return _required(found, "dict.txt or dict.LANG.txt")
 
 
 def _sentencepiece_model(checkpoint: Checkpoint) -> Location | None:

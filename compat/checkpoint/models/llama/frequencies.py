@@ -5,6 +5,7 @@ import numpy as np
 from compat.checkpoint.contents import Checkpoint
 from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.options import option
+from compat.checkpoint.tensors.floats import as_floats
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 _MOST_FREQUENCIES = 1024
@@ -34,10 +35,7 @@ def agreed_theta(checkpoint: Checkpoint, stated: float | None) -> float | None:
 def _values(tensor: LazyTensor) -> np.ndarray | None:
     if len(tensor.shape) != 1 or not 1 < tensor.numel <= _MOST_FREQUENCIES or not tensor.dtype.is_floating_point:
         return None
-    bits = tensor.run(0, tensor.numel)
-    if tensor.dtype.name == "bfloat16":  # the upper half of a float32; NumPy lacks it, and torch is slow to import
-        return (bits.view(np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
-    return None if tensor.dtype.numpy is None else bits.view(tensor.dtype.numpy).astype(np.float64)
+    return as_floats(tensor.run(0, tensor.numel), tensor.dtype).astype(np.float64)
 
 
 def _fit(values: np.ndarray, theta: float) -> bool:

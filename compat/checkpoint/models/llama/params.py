@@ -1,5 +1,6 @@
 """Meta's params.json, and the config of transformers that says the same."""
 
+import contextlib
 import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -34,7 +35,7 @@ _ONLY_IN_TRANSFORMERS = {
     *("max_position_embeddings", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "dtype"),
 }
 _LLAMA_1_65B_WIDTH = 8192  # with the norm_eps of Llama 2, whose model of this width shares its keys and values
-LLAMA_2_THETA, _LLAMA_3_THETA, _CODE_LLAMA_THETA = 1e4, 5e5, 1e6
+LLAMA_2_THETA, LLAMA_3_THETA, _CODE_LLAMA_THETA = 1e4, 5e5, 1e6
 _LLAMA_3_2_WIDTHS = (2048, 3072)  # 1B and 3B, which scale their positions by 32 and not by 8
 SCALING = {
     "rope_type": "llama3",
@@ -196,7 +197,7 @@ def derive_positions(config: Config, checkpoint: Checkpoint, params: Entries | N
 def _published_positions(config: Config, checkpoint: Checkpoint) -> tuple[int, str]:
     if config["rope_scaling"]:
         return 131072, "Llama 3.1 to 3.3"
-    if config["rope_theta"] == _LLAMA_3_THETA:
+    if config["rope_theta"] == LLAMA_3_THETA:
         return 8192, "Llama 3"
     if config["rope_theta"] == _CODE_LLAMA_THETA:
         return 16384, "Code Llama"
@@ -233,6 +234,18 @@ def params_for(config: Config, given: Entries) -> Entries:
     if "use_scaled_rope" not in given and _is_scaled(config):
         params["use_scaled_rope"] = True
     return params
+
+
+def with_the_tensors_sizes(params: Entries, config: Config) -> Entries:
+    """Meta's code computes the sizes of a head and of the feed-forward layers, and ignores entries that state them."""
+    width, hidden = config.size("hidden_size"), config.size("intermediate_size")
+    if config["head_dim"] * config["num_attention_heads"] != width:
+        raise unsupported("head_dim", config["head_dim"], _META)
+    with contextlib.suppress(ArithmeticError, TypeError):
+        if feed_forward_size(params | {"dim": width}) == hidden:
+            return params
+    kept = {key: value for key, value in params.items() if key not in ("multiple_of", "ffn_dim_multiplier")}
+    return kept | _giving_feed_forward_size(width, hidden)
 
 
 def require_fitting(given: Entries, params: Entries, config: Config) -> None:

@@ -15,6 +15,7 @@ from compat.checkpoint.models.tokenizers.files import TIKTOKEN, count_lines
 from compat.checkpoint.models.tokenizers.sentencepiece_model import Kind
 from compat.checkpoint.stores import Location
 
+_MOST_SPARE_ROWS = 1024  # an embedding may be padded to a round size
 _GET_IT_AGAIN = "Get it again, or move it away to convert without a tokenizer."
 
 
@@ -70,11 +71,13 @@ def _read(path: Location, release: Tiktoken) -> Tokenizer | None:
 def _checked(checkpoint: Checkpoint, vocabulary: int, release: Tiktoken = LLAMA_3) -> Tokenizer | None:
     found, findings = find(checkpoint, vocabulary, release), checkpoint.findings
     if found is None:
-        findings.notice(f"There is no {NAME} beside the weights, so the output has no tokenizer.")
+        has_tekken = "tekken.json" in checkpoint.origin.side_files
+        cause = "tekken.json is not translated" if has_tekken else f"There is no {NAME} beside the weights"
+        findings.notice(f"{cause}, so the output has no tokenizer.")
         return None
     config_files.taken(checkpoint.origin, found.path)
-    if found.size > vocabulary:
-        raise carried_files.too_many_tokens(found.path, found.size, vocabulary)
+    if not 0 <= vocabulary - found.size <= _MOST_SPARE_ROWS:
+        raise carried_files.wrong_size(found.path, found.size, vocabulary)
     if found.size < vocabulary:
         findings.notice(
             f"{found.path} has {found.size:,} tokens, and the model {vocabulary:,}. Check that it is this model's."

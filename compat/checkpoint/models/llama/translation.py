@@ -10,7 +10,7 @@ from compat.checkpoint.errors import MismatchError, UnsupportedError
 from compat.checkpoint.layouts.splits import Rule, Split
 from compat.checkpoint.models import config_files, config_keys, releases
 from compat.checkpoint.models.config import Config, Entries, unsupported
-from compat.checkpoint.models.export import HEAD, Export, exported, require_shapes, tie_head
+from compat.checkpoint.models.export import HEAD, Export, exported, require_shapes, rows_of, tie_head
 from compat.checkpoint.models.llama import frequencies, names, params, tokenizer
 from compat.checkpoint.options import option
 from compat.checkpoint.transforms import heads, naming, ties
@@ -31,10 +31,20 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
     saved, config = params.params_and_config(checkpoint, given, params.KNOWN)
     if config["tie_word_embeddings"] and _META_EMBEDDING in checkpoint.weights:
         checkpoint = ties.with_alias(checkpoint, "output.weight", _META_EMBEDDING)
-    params.derive_architecture(config, checkpoint, saved)
+    _derive_architecture(config, checkpoint, saved)
     params.refuse_unknown(config, saved, params.KNOWN, "Llama")
     params.derive_positions(config, checkpoint, saved)
     return finished(checkpoint, config, [*params.KNOWN, *(saved or ())])
+
+
+def _derive_architecture(config: Config, checkpoint: Checkpoint, saved: Entries | None) -> None:
+    """The code that goes with a tiktoken file has another default for theta than the code before it."""
+    is_unstated = saved is not None and "rope_theta" not in saved and not config.is_given("rope_theta")
+    found = tokenizer.find(checkpoint, rows_of(checkpoint, _META_EMBEDDING) or 0) if is_unstated else None
+    if found is None or not found.is_tiktoken:
+        return params.derive_architecture(config, checkpoint, saved)
+    params.derive_architecture(config, checkpoint, saved, params.LLAMA_3_THETA)
+    config.assume("rope_theta", config["rope_theta"], "as in the code of Llama 3")
 
 
 def finished(checkpoint: Checkpoint, config: Config, keys_of_params: Iterable[str]) -> Export:
@@ -133,21 +143,28 @@ def _from_meta(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Conf
         )
     entries, config = {**(saved or {}), **given}, Config({}, checkpoint.findings)
     config.typed = getattr(given, "typed", ())
-    params.derive_architecture(config, checkpoint, entries)
+    if {
+        "head_dim",
+        "hidden_dim",
+    } <= entries.keys() and "rope_theta" not in entries:  # Mistral's code has its own default
+        config.require("rope_theta", None, "rope_theta")
+    _derive_architecture(config, checkpoint, entries)
+    params.refuse_unknown(config, entries, params.KNOWN, "Meta's code")
     entries.setdefault("rope_theta", config["rope_theta"])
     weights = {name: tensor for name, tensor in checkpoint.weights.items() if not frequencies.is_saved_table(name)}
     require_shapes(
         replace(checkpoint, weights=weights), names.shapes_of(config, _MOST_LAYERS), _MODEL, names.to_transformers
     )
     params.require_fitting(given, entries, config)
-    return _without_repeated_heads(checkpoint, config), config, entries
+    return _without_repeated_heads(checkpoint, config), config, params.with_the_tensors_sizes(entries, config)
 
 
 def _from_transformers(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Config, Entries]:
     """The user's entries are for params.json, or are the source's config where that is not beside it."""
     path = checkpoint.origin.side_files.get("config.json")
     if "model_type" in given:
-        stated, given = given, {}
+        for_params = set(getattr(given, "typed", ())) & params.KNOWN - {"rope_theta"}
+        stated, given = given, {key: value for key, value in given.items() if key in for_params}
     elif path is not None:
         stated = config_files.read_object(config_files.taken(checkpoint.origin, path))
     else:

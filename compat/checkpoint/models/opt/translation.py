@@ -132,9 +132,7 @@ def _tokenizer(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
     files = config_files.copied(checkpoint.origin, paths)
     count = token_count("vocab.json", files["vocab.json"])
     if count is not None and count > config["vocab_size"]:
-        raise carried_files.too_many_tokens(
-            paths["vocab.json"] or checkpoint.origin.files[0], count, config["vocab_size"]
-        )
+        raise carried_files.wrong_size(paths["vocab.json"] or checkpoint.origin.files[0], count, config["vocab_size"])
     names = {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
     usage = {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True, "add_prefix_space": False}
     return files | settings_file(config["max_position_embeddings"], **names, **usage)

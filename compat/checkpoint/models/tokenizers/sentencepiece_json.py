@@ -57,7 +57,9 @@ def _replacing(pattern: Json, content: str) -> Json:
 
 def _normalizers(model: SentencePieceModel) -> Iterator[Json]:
     if model.character_map:
-        yield {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(model.character_map).decode()}
+        table = {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(model.character_map).decode()}
+        # The tokenizers library does not apply the table to a sequence of several characters as sentencepiece does.
+        yield from [{"type": "NFC"}, table, {"type": "NFC"}] if model.composes else [table]
     if model.squeezes_spaces:
         yield _replacing({"Regex": " {2,}"}, " ")
         yield {"type": "Strip", "strip_left": True, "strip_right": True}

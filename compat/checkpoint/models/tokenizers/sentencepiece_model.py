@@ -38,6 +38,7 @@ class SentencePieceModel(NamedTuple):
     has_byte_fallback: bool
     marks_ends_of_words: bool  # and not their starts
     character_map: bytes  # its normalizer's table
+    composes: bool  # the table is one of Unicode's NFKC, which joins a letter and its accents
     adds_first_space: bool
     squeezes_spaces: bool
 
@@ -62,6 +63,7 @@ def parse(data: bytes) -> SentencePieceModel | None:
             has_byte_fallback=bool(training.get(35)),
             marks_ends_of_words=bool(training.get(24)),
             character_map=table if isinstance(table, bytes) else b"",
+            composes="nfkc" in str(normalizer.get(1)),
             adds_first_space=bool(normalizer.get(3, True)),
             squeezes_spaces=bool(normalizer.get(4, True)),
         )

@@ -23,9 +23,12 @@ class Frame(NamedTuple):
 
 
 def added_tokens(special: Mapping[str, int]) -> list[Json]:
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
-    in_order = sorted(special, key=special.__getitem__)
-    return [{"id": special[token], "content": token, **flags} for token in in_order]
+    """A mask stands for a word with the space before it."""
+    tokens = []
+    for token in sorted(special, key=special.__getitem__):
+        flags = {"single_word": False, "lstrip": token == "<mask>", "rstrip": False, "normalized": False}
+        tokens.append({"id": special[token], "content": token, **flags, "special": True})
+    return tokens
 
 
 def framing(frame: Frame, ids: Mapping[str, int]) -> Json:
