@@ -6,6 +6,7 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from compat.checkpoint.containers import safetensors_file
 from compat.checkpoint.containers.dcp_index import Place
@@ -16,10 +17,14 @@ from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.boxes import Box, Shape
 from compat.checkpoint.tensors.compare import alike
 from compat.checkpoint.tensors.dtypes import DType
-from compat.checkpoint.tensors.lazy import LazyTensor
+from compat.checkpoint.tensors.lazy import LazyTensor, Stored
 from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 _MOST_CHUNK_SHAPES, _LARGEST_CHUNK_PICKLE = 4096, 512  # chunks of one shape have one pickle
+_LONGEST_FRAME = 4096
+_BEFORE_CHECKSUM = b"PK\x07\x08"  # in the descriptor that follows a record's data
+
+Frames = dict[tuple[str, Shape], bytes]  # the bytes of a chunk's zip before its values, by its dtype and shape
 
 
 class DataFiles:
@@ -28,6 +33,7 @@ class DataFiles:
     def __init__(self, folder: Location) -> None:
         self._folder = folder
         self._repeats = Repeats(_MOST_CHUNK_SHAPES, _LARGEST_CHUNK_PICKLE)
+        self._frames: Frames = {}
         self.by_name: dict[str, DataFile] = {}
 
     def holding(self, place: Place) -> "DataFile":
@@ -40,13 +46,16 @@ class DataFiles:
     def _add(self, name: str) -> "DataFile":
         if PurePosixPath(name).name != name or PureWindowsPath(name).name != name:
             raise ValueError("it names a file in another folder")
-        self.by_name[name] = DataFile(SourceFile(self._folder / name), self._repeats)
+        self.by_name[name] = DataFile(SourceFile(self._folder / name), self._repeats, self._frames)
         return self.by_name[name]
 
 
 class DataFile:
-    def __init__(self, source: SourceFile, repeats: Repeats) -> None:
-        self.source, self._repeats = source, repeats
+    """One rank's file. What is alike in all of a folder's files is shared in `repeats` and `frames`."""
+
+    def __init__(self, source: SourceFile, repeats: Repeats, frames: Frames) -> None:
+        self.source, self._repeats, self._frames = source, repeats, frames
+        self.nothing_unchecked = Storage(source, 0, 0, crc32(b""))  # stands for the chunks that `read_framed` checked
         self._object_bytes = 0
         self._safetensors: dict[int, dict[tuple[str, Shape], LazyTensor]] = {}
 
@@ -60,6 +69,29 @@ class DataFile:
     def read_zip(self, place: Place) -> Any:
         with blaming(self.source.path):
             return read_zip(self.source, place[1], place[2], self._repeats)
+
+    def remember_frame(self, place: Place, tensor: LazyTensor) -> None:
+        """`tensor` is what the zip at this place holds."""
+        key = tensor.dtype.name, tensor.shape
+        if key in self._frames or len(self._frames) >= _MOST_CHUNK_SHAPES or type(tensor) is not Stored:
+            return
+        storage = tensor.storage
+        is_all_of_it = tensor.strides is None and storage.nbytes == tensor.nbytes
+        if is_all_of_it and storage.crc is not None and storage.offset - place[1] <= _LONGEST_FRAME:
+            self._frames[key] = self.source.read(place[1], storage.offset - place[1])
+
+    def read_framed(self, place: Place, chunk: LazyTensor, out: np.ndarray) -> bool:
+        """Read all of a chunk at once, if its zip starts as an earlier one did, and its checksum holds."""
+        frame = self._frames.get((chunk.dtype.name, chunk.shape))
+        if frame is None or (length := len(frame) + out.nbytes + 8) > place[2]:
+            return False
+        data = np.empty(length, np.uint8).data
+        self.source.read_into(place[1], data)
+        values = data[len(frame) : -8]
+        if bytes(data[: len(frame)]) != frame or data[-8:] != _BEFORE_CHECKSUM + crc32(values).to_bytes(4, "little"):
+            return False
+        out.view(np.uint8).data[:] = values
+        return True
 
     def read_bare(self, place: Place, name: str, corner: Shape) -> LazyTensor:
         """In safetensors form, the places of a file's chunks all start where its one header does."""
@@ -84,12 +116,13 @@ class DataFile:
 class Chunk(LazyTensor):
     """One saved box of a tensor. Its header is read only when it is needed."""
 
-    __slots__ = ("_corner", "_name", "_place", "_tensor", "file")
+    __slots__ = ("_corner", "_is_checked", "_name", "_place", "_tensor", "file")
 
     def __init__(self, name: str, dtype: DType, box: Box, file: DataFile, place: Place) -> None:
         self.dtype, self.shape, self.file = dtype, box[1], file
         self._name, self._corner, self._place = name, box[0], place
         self._tensor: LazyTensor | None = None
+        self._is_checked = False
 
     @property
     def is_bare(self) -> bool:
@@ -104,14 +137,24 @@ class Chunk(LazyTensor):
                 tensor = self.file.read_zip(self._place)
             if not isinstance(tensor, LazyTensor) or not alike(tensor, self):
                 raise DamagedError(f"a chunk of the dcp folder is not the {self!r} that its metadata describes")
+            if not self.is_bare:
+                self.file.remember_frame(self._place, tensor)
             self._tensor = self._tensor or tensor  # another thread may have been quicker
         return self._tensor
 
     def storages(self) -> Iterator[Storage]:
+        if self._is_checked and self._tensor is None:
+            return iter([self.file.nothing_unchecked])
         return self.opened().storages()
 
     def fill(self, start: int, out: np.ndarray) -> None:
-        self.opened().fill(start, out)
+        if self._tensor is None and out.size == self.numel and self.file.read_framed(self._place, self, out):
+            self._is_checked = True
+        else:
+            self.opened().fill(start, out)
 
     def fill_box(self, offsets: Shape, out: np.ndarray) -> None:
-        self.opened().fill_box(offsets, out)
+        if self._tensor is None and out.shape == self.shape:
+            out[...] = self.run(0, out.size).reshape(self.shape)
+        else:
+            self.opened().fill_box(offsets, out)

@@ -6,10 +6,11 @@
 import _compat_pickle
 import codecs
 import io
+import mmap
 import pickle
 import struct
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, BinaryIO
 
@@ -20,11 +21,10 @@ from compat.checkpoint.collector import collector_paused
 from compat.checkpoint.containers.array_bytes import ArrayBytes
 from compat.checkpoint.containers.objects import Foreign, Global, Size, StateDict, children
 from compat.checkpoint.containers.rebuild import rebuild, require_small_key
+from compat.checkpoint.containers.record_runs import Condensers, RecordRuns
 from compat.checkpoint.errors import DamagedError
 from compat.checkpoint.limits import past_limit
 from compat.checkpoint.tensors.storage import BLOCK_BYTES, SourceFile
-
-Condensers = Mapping[str, Callable[[dict], Any]]  # by the name of a class: from an object's attributes to its record
 
 _INTERNED_LENGTH = 200
 _LARGE_ARRAY_BYTES = 64 * 2**10
@@ -50,13 +50,15 @@ def unpickle(
     return value
 
 
-def unpickle_records(stream: BinaryIO, size: int, condensers: Condensers) -> Any:
+def unpickle_records(stream: io.BufferedReader, size: int, condensers: Condensers) -> Any:
     """Read a stream of `size` bytes that is one pickle with millions of small objects, and keep only their records.
 
     The limits grow with each record, so the condensers have to count them. The result may be deep, cyclic or shared.
     """
     machine = _Machine(stream, condensers=condensers)
     machine.recalled = _recalled_slots(stream, size)
+    if machine.recalled is not None:
+        machine.runs = RecordRuns(condensers, machine.interpret_aside, machine.recalled)
     stream.seek(0)
     return _result_of(machine)
 
@@ -69,7 +71,7 @@ def _result_of(machine: "_Machine") -> Any:
         raise DamagedError(f"is corrupt: its pickle is malformed ({str(error)[:100]})") from None
 
 
-def _recalled_slots(stream: BinaryIO, size: int) -> memoryview | None:
+def _recalled_slots(stream: BinaryIO, size: int) -> mmap.mmap | None:
     """Whether each slot of the memo may be recalled. Pickle puts everything there, which would keep it all alive.
 
     Any byte that looks like the instruction counts as one. None for a protocol that spells slots as text.
@@ -77,7 +79,8 @@ def _recalled_slots(stream: BinaryIO, size: int) -> memoryview | None:
     window = stream.read(BLOCK_BYTES)
     if not window.startswith(pickle.PROTO):
         return None
-    recalled = np.zeros(size + 256, bool)
+    memory = mmap.mmap(-1, size + 256)  # only the pages that are written take room
+    recalled = np.frombuffer(memory, bool)
     recalled[:256] = True
     while len(window) > 4:
         data = np.frombuffer(window, np.uint8)
@@ -85,7 +88,7 @@ def _recalled_slots(stream: BinaryIO, size: int) -> memoryview | None:
         slots = data[arguments].view("<u4")
         recalled[slots[slots < size]] = True
         window = window[-4:] + stream.read(BLOCK_BYTES)
-    return recalled.data
+    return memory
 
 
 def _height(value: object, depth: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
@@ -117,7 +120,9 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
-        self.recalled: memoryview | None = None  # if it is known, the other slots are not kept
+        self.slot = 0  # the next one that MEMOIZE fills
+        self.recalled: mmap.mmap | bytes | None = None  # if it is known, the other slots are not kept
+        self.runs: RecordRuns | None = None
         self.instructions_left, self.containers_left = limits.PICKLE_INSTRUCTIONS, limits.PICKLE_CONTAINERS
         self.bytes_left, self.copies_left = limits.PICKLE_BYTES, 2 * limits.PICKLE_BYTES
         self.slots_left = 2 * limits.PICKLE_CONTAINERS
@@ -125,15 +130,14 @@ class _Machine:
     def run(self) -> Any:
         """The most frequent instructions are spelled out here, because a call takes longer than they do."""
         read, steps, push, memo, recalled = self.stream.read, _STEPS, self.stack.append, self.memo, self.recalled
-        slot = 0
         while self.instructions_left:
             count, self.instructions_left = self.instructions_left, 0
             for _ in range(count):
                 opcode = read(1)
                 if opcode == b"\x94":  # MEMOIZE
-                    if recalled is None or recalled[slot]:
-                        self.put(slot)
-                    slot += 1
+                    if recalled is None or recalled[self.slot]:
+                        self.put(self.slot)
+                    self.slot += 1
                 elif opcode == b"h":  # BINGET
                     push(memo[read(1)[0]])
                 elif opcode == b"j":  # LONG_BINGET
@@ -147,6 +151,13 @@ class _Machine:
                 else:
                     raise ValueError(f"unknown instruction {opcode!r}" if opcode else "it ends early")
         raise past_limit(f"{limits.PICKLE_INSTRUCTIONS:,} instructions in a pickle")
+
+    def interpret_aside(self, instructions: bytes) -> tuple[list[Any], int]:
+        """What some instructions push, and how many slots they fill. They see the memo, and leave it alone."""
+        aside = _Machine(io.BytesIO(instructions + pickle.NONE + pickle.STOP))
+        aside.memo, aside.recalled = self.memo, bytes(len(instructions))
+        aside.run()
+        return aside.stack, aside.slot
 
     def take(self, count: int) -> bytes:
         self.bytes_left -= count
@@ -222,8 +233,9 @@ class _Machine:
             raise past_limit(f"{limits.PICKLE_CONTAINERS:,} containers in a pickle")
         self.memo[key] = self.stack[-1]
 
-    def put_if_recalled(self, key: int) -> None:
-        if self.recalled is None or key >= len(self.recalled) or self.recalled[key]:
+    def put_at(self, key: int) -> None:
+        self.runs = None  # it relies on slots that never change
+        if self.recalled is None or not 0 <= key < len(self.recalled) or self.recalled[key]:
             self.put(key)
 
     def extend(self, values: list[Any]) -> None:
@@ -308,6 +320,9 @@ class _Machine:
             self.containers_left += _RECORD_CONTAINERS
             self.bytes_left += _RECORD_BYTES
             self.slots_left += 1
+            if self.runs is not None:
+                length, self.slot = self.runs.read(self.stream.peek(), self.slot, self.stack)  # type: ignore[attr-defined]
+                self.stream.read(length)
 
     def push_persistent(self, key: object) -> None:
         if self.persistent_load is None:
@@ -403,9 +418,9 @@ _STEPS: dict[bytes, Step] = {
     pickle.ADDITEMS: lambda m: m.add_members(m.pop_marked()),
     pickle.FROZENSET: lambda m: m.push_container(frozenset(map(require_small_key, m.pop_marked()))),
     pickle.GET: lambda m: m.stack.append(m.memo[int(m.line())]),
-    pickle.PUT: lambda m: m.put(int(m.line())),
-    pickle.BINPUT: lambda m: m.put(_U8(m)),
-    pickle.LONG_BINPUT: lambda m: m.put_if_recalled(_U32(m)),
+    pickle.PUT: lambda m: m.put_at(int(m.line())),
+    pickle.BINPUT: lambda m: m.put_at(_U8(m)),
+    pickle.LONG_BINPUT: lambda m: m.put_at(_U32(m)),
     pickle.GLOBAL: lambda m: m.push_global(m.line().decode(), m.line().decode()),
     pickle.STACK_GLOBAL: lambda m: m.push_global(*m.pop(2)),
     pickle.REDUCE: _Machine.reduce,

@@ -6,7 +6,8 @@ from typing import Any
 
 from compat.checkpoint.collector import collector_paused
 from compat.checkpoint.containers.any_file import Container, read_file
-from compat.checkpoint.containers.objects import children
+from compat.checkpoint.containers.dcp_data import Chunk
+from compat.checkpoint.containers.objects import children, tensors_in
 from compat.checkpoint.containers.torch_file import NotACheckpointError
 from compat.checkpoint.errors import CheckpointError, DestinationError, UnsupportedError
 from compat.checkpoint.outputs import judge
@@ -72,6 +73,10 @@ def changed_frames(plan: OutputPlan, containers: Sequence[Container]) -> Iterato
         return
     if any(planned.name not in stored or stored[planned.name].size != planned.size for planned in files):
         return
+    for tensor in tensors_in([container.tree for container in containers]):
+        for _, tile in tensor.tiles if isinstance(tensor, Mosaic) else ():
+            if isinstance(tile, Chunk):
+                tile.opened()  # which adds its storage to its file's
     for planned in files:
         file = stored[planned.name]
         crcs = {storage.offset: storage.crc for storage in file.storages if storage.nbytes}

@@ -70,7 +70,7 @@ DTYPES = {
         DType("bool", 1, "BoolStorage", "BOOL"),
     )
 }
-FLOAT32 = DTYPES["float32"]
+FLOAT32, BFLOAT16 = DTYPES["float32"], DTYPES["bfloat16"]
 
 _CAST_TARGETS = {
     "float64": ("fp64", "double"),

@@ -289,12 +289,13 @@ class Window(LazyTensor):
 class Mosaic(LazyTensor):
     """Tensors side by side, each at its offsets. The caller makes sure that they cover the shape."""
 
-    __slots__ = ("_search", "tiles")
+    __slots__ = ("_rows", "_search", "tiles")
 
     def __init__(self, dtype: DType, shape: Iterable[int], tiles: Sequence[tuple[Shape, LazyTensor]]) -> None:
         super().__init__(dtype, shape)
         self.tiles = tiles
         self._search: boxes.BoxSearch | None = None
+        self._rows: list[Chain] | None = None  # the tiles end to end, if each has the next whole rows
 
     def storages(self) -> Iterator[Storage]:
         return itertools.chain.from_iterable(tile.storages() for _, tile in self.tiles)
@@ -309,7 +310,19 @@ class Mosaic(LazyTensor):
     def fill(self, start: int, out: np.ndarray) -> None:
         if len(self.tiles) == 1 and self.tiles[0][1].shape == self.shape:
             return self.tiles[0][1].fill(start, out)
+        if self._rows is None:
+            self._rows = [Chain([tile for _, tile in self.tiles])] if self._has_rows_in_order() else []
+        if self._rows:
+            return self._rows[0].fill(start, out)
         super().fill(start, out)
+
+    def _has_rows_in_order(self) -> bool:
+        row = 0
+        for origin, tile in self.tiles:
+            if not origin or origin[0] != row or tile.shape[1:] != self.shape[1:]:
+                return False
+            row += tile.shape[0]
+        return len(self.tiles) > _FEW_TILES
 
     def fill_box(self, offsets: Shape, out: np.ndarray) -> None:
         for origin, tile in self._tiles_near((offsets, out.shape)):

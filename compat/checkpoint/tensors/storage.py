@@ -5,7 +5,7 @@ import io
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import Any
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
@@ -48,7 +48,7 @@ class SourceFile:
             raise self._unreadable(error) from None
 
     @contextmanager
-    def stream(self) -> Iterator[BinaryIO]:
+    def stream(self) -> Iterator[io.BufferedReader]:
         """The whole file, for reading from its start on."""
         with self.reader() as reader:
             yield io.BufferedReader(RangeStream(reader, 0, self.size))
