@@ -17,11 +17,8 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "compat": "_torch _bytecode _collectives _tables _imports checkpoint internal utils optim nn fair_dev run testing "
     "migrate",
-    "compat.checkpoint": "errors limits units assumptions progress threads collector plain_model stores "
-    "layouts protocol "
-    "tensors options containers contents advice integrity ranked copies joining trainers transforms models sources "
-    "outputs "
-    "ranks live commands",
+    "compat.checkpoint": "errors policy plumbing stores layouts descriptions tensors options containers contents "
+    "combining trainers transforms models sources outputs ranks live commands",
     "compat.checkpoint.sources": "save saved schemes evidence survey named opening trained_names wholeness extra "
     "assembly flat_parts parts model_factory model_fit own_envelope reader",
     "compat.checkpoint.live": "view load save",

@@ -19,8 +19,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
-from compat.checkpoint import limits
-from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.descriptions.plain_model import PlainModel
+from compat.checkpoint.policy import limits
 from compat.checkpoint.tensors.dtypes import cast_target
 
 

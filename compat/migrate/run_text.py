@@ -5,7 +5,7 @@ from typing import Any
 
 from compat.checkpoint.commands.run_reports import Entry, RunReport
 from compat.checkpoint.errors import abridged, listing, printable
-from compat.checkpoint.units import counted, in_bytes
+from compat.checkpoint.plumbing.quantities import counted, in_bytes
 from compat.migrate import text
 
 

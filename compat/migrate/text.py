@@ -5,7 +5,7 @@ from typing import Any
 from compat.checkpoint.commands.reports import Description, Report, Summary, Verdict
 from compat.checkpoint.errors import abridged, listing, printable
 from compat.checkpoint.outputs.formats import FORMATS
-from compat.checkpoint.units import counted, in_bytes
+from compat.checkpoint.plumbing.quantities import counted, in_bytes
 
 _MOST_LINES = 20
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from compat.checkpoint.commands.differences import comparable, differences
 from compat.checkpoint.containers.objects import tensors_in
-from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.contents.checkpoint import Checkpoint, OptimizerState
+from compat.checkpoint.contents.integrity import check_storages, source_storages
 from compat.checkpoint.errors import CheckpointError, UnsupportedError, blaming
-from compat.checkpoint.integrity import check_storages, source_storages
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.dcp_optimizer import completed_for_dcp
 from compat.checkpoint.sources.named import Located, Source, located

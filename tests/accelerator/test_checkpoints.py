@@ -11,7 +11,7 @@ from compat.checkpoint import load, save
 from compat.nn import FullyShardedDataParallel as FSDP
 from compat.nn import ShardedDataParallel
 from compat.optim import OSS
-from tests.nn.fsdp.harness import Model, adam, assert_same_weights, loss, train, trained_plainly, wrapped
+from tests.nn.data_parallel.fsdp.harness import Model, adam, assert_same_weights, loss, train, trained_plainly, wrapped
 
 
 class Shardable(Model):

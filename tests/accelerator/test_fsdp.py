@@ -12,7 +12,7 @@ from torch import nn
 from compat.nn import FullyShardedDataParallel as FSDP
 from compat.nn import checkpoint_wrapper
 from compat.optim.grad_scaler import ShardedGradScaler
-from tests.nn.fsdp.harness import (
+from tests.nn.data_parallel.fsdp.harness import (
     CLOSE,
     Model,
     adam,

@@ -17,8 +17,9 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["compat"]):
-    from compat.checkpoint import CheckpointError, InternalError, limits
+    from compat.checkpoint import CheckpointError, InternalError
     from compat.checkpoint.commands.conversion import convert
+    from compat.checkpoint.policy import limits
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 LEGACY, OUTPUTS = FIXTURES / "legacy", FIXTURES / "outputs/0.5.0"

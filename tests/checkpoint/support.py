@@ -9,7 +9,7 @@ import torch
 
 from compat.checkpoint import CheckpointError, InternalError, convert
 from compat.migrate.cli import main
-from tests.checkpoint import models
+from tests.checkpoint import fixture_models as models
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MODELS = models.__file__

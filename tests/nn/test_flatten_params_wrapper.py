@@ -10,7 +10,15 @@ from torch import nn
 
 from compat.nn import FlattenParamsWrapper
 from compat.nn.misc.flatten_params_wrapper import FlatParameter
-from tests.nn.fsdp.harness import Model, adam, assert_same, assert_same_weights, mean_loss, train, trained_plainly
+from tests.nn.data_parallel.fsdp.harness import (
+    Model,
+    adam,
+    assert_same,
+    assert_same_weights,
+    mean_loss,
+    train,
+    trained_plainly,
+)
 
 CHOICES = {
     "all": lambda model: {},

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import compat.nn.model_parallel as mp
 from compat._tables.arguments import ARGUMENTS
-from compat.checkpoint.protocol import splits_of
+from compat.checkpoint.descriptions.protocol import splits_of
 from compat.nn.model_parallel import initialize, layers, mappings
 from compat.testing import run_ranks
 

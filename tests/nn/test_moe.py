@@ -11,7 +11,7 @@ from torch import nn
 import compat.nn
 from compat.nn import MOELayer, Top2Gate
 from compat.nn.moe.top2gate import top2gating
-from tests.nn.fsdp.harness import CLOSE, adam, library, on_ranks
+from tests.nn.data_parallel.fsdp.harness import CLOSE, adam, library, on_ranks
 
 FEATURES, EXPERTS = 6, 4
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import compat.nn
 from compat.checkpoint import load, save
-from tests.nn.fsdp.harness import adam, on_ranks
+from tests.nn.data_parallel.fsdp.harness import adam, on_ranks
 from tests.nn.test_moe import EXPERTS, FEATURES, Model, expert, in_fsdp, train
 
 EXACT = {"rtol": 0, "atol": 0}

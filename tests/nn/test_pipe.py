@@ -15,7 +15,7 @@ from torch import nn
 from compat.nn import Pipe
 from compat.nn.pipe import is_checkpointing, is_recomputing
 from compat.nn.pipe.balance import balance_by_size, balance_by_time, blockpartition, profile
-from tests.nn.fsdp.harness import CLOSE, adam, on_ranks
+from tests.nn.data_parallel.fsdp.harness import CLOSE, adam, on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:fairscale.nn.Pipe has been upstreamed")
 

@@ -14,7 +14,7 @@ from compat.nn import Pipe
 from compat.nn.pipe import skip
 from compat.nn.pipe.balance import balance_by_size, balance_by_time
 from compat.nn.pipe.skip import Namespace, pop, skippable, stash, verify_skippables
-from tests.nn.fsdp.harness import CLOSE, on_ranks
+from tests.nn.data_parallel.fsdp.harness import CLOSE, on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:fairscale.nn.Pipe has been upstreamed")
 

@@ -8,15 +8,15 @@ from typing import Any
 
 from compat.checkpoint.commands.reports import Report, summarise
 from compat.checkpoint.containers.objects import Foreign, descendants
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
+from compat.checkpoint.contents.integrity import require_listed_md5, source_storages
 from compat.checkpoint.errors import MismatchError, blaming, listing, owning_up
-from compat.checkpoint.integrity import require_listed_md5, source_storages
 from compat.checkpoint.models.config import Given, entries_of
 from compat.checkpoint.options import Reading, Writing
 from compat.checkpoint.outputs.destination import may_be_a_source, require_apart
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan
-from compat.checkpoint.progress import progress_bar
+from compat.checkpoint.plumbing.progress import progress_bar
 from compat.checkpoint.ranks import checks
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.ranks.writing import shared_stage, write_plan

@@ -8,12 +8,12 @@ from typing import Any
 
 from compat.checkpoint.commands.differences import comparable, differences
 from compat.checkpoint.containers.objects import tensors_in
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError
 from compat.checkpoint.models import config_files, new_parts
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.side_files import file_differences
-from compat.checkpoint.progress import progress_bar
+from compat.checkpoint.plumbing.progress import progress_bar
 from compat.checkpoint.sources.reader import OpenSource
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.storage import BLOCK_BYTES, SourceFile

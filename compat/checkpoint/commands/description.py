@@ -6,13 +6,13 @@ from typing import Any
 
 from compat.checkpoint import models
 from compat.checkpoint.commands.reports import Description, summarise
-from compat.checkpoint.contents import Checkpoint, Findings
+from compat.checkpoint.contents.checkpoint import Checkpoint, Findings
 from compat.checkpoint.errors import CheckpointError, owning_up
 from compat.checkpoint.models.config import GivenConfig
 from compat.checkpoint.models.config_files import CONFIG
 from compat.checkpoint.options import OPTIONS, Reading
 from compat.checkpoint.outputs.transformers import export_of
-from compat.checkpoint.progress import progress_bar
+from compat.checkpoint.plumbing.progress import progress_bar
 from compat.checkpoint.sources.named import Source, located
 from compat.checkpoint.sources.reader import read
 from compat.checkpoint.stores import Location, StorageOptions

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from compat.checkpoint.contents import OptimizerState
-from compat.checkpoint.progress import Advance, unobserved
-from compat.checkpoint.ranked import show
+from compat.checkpoint.combining.ranked import show
+from compat.checkpoint.contents.checkpoint import OptimizerState
+from compat.checkpoint.plumbing.progress import Advance, unobserved
 from compat.checkpoint.tensors.compare import Tolerance, alike, distance, same_bits, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
 

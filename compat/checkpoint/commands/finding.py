@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from compat.checkpoint.contents import Findings
+from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.options import Reading
 from compat.checkpoint.sources.model_factory import plain_model
 from compat.checkpoint.sources.named import FoundSource, Source, located

@@ -14,13 +14,13 @@ from compat.checkpoint.commands.tree_differences import TreeComparison
 from compat.checkpoint.containers import kinds, safetensors_file, torch_file
 from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.containers.objects import tensors_in
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import blaming
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs import folders_of_0_6, readback, side_files
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan
-from compat.checkpoint.progress import progress_bar
+from compat.checkpoint.plumbing.progress import progress_bar
 from compat.checkpoint.stores.store import by_store
 from compat.checkpoint.tensors.lazy import LazyTensor
 

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from compat.checkpoint.contents import Checkpoint, step_of
+from compat.checkpoint.contents.checkpoint import Checkpoint, step_of
 from compat.checkpoint.layouts.algorithms import algorithm_of
 
 

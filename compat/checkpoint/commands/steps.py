@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from compat.checkpoint import assumptions
-from compat.checkpoint.contents import Checkpoint, step_of
+from compat.checkpoint.contents.checkpoint import Checkpoint, step_of
+from compat.checkpoint.policy import assumptions
 
 _DEEPEST = 3  # fairseq's optimizer_history[-1]["num_updates"]
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from compat.checkpoint.combining.ranked import show
 from compat.checkpoint.commands.differences import differences
 from compat.checkpoint.containers.array_bytes import ArrayBytes
 from compat.checkpoint.containers.objects import Foreign, StateDict, children
-from compat.checkpoint.contents import step_of
-from compat.checkpoint.progress import Advance
-from compat.checkpoint.ranked import show
+from compat.checkpoint.contents.checkpoint import step_of
+from compat.checkpoint.plumbing.progress import Advance
 from compat.checkpoint.tensors.compare import same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
 

@@ -9,9 +9,9 @@ from compat.checkpoint.commands.output_check import output_differences, reading_
 from compat.checkpoint.commands.reports import Verdict, summarise
 from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.containers.torch_file import Writer
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
+from compat.checkpoint.contents.integrity import check_storages, require_listed_md5, source_storages
 from compat.checkpoint.errors import MissingError, blaming, listing, owning_up, printable
-from compat.checkpoint.integrity import check_storages, require_listed_md5, source_storages
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.config import Given, entries_of
 from compat.checkpoint.options import Reading, Writing, option
@@ -19,7 +19,7 @@ from compat.checkpoint.outputs import dcp, meta, pt, safetensors
 from compat.checkpoint.outputs.formats import Output, format_named
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.outputs.stored import StoredOutput, file_output, folder_outputs, stored_as
-from compat.checkpoint.progress import progress_bar
+from compat.checkpoint.plumbing.progress import progress_bar
 from compat.checkpoint.sources.named import Located, Source, located
 from compat.checkpoint.sources.reader import read
 from compat.checkpoint.stores import Location, StorageOptions, locate

@@ -12,7 +12,7 @@ from compat.checkpoint.commands.reports import Summary, Verdict, summarise
 from compat.checkpoint.commands.run_outputs import Outputs, SourceGuard
 from compat.checkpoint.commands.run_reports import Entry, RunReport, State, refusal_of
 from compat.checkpoint.commands.verification import compare_as_asked
-from compat.checkpoint.contents import Findings
+from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.errors import (
     AmbiguousError,
     CheckpointError,
@@ -29,7 +29,7 @@ from compat.checkpoint.errors import (
 from compat.checkpoint.options import Reading, option
 from compat.checkpoint.outputs.destination import TakenError
 from compat.checkpoint.outputs.formats import Output
-from compat.checkpoint.progress import progress_bar
+from compat.checkpoint.plumbing.progress import progress_bar
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.sources.named import FoundSource, Source, located
 from compat.checkpoint.sources.reader import read

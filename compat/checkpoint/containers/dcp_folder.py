@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from compat.checkpoint import limits
-from compat.checkpoint.collector import collector_paused
 from compat.checkpoint.containers import dcp_ranks, kinds
 from compat.checkpoint.containers.dcp_data import Chunk, DataFiles
 from compat.checkpoint.containers.dcp_index import Index, IndexReader, KeyPath, TensorEntry
 from compat.checkpoint.containers.objects import TextKeyed
 from compat.checkpoint.errors import DamagedError, MismatchError, MissingError, blaming
+from compat.checkpoint.plumbing.garbage_collection import collector_paused
+from compat.checkpoint.policy import limits
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.boxes import Box, tile_exactly
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic

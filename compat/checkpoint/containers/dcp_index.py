@@ -3,12 +3,12 @@
 import re
 from typing import Any, NamedTuple
 
-from compat.checkpoint import limits
 from compat.checkpoint.containers.objects import Foreign
 from compat.checkpoint.containers.rebuild import counts
 from compat.checkpoint.containers.unpickler import unpickle_records
 from compat.checkpoint.errors import UnsupportedError
-from compat.checkpoint.limits import past_limit
+from compat.checkpoint.policy import limits
+from compat.checkpoint.policy.limits import past_limit
 from compat.checkpoint.tensors.boxes import Box, Shape
 from compat.checkpoint.tensors.dtypes import DTYPES, DType
 from compat.checkpoint.tensors.storage import SourceFile

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from compat.checkpoint import limits
 from compat.checkpoint.containers.objects import Foreign, Global, Size, StateDict
 from compat.checkpoint.containers.sharded_tensors import piece_of
 from compat.checkpoint.errors import DamagedError
-from compat.checkpoint.limits import past_limit
+from compat.checkpoint.policy import limits
+from compat.checkpoint.policy.limits import past_limit
 from compat.checkpoint.tensors.boxes import Shape
 from compat.checkpoint.tensors.dtypes import DTYPES
 from compat.checkpoint.tensors.lazy import Computed, LazyTensor, Stored

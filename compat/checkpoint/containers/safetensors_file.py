@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from compat.checkpoint import limits
 from compat.checkpoint.containers import notes
 from compat.checkpoint.containers.rebuild import counts
 from compat.checkpoint.errors import DamagedError, MismatchError, UnsupportedError
-from compat.checkpoint.limits import past_limit
+from compat.checkpoint.policy import limits
+from compat.checkpoint.policy.limits import past_limit
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.dtypes import DTYPES, DType
 from compat.checkpoint.tensors.lazy import LazyTensor, Stored

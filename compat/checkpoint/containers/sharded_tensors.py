@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from compat.checkpoint import limits
 from compat.checkpoint.containers.objects import Foreign
 from compat.checkpoint.errors import DamagedError
+from compat.checkpoint.policy import limits
 from compat.checkpoint.tensors.boxes import Shape, row_major_strides
 from compat.checkpoint.tensors.dtypes import DTYPES
 from compat.checkpoint.tensors.lazy import LazyTensor

@@ -6,14 +6,14 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from compat.checkpoint import limits
 from compat.checkpoint.containers import notes, zip_records
 from compat.checkpoint.containers.objects import Foreign, Global
 from compat.checkpoint.containers.rebuild import counts
 from compat.checkpoint.containers.repeats import Repeats
 from compat.checkpoint.containers.unpickler import unpickle
 from compat.checkpoint.errors import DamagedError, UnsupportedError, blaming
-from compat.checkpoint.limits import past_limit
+from compat.checkpoint.policy import limits
+from compat.checkpoint.policy.limits import past_limit
 from compat.checkpoint.stores.range_stream import RangeStream
 from compat.checkpoint.tensors.dtypes import DTYPES, DType
 from compat.checkpoint.tensors.lazy import Stored

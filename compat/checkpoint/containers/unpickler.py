@@ -16,14 +16,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from compat.checkpoint import limits
-from compat.checkpoint.collector import collector_paused
 from compat.checkpoint.containers.array_bytes import ArrayBytes
 from compat.checkpoint.containers.objects import Foreign, Global, Size, StateDict, children
 from compat.checkpoint.containers.rebuild import rebuild, require_small_key
 from compat.checkpoint.containers.record_runs import Condensers, RecordRuns
 from compat.checkpoint.errors import DamagedError
-from compat.checkpoint.limits import past_limit
+from compat.checkpoint.plumbing.garbage_collection import collector_paused
+from compat.checkpoint.policy import limits
+from compat.checkpoint.policy.limits import past_limit
 from compat.checkpoint.tensors.storage import BLOCK_BYTES, SourceFile
 
 _INTERNED_LENGTH = 200

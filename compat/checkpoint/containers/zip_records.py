@@ -5,9 +5,9 @@ import struct
 import zlib
 from typing import NamedTuple
 
-from compat.checkpoint import limits
 from compat.checkpoint.errors import DamagedError
-from compat.checkpoint.limits import past_limit
+from compat.checkpoint.policy import limits
+from compat.checkpoint.policy.limits import past_limit
 from compat.checkpoint.stores.store import Reader
 
 MAGIC = b"PK\x03\x04"

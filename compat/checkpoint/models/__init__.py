@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from compat.checkpoint import assumptions
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.models import (
     any_transformers,
@@ -23,6 +22,7 @@ from compat.checkpoint.models.llama import translation as llama_translation
 from compat.checkpoint.models.llama.names import EMBEDDING
 from compat.checkpoint.models.split_rules import Shapes
 from compat.checkpoint.options import option
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.stores import Location
 
 # The first that fits counts. Those with the same names are split alike, and the most general of them comes last.

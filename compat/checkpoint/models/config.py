@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from compat.checkpoint.contents import Findings
+from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, UnsupportedError
 from compat.checkpoint.models import config_files, releases
 from compat.checkpoint.options import option

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from compat.checkpoint import limits
-from compat.checkpoint.contents import Checkpoint, Origin
+from compat.checkpoint.contents.checkpoint import Checkpoint, Origin
 from compat.checkpoint.errors import CheckpointError, DamagedError, UnsupportedError
 from compat.checkpoint.models.tokenizers.files import TOKENIZER_FILES
+from compat.checkpoint.policy import limits
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.storage import SourceFile
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models.config import Config, unsupported
 from compat.checkpoint.models.export import Shapes, layer_norm, linear, misfit, rows_of
 from compat.checkpoint.transforms import cutting, naming

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.checkpoint import Checkpoint
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.layouts.splits import Rule
 from compat.checkpoint.models.config import Entries
 from compat.checkpoint.models.export import Export
 from compat.checkpoint.models.split_rules import Shapes, SplitRules
-from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.stores import Location
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MissingError
 from compat.checkpoint.layouts.splits import REPLICATED, Rule, Split
 from compat.checkpoint.models.config import Config, Entries, unsupported

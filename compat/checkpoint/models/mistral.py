@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import llama
 from compat.checkpoint.models.config import Entries, unsupported
 from compat.checkpoint.models.export import Export

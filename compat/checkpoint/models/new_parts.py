@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from compat.checkpoint import models
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.layouts.splits import Rule, Split
 from compat.checkpoint.models.part_rules import PartRules

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from compat.checkpoint import limits
 from compat.checkpoint.containers.notes import RECORD as NOTES_RECORD
 from compat.checkpoint.containers.torch_file import OWN_FOLDER, Writer
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.outputs.pickler import pickled
 from compat.checkpoint.outputs.plan import Extent, Frames
+from compat.checkpoint.policy import limits
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 _ALIGNMENT = 64  # so that torch.load(mmap=True) gets aligned tensors

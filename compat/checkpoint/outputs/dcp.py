@@ -10,10 +10,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from compat.checkpoint.collector import collector_paused
 from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.containers.dcp_folder import DATA_SUFFIX, METADATA_NAME, nested
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.layouts.algorithms import DECOUPLED, algorithm_of
 from compat.checkpoint.layouts.optimizer import parameter_ids
 from compat.checkpoint.options import Writing
@@ -23,6 +22,7 @@ from compat.checkpoint.outputs.dcp_metadata import Place, Places, planned_metada
 from compat.checkpoint.outputs.dcp_optimizer import review_weight_decay
 from compat.checkpoint.outputs.format import Format
 from compat.checkpoint.outputs.plan import Frames, OutputPlan, PlannedFile
+from compat.checkpoint.plumbing.garbage_collection import collector_paused
 from compat.checkpoint.sources.saved.saved_optimizer import is_optimizer
 from compat.checkpoint.stores import Location
 from compat.checkpoint.stores.stage import HOME_INSIDE

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from compat.checkpoint.contents import RANK_EXTRAS, Checkpoint
+from compat.checkpoint.contents.checkpoint import RANK_EXTRAS, Checkpoint
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.outputs.dcp_optimizer import completed_for_dcp
 from compat.checkpoint.tensors.lazy import LazyTensor

@@ -9,12 +9,12 @@ import pickle
 import struct
 from typing import Any, NamedTuple
 
-from compat.checkpoint import limits
 from compat.checkpoint.containers.dcp_folder import METADATA_NAME
 from compat.checkpoint.containers.objects import Foreign, Global
 from compat.checkpoint.outputs.dcp_items import Items
 from compat.checkpoint.outputs.pickler import Instructions, pickled, recall
 from compat.checkpoint.outputs.plan import PlannedFile
+from compat.checkpoint.policy import limits
 from compat.checkpoint.tensors.boxes import Shape
 from compat.checkpoint.tensors.lazy import Mosaic
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
+from compat.checkpoint.contents.checkpoint import Checkpoint, Group, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, UnsupportedError, listing
 from compat.checkpoint.layouts.algorithms import ADAM, DECOUPLED, SGD, algorithm_of
 from compat.checkpoint.layouts.optimizer import Entry

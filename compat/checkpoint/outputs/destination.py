@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterable, Sequence
 
-from compat.checkpoint import assumptions
 from compat.checkpoint.containers.notes import Notes
 from compat.checkpoint.containers.torch_file import ZIP_MAGIC, Writer, is_old_container, writer_of
 from compat.checkpoint.errors import CheckpointError, DestinationError, listing, writing_to
@@ -13,6 +12,7 @@ from compat.checkpoint.outputs import dcp, side_files
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.outputs.stored import StoredOutput, file_output, folder_outputs, stored_as
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.reader import OpenSource
 from compat.checkpoint.sources.saved.opened_files import OpenedFiles
 from compat.checkpoint.stores import Location, tar

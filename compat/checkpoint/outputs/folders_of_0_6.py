@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from compat.checkpoint.contents import Findings
+from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.errors import CheckpointError
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.carried_files import TOKENIZER_CONFIG

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from compat.checkpoint.containers.any_file import Container
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.stores import Location

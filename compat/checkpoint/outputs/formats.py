@@ -4,15 +4,15 @@ import difflib
 from dataclasses import dataclass, replace
 
 from compat.checkpoint import models
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.models.config import entries_of
 from compat.checkpoint.options import Writing, option, options_of
 from compat.checkpoint.outputs import dcp, loader_names, meta, pt, safetensors, transformers
 from compat.checkpoint.outputs.format import Format
 from compat.checkpoint.outputs.plan import OutputPlan
+from compat.checkpoint.plumbing.quantities import parse_size
 from compat.checkpoint.stores import Location
-from compat.checkpoint.units import parse_size
 
 FORMATS = {
     format.name: format for format in (pt.FORMAT, safetensors.FORMAT, dcp.FORMAT, transformers.FORMAT, meta.FORMAT)

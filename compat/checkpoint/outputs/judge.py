@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from compat.checkpoint.containers.any_file import Container
-from compat.checkpoint.contents import RANK_EXTRAS, Checkpoint
+from compat.checkpoint.contents.checkpoint import RANK_EXTRAS, Checkpoint
 from compat.checkpoint.errors import CheckpointError, UnsupportedError
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.plan import OutputPlan

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.models.llama import names as llama
 from compat.checkpoint.options import option

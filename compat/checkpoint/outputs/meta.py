@@ -7,7 +7,7 @@ from dataclasses import replace
 from compat.checkpoint import models
 from compat.checkpoint.containers import notes
 from compat.checkpoint.containers.torch_file import Writer
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import new_parts
 from compat.checkpoint.models.config import entries_of
 from compat.checkpoint.models.config_files import PARAMS

@@ -9,8 +9,8 @@ from typing import Any
 from compat.checkpoint.containers.array_bytes import ArrayBytes
 from compat.checkpoint.containers.objects import Foreign, Global, Size, StateDict
 from compat.checkpoint.errors import UnsupportedError
-from compat.checkpoint.limits import past_limit
 from compat.checkpoint.options import option
+from compat.checkpoint.policy.limits import past_limit
 from compat.checkpoint.tensors.boxes import row_major_strides
 from compat.checkpoint.tensors.lazy import LazyTensor
 

@@ -9,7 +9,7 @@ from typing import Any
 from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.containers.notes import Notes
 from compat.checkpoint.containers.torch_file import Writer, writer_of
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import new_parts
 from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs.archive import Archive

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from compat.checkpoint.collector import collector_paused
 from compat.checkpoint.containers.any_file import Container, read_file
 from compat.checkpoint.containers.dcp_data import Chunk
 from compat.checkpoint.containers.objects import children, tensors_in
@@ -13,6 +12,7 @@ from compat.checkpoint.errors import CheckpointError, DestinationError, Unsuppor
 from compat.checkpoint.outputs import judge
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.outputs.writer import Checksums
+from compat.checkpoint.plumbing.garbage_collection import collector_paused
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.compare import alike, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic

@@ -9,7 +9,7 @@ from typing import Any
 from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.containers.notes import METADATA_ENTRY
 from compat.checkpoint.containers.safetensors_file import INDEX_SUFFIX, METADATA_KEY, header_shape, indexed_files
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import DamagedError, UnsupportedError
 from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs.format import Format

@@ -8,7 +8,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from compat.checkpoint.outputs.plan import PlannedFile
-from compat.checkpoint.progress import Advance
+from compat.checkpoint.plumbing.progress import Advance
 from compat.checkpoint.stores.stage import Pieces
 from compat.checkpoint.tensors.storage import BLOCK_BYTES
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from compat.checkpoint import models
 from compat.checkpoint.containers import notes
 from compat.checkpoint.containers.any_file import Container
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.config import GivenConfig, entries_of
 from compat.checkpoint.models.config_files import CONFIG

@@ -11,10 +11,10 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from compat.checkpoint.errors import DestinationError
 from compat.checkpoint.outputs.plan import PlannedFile
-from compat.checkpoint.progress import Advance, unobserved
+from compat.checkpoint.plumbing.progress import Advance, unobserved
+from compat.checkpoint.plumbing.threads import in_parallel
 from compat.checkpoint.stores.stage import SeekableStage, StagedFile
 from compat.checkpoint.tensors.storage import BLOCK_BYTES
-from compat.checkpoint.threads import in_parallel
 
 Checksums = list[list[int]]  # of each file's extents
 

@@ -3,14 +3,14 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
+from compat.checkpoint.contents.integrity import check_storages
 from compat.checkpoint.errors import MismatchError, blaming
-from compat.checkpoint.integrity import check_storages
+from compat.checkpoint.plumbing.threads import in_parallel
 from compat.checkpoint.ranks.team import Team, share
 from compat.checkpoint.tensors.compare import sample
 from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic, Span
 from compat.checkpoint.tensors.storage import Storage
-from compat.checkpoint.threads import in_parallel
 
 
 def digest(value: object) -> str:

@@ -15,7 +15,7 @@ from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
 from compat.checkpoint.outputs.sent import staged_folder
 from compat.checkpoint.outputs.sequential import send_file
 from compat.checkpoint.outputs.writer import Block, Checksums
-from compat.checkpoint.progress import progress_bar, unobserved
+from compat.checkpoint.plumbing.progress import progress_bar, unobserved
 from compat.checkpoint.ranks.checks import check_storages_together
 from compat.checkpoint.ranks.team import Team, share
 from compat.checkpoint.stores import stage_for

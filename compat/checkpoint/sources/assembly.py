@@ -3,16 +3,16 @@
 import functools
 from dataclasses import replace
 
-from compat.checkpoint import assumptions
-from compat.checkpoint.advice import ONE_SAVE, ask_for_model
-from compat.checkpoint.contents import Checkpoint, Findings, Origin, WeightsForm
+from compat.checkpoint.combining.fsdp_shards import Held
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.advice import ONE_SAVE, ask_for_model
+from compat.checkpoint.contents.checkpoint import Checkpoint, Findings, Origin, WeightsForm
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import AmbiguousError, MismatchError, blaming
-from compat.checkpoint.joining import Held
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.options import Reading, option
-from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.extra import read_extra
 from compat.checkpoint.sources.saved import same_save, shard_signs
 from compat.checkpoint.sources.saved.envelope import Weights

@@ -3,8 +3,8 @@
 import math
 
 from compat.checkpoint import models
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.options import Reading
-from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights
 from compat.checkpoint.sources.saved.shard_signs import without_wrappers
 from compat.checkpoint.sources.schemes import needs_other_ranks

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from compat.checkpoint.contents import RANK_EXTRAS, Checkpoint, RankExtras
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.checkpoint import RANK_EXTRAS, Checkpoint, RankExtras
 from compat.checkpoint.errors import listing
 from compat.checkpoint.layouts.experts import parse_expert
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.options import option
-from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved.envelope import Envelope
 from compat.checkpoint.sources.saved.part_files import PartFiles
 from compat.checkpoint.sources.saved.plain_data import KeyPath, PlainData, dotted, prefixes

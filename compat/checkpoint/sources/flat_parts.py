@@ -4,12 +4,12 @@ import contextlib
 from dataclasses import replace
 
 from compat.checkpoint import models
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedError
 from compat.checkpoint.layouts import names
 from compat.checkpoint.models.family import FlatPart
 from compat.checkpoint.options import option
-from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.part_files import PartFiles, part_layouts, part_weights
 from compat.checkpoint.sources.schemes.fsdp.wrapping import layout_from_model

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from compat.checkpoint.contents import Findings
+from compat.checkpoint.contents.checkpoint import Findings
+from compat.checkpoint.descriptions.plain_model import ModelParameter, PlainModel
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError
 from compat.checkpoint.layouts.optimizer import settings
 from compat.checkpoint.options import option
-from compat.checkpoint.plain_model import ModelParameter, PlainModel
 
 
 def plain_model(given: Any, findings: Findings) -> PlainModel | None:

@@ -1,9 +1,9 @@
 """Compare what was read with the model from `--model`."""
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import MismatchError, listing
 from compat.checkpoint.options import option
-from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.tensors.compare import same_value
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from compat.checkpoint import trainers
-from compat.checkpoint.advice import ONE_SAVE
-from compat.checkpoint.contents import Findings
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.advice import ONE_SAVE
+from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.errors import AmbiguousError, MismatchError, MissingError
 from compat.checkpoint.options import Reading, option
-from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources import evidence
 from compat.checkpoint.sources.save import Companion, Save, SavedFile, SavedFiles
 from compat.checkpoint.sources.saved import children, keys, same_save

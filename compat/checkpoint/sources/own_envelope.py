@@ -5,7 +5,7 @@ from typing import Any
 
 from compat.checkpoint.containers.objects import Foreign, Size, StateDict, as_dict, descendants
 from compat.checkpoint.containers.trees import REMOVE, member_at, with_value
-from compat.checkpoint.contents import Checkpoint, OptimizerState, step_of
+from compat.checkpoint.contents.checkpoint import Checkpoint, OptimizerState, step_of
 from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, exchange_leaves

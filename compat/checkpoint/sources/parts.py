@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from compat.checkpoint import models
-from compat.checkpoint.contents import Checkpoint, Findings, WeightsForm
+from compat.checkpoint.combining.ranked import Ranked, first_difference
+from compat.checkpoint.contents.checkpoint import Checkpoint, Findings, WeightsForm
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import MismatchError, MissingError, blaming
 from compat.checkpoint.layouts.splits import REPLICATED, Split
 from compat.checkpoint.models.part_rules import PartRules
 from compat.checkpoint.models.split_rules import Shapes
 from compat.checkpoint.options import Reading, option
-from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.ranked import Ranked, first_difference
 from compat.checkpoint.sources.assembly import assemble
 from compat.checkpoint.sources.extra import report_differences
 from compat.checkpoint.sources.flat_parts import model_from_settings

@@ -4,14 +4,14 @@ import functools
 from dataclasses import replace
 
 from compat.checkpoint import models, transforms
-from compat.checkpoint.collector import collector_paused
-from compat.checkpoint.contents import Checkpoint, Findings, OptimizerForm, Origin, WeightsForm
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.checkpoint import Checkpoint, Findings, OptimizerForm, Origin, WeightsForm
 from compat.checkpoint.errors import CheckpointError, blaming, owning_up
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.family import Family
 from compat.checkpoint.options import Reading
-from compat.checkpoint.progress import Advance, unobserved
-from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.plumbing.garbage_collection import collector_paused
+from compat.checkpoint.plumbing.progress import Advance, unobserved
 from compat.checkpoint.sources import survey, wholeness
 from compat.checkpoint.sources.model_factory import plain_model
 from compat.checkpoint.sources.model_fit import compare_with_model

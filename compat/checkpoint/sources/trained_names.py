@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from compat.checkpoint.advice import or_weights_only
-from compat.checkpoint.contents import Checkpoint, Findings
+from compat.checkpoint.contents.advice import or_weights_only
+from compat.checkpoint.contents.checkpoint import Checkpoint, Findings
 from compat.checkpoint.errors import AmbiguousError, MismatchError
 from compat.checkpoint.models import config_files
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer

@@ -2,13 +2,13 @@
 
 import re
 
-from compat.checkpoint import assumptions
-from compat.checkpoint.contents import Checkpoint, Findings
+from compat.checkpoint.contents.checkpoint import Checkpoint, Findings
 from compat.checkpoint.errors import MissingError, listing
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.experts import lacks_experts
 from compat.checkpoint.models import config_files
 from compat.checkpoint.options import Reading, option
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.save import Save, SavedFiles
 
 _LAYER = re.compile(r"(?:^|\.)layers\.([0-9]{1,9})\.")

@@ -12,11 +12,11 @@ import sys
 from pathlib import Path
 
 from compat.checkpoint.errors import DestinationError, writing_to
+from compat.checkpoint.plumbing.quantities import in_bytes
 from compat.checkpoint.stores import commit, local_home, mounts
 from compat.checkpoint.stores.local_file import LocalFile
 from compat.checkpoint.stores.stage import HOME_INSIDE, Manifest, SeekableStage, home_beside, new_run_number
 from compat.checkpoint.stores.store import Location
-from compat.checkpoint.units import in_bytes
 
 _AT_CURRENT_FOLDER, _NO_REPLACE, _EXCHANGE = -100, 1, 2
 _DISPLACED = "displaced"  # a file that yields to a folder, or the reverse, between the two renames that this takes

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
 
-from compat.checkpoint import limits
 from compat.checkpoint.errors import DamagedError, UnsupportedError, blaming
+from compat.checkpoint.policy import limits
 from compat.checkpoint.stores import patterns
 from compat.checkpoint.stores.range_stream import RangeStream
 from compat.checkpoint.stores.store import Kind, Location, Reader, Status

@@ -12,9 +12,9 @@ import fsspec
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from compat.checkpoint.errors import DestinationError
+from compat.checkpoint.plumbing.threads import in_parallel
 from compat.checkpoint.stores.driver import DeniedError, Driver
 from compat.checkpoint.stores.stage import Pieces
-from compat.checkpoint.threads import in_parallel
 
 _LEAST_PART = 16 * 2**20
 _PART_STEP = 2**20  # GCS takes only multiples of 256 KiB

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from compat.checkpoint.progress import Advance, unobserved
+from compat.checkpoint.plumbing.progress import Advance, unobserved
 from compat.checkpoint.tensors.lazy import LazyTensor, Stored, to_torch
 from compat.checkpoint.tensors.storage import BLOCK_BYTES
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from compat.checkpoint.plumbing.threads import ShortReads
 from compat.checkpoint.tensors import boxes
 from compat.checkpoint.tensors.boxes import Shape
 from compat.checkpoint.tensors.dtypes import DTYPES, FLOAT32, DType, dtype_of
 from compat.checkpoint.tensors.storage import BLOCK_BYTES, Storage
-from compat.checkpoint.threads import ShortReads
 
 if TYPE_CHECKING:
     import torch

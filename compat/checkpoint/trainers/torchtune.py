@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from compat.checkpoint.advice import or_weights_only
+from compat.checkpoint.contents.advice import or_weights_only
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.trainers.trainer import AsTrained, Folder, Trainer, Tree
 

@@ -3,7 +3,7 @@
 To add one, describe it as a `carry.Change`. One that a reading option asks for is listed in `as_asked`.
 """
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.options import Reading
 from compat.checkpoint.transforms import naming
 from compat.checkpoint.transforms.casting import cast

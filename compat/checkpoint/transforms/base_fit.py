@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from compat.checkpoint import assumptions
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import CheckpointError, MismatchError, UnsupportedError, listing
 from compat.checkpoint.layouts.names import parent
 from compat.checkpoint.options import option
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.transforms.naming import new_name
 
 _LAYER = re.compile(r"(?P<stack>(?:.*?\.)??)(?P<number>[0-9]{1,9})\.(?P<rest>.+\..+)")

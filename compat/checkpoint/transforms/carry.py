@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from compat.checkpoint.advice import ask_for_model, or_weights_only
-from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
+from compat.checkpoint.contents.advice import ask_for_model, or_weights_only
+from compat.checkpoint.contents.checkpoint import Checkpoint, Group, OptimizerState
+from compat.checkpoint.descriptions.plain_model import ModelParameter, PlainModel
 from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedError
 from compat.checkpoint.layouts.optimizer import Entry
-from compat.checkpoint.plain_model import ModelParameter, PlainModel
 from compat.checkpoint.tensors.lazy import LazyTensor, Span
 
 T = TypeVar("T")

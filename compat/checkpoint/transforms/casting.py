@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import CheckpointError, UnsupportedError
 from compat.checkpoint.layouts.names import leaf
 from compat.checkpoint.options import option

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.layouts.splits import Rule, Split
 from compat.checkpoint.options import option

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.tensors.compare import same_bits
 from compat.checkpoint.tensors.lazy import Gathered, LazyTensor, narrow
 from compat.checkpoint.transforms.carry import Change, carried

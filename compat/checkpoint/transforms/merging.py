@@ -6,14 +6,15 @@ from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
-from compat.checkpoint import assumptions, copies
-from compat.checkpoint.advice import ONE_SAVE, ask_for_model, or_weights_only
-from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.combining import replicas
+from compat.checkpoint.combining.ranked import Ranked, first_difference, require_distinct, show
+from compat.checkpoint.contents.advice import ONE_SAVE, ask_for_model, or_weights_only
+from compat.checkpoint.contents.checkpoint import Checkpoint, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError, UnsupportedError
 from compat.checkpoint.layouts.experts import in_expert_order, parse_expert
 from compat.checkpoint.layouts.splits import REPLICATED, Rule, Split
 from compat.checkpoint.options import option
-from compat.checkpoint.ranked import Ranked, first_difference, require_distinct, show
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.lazy import LazyTensor, concatenate
 
@@ -25,11 +26,11 @@ def merge_parts(parts: Ranked[Checkpoint], rules: dict[str, Rule]) -> Checkpoint
     owners = [name for name in rules if name not in first.ties]
     merged = {name: _merged(tensors.map(itemgetter(name)), rules[name], name) for name in owners}
     replicated = [name for name in owners if rules[name] == REPLICATED]
-    copies.compare_weights(
+    replicas.compare_weights(
         tensors, [name for name in replicated if name in first.buffers], findings, 0, _not_replicated
     )
     parameters = [name for name in replicated if name not in first.buffers]
-    copies.compare_weights(tensors, parameters, findings, assumptions.PART_DRIFT, _not_replicated)
+    replicas.compare_weights(tensors, parameters, findings, assumptions.PART_DRIFT, _not_replicated)
     if cut := [name for name in owners if rules[name] != REPLICATED]:
         require_distinct(tensors.map(lambda part: [part[name] for name in cut]), findings)
     weights = {name: tensor for part in tensors.values for name, tensor in part.items()}
@@ -106,5 +107,5 @@ def _merged_state(values: Ranked[Any], rule: Rule, shape: Iterable[int], label: 
         raise UnsupportedError(cause, file=values.files[0], advice=or_weights_only())
     if rule == REPLICATED:
         copied = values.map(lambda tensor: {label: tensor})
-        copies.compare_weights(copied, [label], parts.first.findings, assumptions.PART_DRIFT, _state_differs)
+        replicas.compare_weights(copied, [label], parts.first.findings, assumptions.PART_DRIFT, _state_differs)
     return _merged(values, rule, label)

@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, listing
 from compat.checkpoint.options import option
 from compat.checkpoint.transforms.carry import Change, carried

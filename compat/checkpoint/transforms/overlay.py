@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from compat.checkpoint import assumptions
-from compat.checkpoint.contents import Checkpoint, Origin
+from compat.checkpoint.contents.checkpoint import Checkpoint, Origin
 from compat.checkpoint.errors import AmbiguousError, listing
 from compat.checkpoint.layouts.names import parent
 from compat.checkpoint.options import option
+from compat.checkpoint.plumbing.quantities import counted
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.tensors.compare import same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.transforms import base_fit
 from compat.checkpoint.transforms.naming import new_name, renamed
 from compat.checkpoint.transforms.ties import with_alias
-from compat.checkpoint.units import counted
 
 ConfigOf = Callable[[Checkpoint], dict[str, Any]]  # empty where there is none
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from compat.checkpoint.contents import Checkpoint, OptimizerState, step_of
+from compat.checkpoint.contents.checkpoint import Checkpoint, OptimizerState, step_of
 from compat.checkpoint.tensors.dtypes import FLOAT32
 from compat.checkpoint.tensors.lazy import InMemory, LazyTensor
 

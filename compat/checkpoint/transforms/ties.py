@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import listing
 from compat.checkpoint.options import option
 from compat.checkpoint.tensors.compare import recorded_checksum, same_value

@@ -1,6 +1,6 @@
 """Parameters laid end to end in one vector, and the attributes through which modules reach them."""
 
-from compat.checkpoint.protocol import keep_marks
+from compat.checkpoint.descriptions.protocol import keep_marks
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence

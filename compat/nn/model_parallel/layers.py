@@ -9,7 +9,7 @@ from torch import nn
 
 from compat._imports import mirror_fairscale
 from compat.checkpoint.layouts.splits import Split
-from compat.checkpoint.protocol import LiveSplit
+from compat.checkpoint.descriptions.protocol import LiveSplit
 from compat.nn.model_parallel.initialize import (
     get_model_parallel_group,
     get_model_parallel_rank,

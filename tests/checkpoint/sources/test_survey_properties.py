@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 
 from compat.checkpoint import CheckpointError, InternalError, convert, find
 from tests.checkpoint import support
+from tests.checkpoint.sources.test_tensor_parallel import llama, model_of, opt, save_opt
 from tests.checkpoint.support import assert_matches, save_all, seeds
-from tests.checkpoint.test_frameworks import fairseq_envelope
-from tests.checkpoint.test_tensor_parallel import llama, model_of, opt, save_opt
+from tests.checkpoint.trainers.test_envelopes import fairseq_envelope
 
 
 class Saved(NamedTuple):

@@ -13,8 +13,8 @@ from torch import nn
 from compat.checkpoint import MismatchError, convert, find, inspect, load, verify
 from compat.checkpoint.stores.local import LocalStore
 from tests.checkpoint import support
+from tests.checkpoint.sources.test_tensor_parallel import llama, model_of
 from tests.checkpoint.support import assert_matches, assert_same_bits, converted, refusal, save_all
-from tests.checkpoint.test_tensor_parallel import llama, model_of
 
 PLAN = {"up.weight": 0, "down.weight": 1, "*": "replicated"}
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from compat.checkpoint import CheckpointError, convert, inspect, verify
-from tests.checkpoint.architectures.support import llama_weights, save_llama
+from tests.checkpoint.models.support import llama_weights, save_llama
 from tests.checkpoint.stores.drivers import InPlace
 from tests.checkpoint.stores.test_drivers import contents
 

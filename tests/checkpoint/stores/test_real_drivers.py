@@ -11,8 +11,8 @@ from compat.checkpoint import DestinationError, convert, load, save, verify
 from compat.checkpoint.stores import uploads
 from compat.checkpoint.stores.driver import Driver
 from tests.checkpoint import support
-from tests.checkpoint.architectures.support import llama_weights, save_llama
 from tests.checkpoint.live.harness import assert_same, net
+from tests.checkpoint.models.support import llama_weights, save_llama
 from tests.checkpoint.stores import servers
 
 pytestmark = pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import torch
 
-from compat.checkpoint.contents import OptimizerState
+from compat.checkpoint.contents.checkpoint import OptimizerState
 from compat.checkpoint.errors import listing
 from compat.checkpoint.layouts.algorithms import algorithm_of
 from compat.checkpoint.live.load.group_settings import OF_THIS_RUN

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from compat.checkpoint.contents import OptimizerState
+from compat.checkpoint.contents.checkpoint import OptimizerState
 from compat.checkpoint.layouts.algorithms import DECOUPLED
 from compat.checkpoint.live.load.fit import OPTIMIZER, Fit
 from compat.checkpoint.live.view import values

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from compat._torch.state_dicts import with_module_records
-from compat.checkpoint.contents import Checkpoint, WeightsForm
+from compat.checkpoint.contents.checkpoint import Checkpoint, WeightsForm
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, listing
 from compat.checkpoint.layouts.names import leaf
 from compat.checkpoint.live.load.fit import MISSHAPEN, MISSING, UNEXPECTED, Fit

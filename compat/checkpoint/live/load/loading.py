@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
+from compat.checkpoint.contents.integrity import require_unchanged
 from compat.checkpoint.errors import CheckpointError, MismatchError, blaming
-from compat.checkpoint.integrity import require_unchanged
 from compat.checkpoint.live.load.fit import Fit, describe
 from compat.checkpoint.live.load.hook_loading import HookLoading
 from compat.checkpoint.live.load.opening import read_for

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from compat.checkpoint.containers.objects import Foreign, Global, Size, StateDict, TextKeyed
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.live.load.fit import MISSHAPEN, Fit
 from compat.checkpoint.live.view import values
 from compat.checkpoint.live.view.model import LiveModel

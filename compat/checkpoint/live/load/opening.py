@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from compat.checkpoint.containers.objects import tensors_in
-from compat.checkpoint.contents import Checkpoint, OptimizerForm
+from compat.checkpoint.contents.checkpoint import Checkpoint, OptimizerForm
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError
 from compat.checkpoint.layouts.names import parent
 from compat.checkpoint.live.load.renaming import BeforeRenaming
 from compat.checkpoint.live.view.model import LiveModel
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.options import Reading
-from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.sources.named import Source
 from compat.checkpoint.sources.reader import OpenSource
 from compat.checkpoint.stores import Location

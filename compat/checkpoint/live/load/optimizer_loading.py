@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from compat.checkpoint.contents import Checkpoint, OptimizerState, step_of
+from compat.checkpoint.contents.checkpoint import Checkpoint, OptimizerState, step_of
 from compat.checkpoint.errors import listing
 from compat.checkpoint.layouts.optimizer import Entry, settings, state_fits
 from compat.checkpoint.live.load.algorithm_fit import other_algorithm

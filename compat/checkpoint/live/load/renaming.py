@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.options import Reading
-from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.transforms import naming
 from compat.checkpoint.transforms.carry import Change, carried_model
 

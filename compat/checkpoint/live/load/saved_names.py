@@ -6,8 +6,8 @@ from typing import Any
 import torch.distributed as dist
 
 from compat.checkpoint import models
-from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.copies import expert_name
+from compat.checkpoint.combining.replicas import expert_name
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.layouts.experts import partial_layers
 from compat.checkpoint.layouts.names import parent
 from compat.checkpoint.live.load.fit import EXPERTS, Fit

@@ -18,9 +18,9 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from compat.checkpoint.containers.objects import tensors_in
-from compat.checkpoint.contents import Checkpoint, RankExtras
+from compat.checkpoint.contents.checkpoint import Checkpoint, RankExtras
+from compat.checkpoint.contents.integrity import require_unchanged
 from compat.checkpoint.errors import CheckpointError, blaming, listing
-from compat.checkpoint.integrity import require_unchanged
 from compat.checkpoint.live.load.group_settings import OF_THIS_RUN
 from compat.checkpoint.live.view import pieces, values
 from compat.checkpoint.live.view.log import log

@@ -1,6 +1,6 @@
 """Pair a checkpoint's weights with a model's, and read this rank's pieces."""
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import listing
 from compat.checkpoint.live.load.fit import MISSHAPEN, MISSING, UNEXPECTED, UNTIED, Fit
 from compat.checkpoint.live.load.module_state import ModuleState

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.contents.checkpoint import Checkpoint, OptimizerState
 from compat.checkpoint.live.load.fit import OPTIMIZER, Fit
 from compat.checkpoint.live.view import values
 from compat.checkpoint.live.view.model import LiveTensor

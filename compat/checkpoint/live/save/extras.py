@@ -6,10 +6,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from compat.checkpoint.contents import RankExtras
+from compat.checkpoint.contents.checkpoint import RankExtras
+from compat.checkpoint.descriptions.protocol import as_wrapper
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.live.view import values
-from compat.checkpoint.protocol import as_wrapper
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.tensors.compare import blocks
 from compat.checkpoint.tensors.lazy import LazyTensor

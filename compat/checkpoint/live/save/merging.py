@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from compat.checkpoint import assumptions
-from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
+from compat.checkpoint.combining.ranked import show
+from compat.checkpoint.contents.checkpoint import Checkpoint, Group, OptimizerState
+from compat.checkpoint.descriptions.plain_model import ModelParameter, PlainModel
 from compat.checkpoint.errors import MismatchError, listing
 from compat.checkpoint.layouts.experts import in_expert_order
 from compat.checkpoint.layouts.optimizer import Entry
 from compat.checkpoint.live.save.offers import Holdings, Key, Offer, Offered
-from compat.checkpoint.plain_model import ModelParameter, PlainModel
-from compat.checkpoint.ranked import show
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.tensors import boxes
 from compat.checkpoint.tensors.boxes import Box, Shape

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from compat.checkpoint.containers.dcp_folder import METADATA_NAME, nested
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import writing_to
 from compat.checkpoint.live.save.merging import Chunk
 from compat.checkpoint.outputs import dcp, readback

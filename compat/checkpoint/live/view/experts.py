@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch.distributed as dist
 from torch import nn
 
-from compat.checkpoint import protocol
+from compat.checkpoint.descriptions import protocol
 from compat.checkpoint.layouts.experts import ExpertLayer, in_expert_order, parse_expert, partial_layers
 
 _GROUP_ATTRIBUTES = ("all2all_group", "group")  # of fairseq's MOELayer, and of fairscale's own

@@ -6,10 +6,10 @@ import torch.distributed as dist
 from torch import nn
 
 from compat._torch.modules import own_parameters
-from compat.checkpoint import protocol
+from compat.checkpoint.descriptions import protocol
+from compat.checkpoint.descriptions.protocol import LiveSplit
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.layouts.splits import Split
-from compat.checkpoint.protocol import LiveSplit
 
 ADVICE = (
     "Pass tensor_parallel_group= with the group across which those parameters are split. If they are whole, that is a "

@@ -11,14 +11,14 @@ from torch import nn
 
 from compat._torch.fsdp1 import fsdp1_members, is_fsdp1
 from compat._torch.modules import module_version, own_parameters, own_state
-from compat.checkpoint.copies import expert_name
+from compat.checkpoint.combining.replicas import expert_name
+from compat.checkpoint.descriptions.plain_model import ModelParameter, PlainModel
+from compat.checkpoint.descriptions.protocol import LiveShard, LiveSplit, is_sharded, shards_of
 from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts.names import EXTRA_STATE, is_within, join, leaf, parent
 from compat.checkpoint.live.view import marked_splits, pieces, wrappers
 from compat.checkpoint.live.view.experts import LiveExperts
 from compat.checkpoint.live.view.pieces import Piece
-from compat.checkpoint.plain_model import ModelParameter, PlainModel
-from compat.checkpoint.protocol import LiveShard, LiveSplit, is_sharded, shards_of
 from compat.checkpoint.tensors.boxes import Shape
 
 

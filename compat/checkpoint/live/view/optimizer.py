@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
+from compat.checkpoint.descriptions.protocol import as_wrapper
 from compat.checkpoint.errors import MismatchError, UnsupportedError, listing
 from compat.checkpoint.layouts.optimizer import Entry, parameter_ids, settings
 from compat.checkpoint.live.view.model import LiveModel, LiveTensor
-from compat.checkpoint.protocol import as_wrapper
 
 SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})  # beside a 0-dim parameter, no shape tells them apart
 

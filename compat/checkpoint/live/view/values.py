@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from compat.checkpoint import limits
 from compat.checkpoint.containers.objects import Global, Size
 from compat.checkpoint.errors import UnsupportedError
+from compat.checkpoint.policy import limits
 from compat.checkpoint.tensors.dtypes import DTYPES, DType
 from compat.checkpoint.tensors.lazy import InMemory, LazyTensor
 

@@ -11,11 +11,11 @@ from compat._torch.distributed import data_parallel_groups
 from compat._torch.dtensor import dtensor_layout
 from compat._torch.fsdp1 import fsdp1_members, is_fsdp1, reshard_fsdp1
 from compat._torch.modules import WRAPPER_CHILDREN, own_buffers, own_modules, own_parameters
-from compat.checkpoint import protocol
+from compat.checkpoint.descriptions import protocol
+from compat.checkpoint.descriptions.protocol import splits_of
 from compat.checkpoint.errors import CheckpointError, UnsupportedError
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.names import join
-from compat.checkpoint.protocol import splits_of
 from compat.checkpoint.ranks.group_team import GroupTeam
 from compat.checkpoint.ranks.team import Team
 

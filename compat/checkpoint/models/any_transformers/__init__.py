@@ -2,7 +2,7 @@
 
 import re
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError, MissingError, listing
 from compat.checkpoint.models import carried_files, config_files, config_keys, releases
 from compat.checkpoint.models.any_transformers import blueprint, embeddings, sizes

@@ -2,7 +2,7 @@
 
 import re
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError, UnsupportedError
 from compat.checkpoint.models import releases
 from compat.checkpoint.models.any_transformers.blueprint import ask

@@ -2,7 +2,7 @@
 
 import re
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.models.config import Config
 

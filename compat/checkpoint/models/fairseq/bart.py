@@ -1,6 +1,6 @@
 """fairseq's models with learned positions and a norm on the embedding: BART, and with norms before each block mBART."""
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import fairseq_settings as fairseq
 from compat.checkpoint.models.config import Config
 from compat.checkpoint.models.export import layer_norm, require_shapes, with_new_tensors

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import AmbiguousError, listing
 from compat.checkpoint.models.config import Config, unsupported
 from compat.checkpoint.models.export import Shapes, linear, require_tensors, rows_of, within

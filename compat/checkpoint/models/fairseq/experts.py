@@ -2,7 +2,7 @@
 
 import re
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.layouts.experts import gate_rows
 from compat.checkpoint.models.config import Config, unsupported
 from compat.checkpoint.models.export import Shapes, within

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.models import fairseq_settings as fairseq
 from compat.checkpoint.models.config import Config

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import fairseq_settings as fairseq
 from compat.checkpoint.models import opt
 from compat.checkpoint.models.config import Config, Entries, unsupported

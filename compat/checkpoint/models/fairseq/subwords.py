@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from compat.checkpoint.contents import Findings
+from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.errors import DamagedError, MismatchError
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.fairseq.dictionary import END, MASK, PADDING, SPECIAL, START, UNKNOWN, Task

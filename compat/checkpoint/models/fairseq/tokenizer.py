@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.models import carried_files, config_files
 from compat.checkpoint.models.config import Config

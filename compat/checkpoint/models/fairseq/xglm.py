@@ -1,6 +1,6 @@
 """fairseq's language model with norms before each block and sinusoidal positions: XGLM."""
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import fairseq_settings as fairseq
 from compat.checkpoint.models.config import Config, unsupported
 from compat.checkpoint.models.export import layer_norm, require_shapes, tie_head, within

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts.names import parent
 from compat.checkpoint.layouts.splits import REPLICATED, Rule, Split

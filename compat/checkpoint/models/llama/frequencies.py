@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.options import option
 from compat.checkpoint.tensors.floats import as_floats

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, UnsupportedError
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.config import Config, Entries, unsupported

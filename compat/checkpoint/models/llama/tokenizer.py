@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import DamagedError, UnsupportedError
 from compat.checkpoint.models import carried_files, config_files
 from compat.checkpoint.models.config import Config

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError, UnsupportedError
 from compat.checkpoint.layouts.splits import Rule, Split
 from compat.checkpoint.models import config_files, config_keys, releases

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from compat.checkpoint.descriptions.plain_model import ModelParameter, PlainModel
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError, UnsupportedError
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import shard_size
 from compat.checkpoint.models.family import FlatPart
 from compat.checkpoint.options import option
-from compat.checkpoint.plain_model import ModelParameter, PlainModel
 
 Shapes = dict[str, tuple[int, ...]]
 

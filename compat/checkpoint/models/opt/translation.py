@@ -1,6 +1,6 @@
 """OPT from metaseq's form to that of transformers."""
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.models import carried_files, config_files
 from compat.checkpoint.models import fairseq_settings as fairseq

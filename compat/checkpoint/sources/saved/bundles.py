@@ -1,8 +1,8 @@
 """One file with lists of every rank's shards, as a script gathers them for `consolidate_shard_weights`."""
 
-from compat.checkpoint import assumptions
+from compat.checkpoint.combining.ranked import Ranked
 from compat.checkpoint.containers.trees import member_at, with_value
-from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.saved import keys
 from compat.checkpoint.sources.saved.envelope import Envelope, LayoutCache, search_tree
 from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted

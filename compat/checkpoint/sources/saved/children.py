@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from compat.checkpoint.combining.ranked import Ranked
 from compat.checkpoint.containers.trees import with_value
-from compat.checkpoint.contents import Findings
+from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, Member, Unit
 from compat.checkpoint.options import Reading, option
-from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved.envelope import Envelope
 from compat.checkpoint.sources.saved.keys import normalised
 from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted

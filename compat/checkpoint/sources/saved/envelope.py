@@ -3,15 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from compat.checkpoint import assumptions, trainers
+from compat.checkpoint import trainers
 from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.containers.kinds import ContainerKind
 from compat.checkpoint.containers.notes import Notes
 from compat.checkpoint.containers.objects import Foreign, as_dict
-from compat.checkpoint.contents import RANK_EXTRAS
+from compat.checkpoint.contents.checkpoint import RANK_EXTRAS
 from compat.checkpoint.errors import CheckpointError, UnsupportedError, blaming
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, parse_metadata
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.saved.flattened_optimizer import unflattened
 from compat.checkpoint.sources.saved.plain_data import KeyPath
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, is_optimizer, saved_optimizer

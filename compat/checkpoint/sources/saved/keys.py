@@ -3,10 +3,10 @@
 import re
 from collections.abc import Collection
 
-from compat.checkpoint import assumptions
 from compat.checkpoint.errors import AmbiguousError, MissingError, listing
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.options import option, value_of_option
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights, search_extra
 from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted
 from compat.checkpoint.sources.saved.shard_signs import key_of_unit

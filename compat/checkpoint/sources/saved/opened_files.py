@@ -5,7 +5,7 @@ from typing import Any
 
 from compat.checkpoint.containers.any_file import Container, read_file, read_json_file
 from compat.checkpoint.containers.repeats import Repeats
-from compat.checkpoint.progress import Advance, unobserved
+from compat.checkpoint.plumbing.progress import Advance, unobserved
 from compat.checkpoint.sources.saved.envelope import Envelope, LayoutCache, open_envelope
 from compat.checkpoint.sources.saved.rank_differences import differing_paths
 from compat.checkpoint.stores import Location

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import blaming
 from compat.checkpoint.layouts.fsdp import Layout
-from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved import shard_signs
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights, require_readable
 from compat.checkpoint.sources.saved.plain_data import KeyPath

@@ -12,7 +12,7 @@ from compat.checkpoint.containers.array_bytes import ArrayBytes, PickledArray
 from compat.checkpoint.containers.dcp_ranks import Disputed
 from compat.checkpoint.containers.objects import Foreign, Global, Size, StateDict, as_dict, tensors_in
 from compat.checkpoint.containers.rebuild import counts
-from compat.checkpoint.contents import Findings
+from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.tensors.dtypes import DTYPES
 from compat.checkpoint.tensors.lazy import InMemory, LazyTensor
 

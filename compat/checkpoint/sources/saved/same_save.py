@@ -4,12 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from compat.checkpoint import assumptions
-from compat.checkpoint.advice import ONE_SAVE
-from compat.checkpoint.contents import step_of
+from compat.checkpoint.combining.ranked import Ranked, first_difference
+from compat.checkpoint.contents.advice import ONE_SAVE
+from compat.checkpoint.contents.checkpoint import step_of
 from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.layouts.fsdp import Layout
-from compat.checkpoint.ranked import Ranked, first_difference
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.saved.envelope import Envelope
 from compat.checkpoint.sources.saved.plain_data import dotted
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of

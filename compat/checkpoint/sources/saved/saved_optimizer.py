@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from compat.checkpoint.advice import or_weights_only
 from compat.checkpoint.containers.objects import TextKeyed, as_dict
-from compat.checkpoint.contents import Findings, Group, OptimizerState
+from compat.checkpoint.contents.advice import or_weights_only
+from compat.checkpoint.contents.checkpoint import Findings, Group, OptimizerState
 from compat.checkpoint.errors import DamagedError, UnsupportedError
 from compat.checkpoint.layouts import oss
 from compat.checkpoint.layouts.optimizer import Entry, entries, parameter_ids, settings

@@ -3,7 +3,7 @@
 from typing import Any
 
 from compat.checkpoint.containers.objects import as_dict
-from compat.checkpoint.contents import Findings
+from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.sources.saved.envelope import Envelope
 from compat.checkpoint.sources.saved.plain_data import PlainData
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from compat.checkpoint import assumptions
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout
-from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.tensors.lazy import LazyTensor
 

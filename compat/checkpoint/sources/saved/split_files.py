@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from compat.checkpoint.advice import ONE_SAVE, or_weights_only
+from compat.checkpoint.combining.ranked import Ranked
 from compat.checkpoint.containers.objects import as_dict
 from compat.checkpoint.containers.trees import member_at, with_value
+from compat.checkpoint.contents.advice import ONE_SAVE, or_weights_only
 from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.layouts.optimizer import parameter_ids
-from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights
 from compat.checkpoint.sources.saved.rank_differences import differing_paths
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
+from compat.checkpoint.combining.ranked import Ranked, first_difference
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.layouts.fsdp import Layout
-from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.ranked import Ranked, first_difference
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.schemes import rows
 from compat.checkpoint.sources.schemes.fsdp import weights as fsdp_weights

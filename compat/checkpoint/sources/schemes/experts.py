@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from compat.checkpoint import assumptions, copies
-from compat.checkpoint.contents import Checkpoint, Findings
+from compat.checkpoint.combining import replicas
+from compat.checkpoint.contents.checkpoint import Checkpoint, Findings
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, listing
 from compat.checkpoint.layouts.experts import gate_rows, in_expert_order, parse_expert, partial_layers
 from compat.checkpoint.layouts.names import innermost
 from compat.checkpoint.options import option
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.schemes.scheme import RankWeights
 from compat.checkpoint.stores import Location
@@ -62,7 +63,7 @@ class Experts:
             layer = self._layers[expert.layer]
             names = tuple(layer.name_on(rank, expert) for rank in range(layer.holders))
         else:
-            names = tuple(copies.expert_name(name, path, number) for number in self._ranks.numbers)
+            names = tuple(replicas.expert_name(name, path, number) for number in self._ranks.numbers)
         self.by_local_name[name] = names
         return names
 
@@ -71,7 +72,7 @@ class Experts:
         tensors = self._ranks.map(lambda weights: weights.tensors)
         for first in range(min(holders, len(tensors) - holders)):
             own = tensors.at(range(first, len(tensors), holders))
-            copies.compare_weights(own, [key], self._findings, assumptions.REPLICA_DRIFT, _not_a_copy)
+            replicas.compare_weights(own, [key], self._findings, assumptions.REPLICA_DRIFT, _not_a_copy)
 
     def put_in_order(self, checkpoint: Checkpoint) -> None:
         """Sort the experts by their numbers, as the model on one GPU has them."""

@@ -5,16 +5,23 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from compat.checkpoint import assumptions
-from compat.checkpoint.advice import ONE_SAVE, ask_for_model, or_weights_only
-from compat.checkpoint.contents import Checkpoint, OptimizerForm, OptimizerOrigin, OptimizerState, WeightsForm
+from compat.checkpoint.combining.fsdp_shards import Held, Placed
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.advice import ONE_SAVE, ask_for_model, or_weights_only
+from compat.checkpoint.contents.checkpoint import (
+    Checkpoint,
+    OptimizerForm,
+    OptimizerOrigin,
+    OptimizerState,
+    WeightsForm,
+)
 from compat.checkpoint.errors import AmbiguousError, MismatchError
-from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, Unit
 from compat.checkpoint.layouts.optimizer import parameter_ids, state_shape
 from compat.checkpoint.options import option
-from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.plumbing.quantities import counted
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
 from compat.checkpoint.sources.schemes import parameters
@@ -29,7 +36,6 @@ from compat.checkpoint.sources.schemes.whole import expert_optimizer, oss_optimi
 from compat.checkpoint.sources.schemes.whole.oss_share import is_one_ranks_share
 from compat.checkpoint.tensors.compare import known_to_differ, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
-from compat.checkpoint.units import counted
 
 
 @dataclass

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from compat.checkpoint.contents import Checkpoint
-from compat.checkpoint.joining import Placed
+from compat.checkpoint.combining.fsdp_shards import Placed
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.layouts import names
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.shard_signs import module_order

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Member
 from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter, is_known_buffer

@@ -6,12 +6,12 @@ slices is that of torch's FSDP.
 
 from operator import itemgetter
 
-from compat.checkpoint import copies
-from compat.checkpoint.advice import ONE_SAVE
-from compat.checkpoint.contents import Checkpoint, WeightsForm
+from compat.checkpoint.combining import replicas
+from compat.checkpoint.combining.ranked import Ranked, first_difference, require_distinct
+from compat.checkpoint.contents.advice import ONE_SAVE
+from compat.checkpoint.contents.checkpoint import Checkpoint, WeightsForm
 from compat.checkpoint.errors import AmbiguousError, MismatchError, MissingError, listing
 from compat.checkpoint.options import option
-from compat.checkpoint.ranked import Ranked, first_difference, require_distinct
 from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter, is_known_buffer
 from compat.checkpoint.sources.schemes.scheme import Joined, RankWeights, Scheme
 from compat.checkpoint.sources.schemes.whole.weights import SCHEME as WHOLE
@@ -42,7 +42,7 @@ def _join(checkpoint: Checkpoint, saved: RankWeights) -> Joined:
             checkpoint.weights[name] = _joined(name, tensors.map(itemgetter(name))) if name in sliced else tensor
     whole = [name for name in tensors.first if name not in sliced]
     checkpoint.buffers |= {name for name in whole if not is_conventional_parameter(name)}
-    copies.compare_buffers(tensors, [name for name in everywhere if name not in sliced], checkpoint.findings)
+    replicas.compare_buffers(tensors, [name for name in everywhere if name not in sliced], checkpoint.findings)
     require_distinct(
         tensors.map(lambda rank: [rank[name] for name in everywhere if name in sliced]), checkpoint.findings
     )
@@ -50,7 +50,7 @@ def _join(checkpoint: Checkpoint, saved: RankWeights) -> Joined:
     return Joined(WeightsForm.ROW_SLICES)
 
 
-def _is_sliced(name: str, tensors: copies.Copies, checkpoint: Checkpoint) -> bool:
+def _is_sliced(name: str, tensors: replicas.Copies, checkpoint: Checkpoint) -> bool:
     """Whether a tensor is a parameter, of which each rank has some rows. Every rank has all of a buffer."""
     model, first = checkpoint.model, tensors.first[name]
     if model is not None and (name in model.parameters or name in model.buffers):
@@ -61,7 +61,7 @@ def _is_sliced(name: str, tensors: copies.Copies, checkpoint: Checkpoint) -> boo
         return True
     if not first.dtype.is_floating_point:
         return False
-    if copies.is_unequal(tensors, name):
+    if replicas.is_unequal(tensors, name):
         checkpoint.findings.assume(
             f"{name} differs between the ranks, and is taken for a parameter. If it is a buffer, pass "
             f"{option('model')}."

@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from compat.checkpoint.contents import Checkpoint, WeightsForm
-from compat.checkpoint.joining import Placed
+from compat.checkpoint.combining.fsdp_shards import Placed
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.checkpoint import Checkpoint, WeightsForm
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.layouts.fsdp import Layout
-from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.tensors.lazy import LazyTensor
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from compat.checkpoint import assumptions
 from compat.checkpoint.containers.objects import as_dict
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError, listing
 from compat.checkpoint.options import option
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.save import Companion, SavedFiles
 from compat.checkpoint.sources.survey import filenames
 from compat.checkpoint.sources.survey.drafts import Sorted

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from compat.checkpoint import assumptions
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.save import Numbering, SavedFile, SavedFiles
 from compat.checkpoint.sources.survey.filenames import Name, Role, count_numbers, labelled, varying
 from compat.checkpoint.stores import Location

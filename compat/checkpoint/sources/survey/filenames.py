@@ -11,8 +11,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from compat.checkpoint import assumptions, trainers
+from compat.checkpoint import trainers
 from compat.checkpoint.errors import AmbiguousError, listing
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.stores import Location
 
 _NUMBER = re.compile("([0-9]+)")

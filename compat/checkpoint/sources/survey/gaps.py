@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from compat.checkpoint import assumptions
 from compat.checkpoint.errors import CheckpointError, MissingError, listing
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources import evidence
 from compat.checkpoint.sources.survey import filenames
 from compat.checkpoint.sources.survey.file_sets import FileSet, split_into_sets

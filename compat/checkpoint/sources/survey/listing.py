@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from compat.checkpoint import assumptions, limits, trainers
+from compat.checkpoint import trainers
 from compat.checkpoint.containers import dcp_folder, safetensors_file
 from compat.checkpoint.errors import CheckpointError, MissingError, UnsupportedError
+from compat.checkpoint.policy import assumptions, limits
 from compat.checkpoint.sources.survey import filenames
 from compat.checkpoint.stores import Location
 from compat.checkpoint.stores.store import Kind

@@ -4,8 +4,8 @@ import hashlib
 import re
 from collections import Counter
 
-from compat.checkpoint import assumptions
 from compat.checkpoint.containers import dcp_folder
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.survey import filenames
 from compat.checkpoint.sources.survey.file_sets import FileSet
 from compat.checkpoint.sources.survey.filenames import Role

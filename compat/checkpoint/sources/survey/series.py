@@ -3,10 +3,10 @@
 import enum
 from dataclasses import dataclass, field, replace
 
-from compat.checkpoint import assumptions
 from compat.checkpoint.containers.torch_file import NotACheckpointError
 from compat.checkpoint.errors import CheckpointError, InternalError, owning_up
 from compat.checkpoint.options import Reading
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources import evidence
 from compat.checkpoint.sources.saved import keys
 from compat.checkpoint.sources.saved.envelope import Envelope, explain_absence

@@ -2,10 +2,10 @@
 
 import re
 
-from compat.checkpoint import assumptions
 from compat.checkpoint.errors import CheckpointError, DamagedError, MismatchError, MissingError
 from compat.checkpoint.models import config_files
 from compat.checkpoint.options import option
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.save import Checklist
 from compat.checkpoint.sources.survey import filenames
 from compat.checkpoint.sources.survey.file_sets import FileSet

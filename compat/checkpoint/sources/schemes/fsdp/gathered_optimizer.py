@@ -3,8 +3,8 @@
 import itertools
 import math
 
-from compat.checkpoint.advice import ask_for_model, or_weights_only
-from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
+from compat.checkpoint.contents.advice import ask_for_model, or_weights_only
+from compat.checkpoint.contents.checkpoint import Checkpoint, Group, OptimizerState
 from compat.checkpoint.errors import AmbiguousError, DamagedError, MismatchError, blaming, listing
 from compat.checkpoint.layouts.fsdp import Layout, Member
 from compat.checkpoint.layouts.gathered import gathered_entries

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
-from compat.checkpoint import copies
-from compat.checkpoint.advice import ONE_SAVE, or_weights_only
-from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
+from compat.checkpoint.combining import replicas
+from compat.checkpoint.combining.fsdp_shards import Held, Placed
+from compat.checkpoint.combining.ranked import Ranked, first_difference, require_distinct, show
+from compat.checkpoint.contents.advice import ONE_SAVE, or_weights_only
+from compat.checkpoint.contents.checkpoint import Checkpoint, Group, OptimizerState
 from compat.checkpoint.errors import UnsupportedError
-from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts.fsdp import shard_padding
 from compat.checkpoint.layouts.optimizer import Entry
 from compat.checkpoint.options import option
-from compat.checkpoint.ranked import Ranked, first_difference, require_distinct, show
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
 from compat.checkpoint.sources.schemes.fsdp.world_size import require_zero_padding
 from compat.checkpoint.tensors.lazy import LazyTensor
@@ -81,7 +81,7 @@ def _values(checkpoint: Checkpoint, placed: Placed, key: str, ranks: Ranked[Any]
     if isinstance(value, LazyTensor) and value.shape and key != "step" and value.numel in placed.sizes(len(ranks)):
         if placed.held is Held.COPIED and value.numel == unit.numel:
             copied = ranks.map(lambda tensor: {label: tensor})
-            copies.compare_weights(copied, [label], checkpoint.findings, 0, copies.expert_refusal)
+            replicas.compare_weights(copied, [label], checkpoint.findings, 0, replicas.expert_refusal)
         elif key in _ZERO_IN_PADDING and shard_padding(unit.numel, len(ranks), len(ranks) - 1):
             shards = ranks.map(lambda tensor: {unit.key: tensor})
             checkpoint.findings.check(lambda: require_zero_padding(shards, [unit], f" {or_weights_only()}"))

@@ -1,9 +1,9 @@
 """The keys of a local state dict that are no unit: buffers, other names of a unit, and unwrapped parameters."""
 
-from compat.checkpoint import copies
-from compat.checkpoint.contents import Checkpoint
+from compat.checkpoint.combining import replicas
+from compat.checkpoint.combining.fsdp_shards import Held, Placed
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError
-from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, Member, Unit
 from compat.checkpoint.options import option
@@ -55,7 +55,7 @@ def add_other_keys(
 
 
 def _as_parameter(
-    checkpoint: Checkpoint, key: str, tensors: copies.Copies, keep_experts: bool, experts: Experts
+    checkpoint: Checkpoint, key: str, tensors: replicas.Copies, keep_experts: bool, experts: Experts
 ) -> Placed | None:
     """The unit of a floating-point tensor that no wrapper owned. None if the model has no such parameter."""
     model, tensor = checkpoint.model, tensors.first[key]
@@ -64,13 +64,13 @@ def _as_parameter(
     if model is not None and model.parameters[key].owner != key:  # tied there, and trained by itself in the saving run
         shape = model.parameters[key].shape
         return Placed(_lone_unit(key, shape), Held.COPIED if tensor.shape == shape else Held.SHARDED)
-    if experts.is_numbered(key) or (keep_experts and copies.is_unequal(tensors, key)):
+    if experts.is_numbered(key) or (keep_experts and replicas.is_unequal(tensors, key)):
         return _lone_expert(key, tensor.shape, names.parent(key), experts)
     return Placed(_lone_unit(key, tensor.shape), Held.COPIED, names.parent(key))
 
 
 def _add_buffers(
-    checkpoint: Checkpoint, tensors: copies.Copies, keys: list[str], placed: list[Placed], experts: Experts
+    checkpoint: Checkpoint, tensors: replicas.Copies, keys: list[str], placed: list[Placed], experts: Experts
 ) -> None:
     paths = {p.path for p in placed if p.held is Held.EXPERT}
     shared = []
@@ -84,7 +84,7 @@ def _add_buffers(
             checkpoint.weights |= own.unflatten([rank[key] for rank in tensors.values])
             checkpoint.buffers.update(own.names)
     checkpoint.buffers.update(shared)
-    copies.compare_buffers(tensors, shared, checkpoint.findings)
+    replicas.compare_buffers(tensors, shared, checkpoint.findings)
 
 
 def _lone_expert(key: str, shape: tuple[int, ...], path: str, experts: Experts) -> Placed:
@@ -98,7 +98,7 @@ def _lone_unit(key: str, shape: tuple[int, ...]) -> Unit:
 class _UnitSearch:
     """A tie without flattening, or a wrapper under two names, has its shard under both keys."""
 
-    def __init__(self, tensors: copies.Copies, placed: list[Placed]) -> None:
+    def __init__(self, tensors: replicas.Copies, placed: list[Placed]) -> None:
         self._tensors, self._placed = tensors, placed
         self._positions: dict[tuple, dict[int | None, list[int]]] = {}  # by a shard's kind, and then by its checksum
         for position, p in enumerate(placed):

@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import replace
 
-from compat.checkpoint.contents import Findings
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.layouts.fsdp import Layout, shard_size
-from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights
 from compat.checkpoint.sources.saved.part_files import PartFiles, Place
 from compat.checkpoint.tensors.compare import recorded_checksum

@@ -4,15 +4,15 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from compat.checkpoint.advice import ask_for_model
-from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.combining.fsdp_shards import Held, Placed
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.advice import ask_for_model
+from compat.checkpoint.contents.checkpoint import Checkpoint, OptimizerState
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import AmbiguousError, MismatchError
-from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Member, Unit, shard_size
 from compat.checkpoint.layouts.optimizer import state_shape
-from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
 from compat.checkpoint.sources.schemes import parameters
 from compat.checkpoint.sources.schemes.fsdp import wrapping

@@ -3,14 +3,15 @@
 import functools
 from dataclasses import replace
 
-from compat.checkpoint import assumptions, copies
-from compat.checkpoint.contents import Checkpoint, Findings, WeightsForm
+from compat.checkpoint.combining import replicas
+from compat.checkpoint.combining.fsdp_shards import Held, Placed
+from compat.checkpoint.combining.ranked import Ranked, require_distinct
+from compat.checkpoint.contents.checkpoint import Checkpoint, Findings, WeightsForm
 from compat.checkpoint.errors import MismatchError, MissingError, blaming, listing
-from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, Unit, Wrapper
 from compat.checkpoint.options import option
-from compat.checkpoint.ranked import Ranked, require_distinct
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.saved import shard_signs
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.shard_signs import key_of_unit, module_order
@@ -54,9 +55,9 @@ def _plain_shapes(shard: Weights, layout: Layout) -> dict[str, tuple[int, ...]]:
     return others | {member.name: member.shape for unit in layout.units for member in unit.members}
 
 
-def _compare_whole_units(tensors: copies.Copies, placed: list[Placed], experts: Experts, findings: Findings) -> None:
+def _compare_whole_units(tensors: replicas.Copies, placed: list[Placed], experts: Experts, findings: Findings) -> None:
     copied = [p.unit.key for p in placed if p.held is Held.COPIED]
-    copies.compare_weights(tensors, copied, findings, 0, copies.expert_refusal)
+    replicas.compare_weights(tensors, copied, findings, 0, replicas.expert_refusal)
     for p in placed:
         if p.held is Held.EXPERT:
             experts.compare_copies(p.unit.key, len(p.expert_names))
@@ -127,7 +128,7 @@ def _place(checkpoint: Checkpoint, layout: Layout, saved: RankWeights, experts: 
     placed = []
     for wrapper in layout.wrappers:
         whole = {unit.key for unit in wrapper.units if _is_whole(unit, wrapper, layout, saved)}
-        is_kept_by_rank = saved.keep_experts and any(copies.is_unequal(tensors, key) for key in whole)
+        is_kept_by_rank = saved.keep_experts and any(replicas.is_unequal(tensors, key) for key in whole)
         for unit in wrapper.units:
             path = wrapper.path or names.parent(unit.key)
             is_numbered = [experts.is_numbered(member.name) for member in unit.members]
@@ -152,14 +153,14 @@ def _is_whole(unit: Unit, wrapper: Wrapper, layout: Layout, saved: RankWeights) 
     return wrapper.expert or unit.key in shards.first.per_rank or _is_unpadded(unit, layout, saved.layouts, tensors)
 
 
-def _is_unpadded(unit: Unit, layout: Layout, layouts: Ranked[Layout] | None, tensors: copies.Copies) -> bool:
+def _is_unpadded(unit: Unit, layout: Layout, layouts: Ranked[Layout] | None, tensors: replicas.Copies) -> bool:
     if layouts is None or layouts.values[-1] == layouts.first:
-        return any(sample(tensors.first[unit.key])) and not copies.is_unequal(tensors, unit.key)
+        return any(sample(tensors.first[unit.key])) and not replicas.is_unequal(tensors, unit.key)
     return layouts.values[-1].units[layout.units.index(unit)].padding == 0
 
 
 def _require_ranks_in_order(
-    checkpoint: Checkpoint, tensors: copies.Copies, layouts: Ranked[Layout] | None, sharded: list[Unit]
+    checkpoint: Checkpoint, tensors: replicas.Copies, layouts: Ranked[Layout] | None, sharded: list[Unit]
 ) -> None:
     findings = checkpoint.findings
     hint = f" If the files are right, then {option('model')} is not the saving run's model." if layouts is None else ""

@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Sequence
 
-from compat.checkpoint.contents import Findings
+from compat.checkpoint.combining.fsdp_shards import misplaced_rank
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.errors import MismatchError, listing
-from compat.checkpoint.joining import misplaced_rank
 from compat.checkpoint.layouts.fsdp import Unit, shard_padding, shard_size, world_sizes
-from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.tensors.compare import blocks, holds_no_numbers
 from compat.checkpoint.tensors.lazy import LazyTensor, Span
 

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import AmbiguousError, MismatchError, listing
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout, Member, Unit, Wrapper, shard_size
 from compat.checkpoint.options import option
-from compat.checkpoint.plain_model import PlainModel
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.shard_signs import module_order
 from compat.checkpoint.sources.schemes.matching import SEARCH_STEPS, Undecided

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from operator import itemgetter
 
-from compat.checkpoint import assumptions
-from compat.checkpoint.advice import ONE_SAVE, ask_for_model, or_weights_only
-from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.combining.fsdp_shards import Held, Placed
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.advice import ONE_SAVE, ask_for_model, or_weights_only
+from compat.checkpoint.contents.checkpoint import Checkpoint, OptimizerState
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedError, blaming
-from compat.checkpoint.joining import Held, Placed
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Member, Unit
 from compat.checkpoint.layouts.optimizer import state_shape
-from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer
 from compat.checkpoint.sources.saved.shard_signs import wrapper_paths

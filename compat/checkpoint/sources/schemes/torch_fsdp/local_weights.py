@@ -4,15 +4,15 @@ import math
 from dataclasses import replace
 from operator import itemgetter
 
-from compat.checkpoint import assumptions
-from compat.checkpoint.advice import ONE_SAVE
-from compat.checkpoint.contents import Checkpoint, Findings
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.advice import ONE_SAVE
+from compat.checkpoint.contents.checkpoint import Checkpoint, Findings
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, blaming
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Member, Wrapper
 from compat.checkpoint.options import option
-from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.ranked import Ranked
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.schemes.fsdp import wrapping
 from compat.checkpoint.sources.schemes.parameters import Candidate

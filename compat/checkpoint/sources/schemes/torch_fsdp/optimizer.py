@@ -5,12 +5,12 @@ from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
-from compat.checkpoint.advice import ONE_SAVE, or_weights_only
-from compat.checkpoint.contents import Checkpoint, Findings, OptimizerState
+from compat.checkpoint.combining.ranked import Ranked, first_difference, show
+from compat.checkpoint.contents.advice import ONE_SAVE, or_weights_only
+from compat.checkpoint.contents.checkpoint import Checkpoint, Findings, OptimizerState
 from compat.checkpoint.errors import DamagedError, blaming
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.optimizer import Entry, parameter_ids
-from compat.checkpoint.ranked import Ranked, first_difference, show
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, require_sound
 from compat.checkpoint.sources.saved.shard_signs import wrapper_paths

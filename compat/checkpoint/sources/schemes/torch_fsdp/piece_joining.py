@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from compat.checkpoint.advice import ONE_SAVE
-from compat.checkpoint.contents import Findings
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.advice import ONE_SAVE
+from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.errors import CheckpointError, DamagedError, MismatchError, listing
-from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.boxes import Box, Shape
 from compat.checkpoint.tensors.compare import known_to_differ, same_bits

@@ -5,13 +5,13 @@ from collections import defaultdict
 from operator import itemgetter
 from typing import Any
 
-from compat.checkpoint.advice import ask_for_model, or_weights_only
-from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.combining.ranked import Ranked, require_distinct
+from compat.checkpoint.contents.advice import ask_for_model, or_weights_only
+from compat.checkpoint.contents.checkpoint import Checkpoint, OptimizerState
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedError
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.optimizer import Entry, state_shape
-from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.ranked import Ranked, require_distinct
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
 from compat.checkpoint.sources.saved.shard_signs import wrapper_paths

@@ -4,12 +4,13 @@ from collections.abc import Collection
 from dataclasses import replace
 from operator import itemgetter
 
-from compat.checkpoint import assumptions, copies
-from compat.checkpoint.contents import Checkpoint, WeightsForm
+from compat.checkpoint.combining import replicas
+from compat.checkpoint.combining.ranked import first_difference
+from compat.checkpoint.contents.checkpoint import Checkpoint, WeightsForm
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout
-from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.ranked import first_difference
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.saved.envelope import Weights
 from compat.checkpoint.sources.saved.shard_signs import is_conventional_parameter, is_known_buffer, likely_parameters
 from compat.checkpoint.sources.schemes.scheme import Joined, RankWeights, Scheme
@@ -83,7 +84,7 @@ def _join(checkpoint: Checkpoint, saved: RankWeights) -> Joined:
     return Joined(WeightsForm.SHARDED_TENSORS, knows_order=not is_moved)
 
 
-def _compare_whole(checkpoint: Checkpoint, tensors: copies.Copies, keys: list[str]) -> None:
+def _compare_whole(checkpoint: Checkpoint, tensors: replicas.Copies, keys: list[str]) -> None:
     """Every rank has all of a buffer, and of a parameter that FSDP left alone."""
     tensors.require_same(
         lambda own: {key: repr(own[key]) for key in keys}, lambda *pair: f"another model ({first_difference(*pair)})"
@@ -93,12 +94,12 @@ def _compare_whole(checkpoint: Checkpoint, tensors: copies.Copies, keys: list[st
     else:
         parameters = checkpoint.model.parameters.keys() & keys
     checkpoint.buffers |= {key for key in keys if is_known_buffer(key) and key not in parameters}
-    copies.compare_buffers(tensors, [key for key in keys if key not in parameters], checkpoint.findings)
+    replicas.compare_buffers(tensors, [key for key in keys if key not in parameters], checkpoint.findings)
     unmanaged = [key for key in keys if key in parameters]
-    copies.compare_weights(tensors, unmanaged, checkpoint.findings, assumptions.REPLICA_DRIFT, not_replicas)
+    replicas.compare_weights(tensors, unmanaged, checkpoint.findings, assumptions.REPLICA_DRIFT, not_replicas)
 
 
-def _tie_views(checkpoint: Checkpoint, tensors: copies.Copies, keys: list[str]) -> None:
+def _tie_views(checkpoint: Checkpoint, tensors: replicas.Copies, keys: list[str]) -> None:
     """Tie the names that are one view of one storage on every rank."""
     owners: dict[object, str] = {}
     for key in (key for key in keys if checkpoint.weights[key].numel):

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from compat.checkpoint.advice import ONE_SAVE, or_weights_only
-from compat.checkpoint.contents import Checkpoint, Group, OptimizerState
+from compat.checkpoint.combining.ranked import Ranked
+from compat.checkpoint.contents.advice import ONE_SAVE, or_weights_only
+from compat.checkpoint.contents.checkpoint import Checkpoint, Group, OptimizerState
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import listing
 from compat.checkpoint.layouts.optimizer import Entry
-from compat.checkpoint.plain_model import PlainModel
-from compat.checkpoint.ranked import Ranked
 from compat.checkpoint.sources.schemes.fsdp.optimizer import in_plain_order
 
 ExpertNames = Mapping[str, tuple[str, ...]]  # for a name in the files, the name of each rank's own in the output

@@ -5,14 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from compat.checkpoint.advice import ONE_SAVE, ask_for_model
-from compat.checkpoint.contents import Checkpoint, OptimizerState, step_of
+from compat.checkpoint.combining.ranked import Ranked, first_difference, require_distinct
+from compat.checkpoint.contents.advice import ONE_SAVE, ask_for_model
+from compat.checkpoint.contents.checkpoint import Checkpoint, OptimizerState, step_of
 from compat.checkpoint.errors import AmbiguousError, MismatchError, MissingError, blaming, listing
 from compat.checkpoint.layouts import oss
 from compat.checkpoint.layouts.fsdp import Member
 from compat.checkpoint.layouts.optimizer import Entry, entries, state_fits, state_shape
 from compat.checkpoint.options import option
-from compat.checkpoint.ranked import Ranked, first_difference, require_distinct
+from compat.checkpoint.plumbing.quantities import counted
 from compat.checkpoint.sources.saved.same_save import require_same_step
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
 from compat.checkpoint.sources.schemes import parameters
@@ -20,7 +21,6 @@ from compat.checkpoint.sources.schemes.matching import Undecided, only_pairing
 from compat.checkpoint.sources.schemes.whole.oss_replay import replay
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.lazy import LazyTensor
-from compat.checkpoint.units import counted
 
 
 def merge_files(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], same_step: bool) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from compat.checkpoint.contents import Checkpoint, OptimizerState
+from compat.checkpoint.contents.checkpoint import Checkpoint, OptimizerState
 from compat.checkpoint.layouts import oss
 from compat.checkpoint.layouts.optimizer import Entry, state_fits, state_shape
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of

@@ -1,13 +1,14 @@
 """The scheme of weights that need no joining: one file, or a copy on every rank."""
 
-from compat.checkpoint import assumptions, copies
+from compat.checkpoint.combining import replicas
 from compat.checkpoint.containers.dcp_ranks import Disputed
-from compat.checkpoint.contents import Checkpoint, WeightsForm
+from compat.checkpoint.contents.checkpoint import Checkpoint, WeightsForm
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import CheckpointError, MismatchError
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import Layout
 from compat.checkpoint.options import option
-from compat.checkpoint.plain_model import PlainModel
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.saved.shard_signs import (
     is_conventional_parameter,
     is_known_buffer,
@@ -58,7 +59,7 @@ def _settle_disputes(checkpoint: Checkpoint) -> None:
 
 
 def _add_expert(
-    checkpoint: Checkpoint, name: str, own_names: tuple[str, ...], tensors: copies.Copies, experts: Experts
+    checkpoint: Checkpoint, name: str, own_names: tuple[str, ...], tensors: replicas.Copies, experts: Experts
 ) -> None:
     checkpoint.weights.update(zip(own_names, (rank[name] for rank in tensors.values), strict=False))
     if name in checkpoint.buffers:
@@ -77,23 +78,23 @@ def _known_buffers(tensors: dict[str, LazyTensor], layout: Layout | None, model:
     return counters | {name for name in tensors if name in listed or is_known_buffer(name)}
 
 
-def _expert_modules(tensors: copies.Copies, buffers: set[str], wrappers: set[str]) -> dict[str, str]:
+def _expert_modules(tensors: replicas.Copies, buffers: set[str], wrappers: set[str]) -> dict[str, str]:
     """The module of each tensor that belongs to an expert, which shows itself by weights that differ between ranks."""
     holders = {name: _holder(name, wrappers) for name in tensors.first}
-    experts = {holders[name] for name in holders if name not in buffers and copies.is_unequal(tensors, name)}
+    experts = {holders[name] for name in holders if name not in buffers and replicas.is_unequal(tensors, name)}
     return {name: holder for name, holder in holders.items() if holder in experts}
 
 
-def _compare_copies(checkpoint: Checkpoint, tensors: copies.Copies, is_gathered: bool, knows_buffers: bool) -> None:
+def _compare_copies(checkpoint: Checkpoint, tensors: replicas.Copies, is_gathered: bool, knows_buffers: bool) -> None:
     weights = [name for name in tensors.first if name not in checkpoint.buffers]
     if is_gathered or knows_buffers:
         weights = [name for name in weights if tensors.first[name].dtype.name != "bool"]
     else:
         weights = likely_parameters({name: tensors.first[name] for name in weights})
     buffers = tensors.first.keys() - set(weights)
-    copies.compare_buffers(tensors, [name for name in tensors.first if name in buffers], checkpoint.findings)
-    drift, refusal = (0.0, copies.expert_refusal) if is_gathered else (assumptions.REPLICA_DRIFT, _not_replicas)
-    copies.compare_weights(tensors, weights, checkpoint.findings, drift, refusal)
+    replicas.compare_buffers(tensors, [name for name in tensors.first if name in buffers], checkpoint.findings)
+    drift, refusal = (0.0, replicas.expert_refusal) if is_gathered else (assumptions.REPLICA_DRIFT, _not_replicas)
+    replicas.compare_weights(tensors, weights, checkpoint.findings, drift, refusal)
 
 
 def _holder(name: str, wrappers: set[str]) -> str:
