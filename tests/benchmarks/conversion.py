@@ -1,12 +1,13 @@
-"""Time conversion against a direct write of as many bytes, and against fairscale's merge.
+"""Time conversion against a direct write of as many bytes, and against fairscale's and torch's converters.
 
-    python -m tests.benchmarks.conversion [--gib 4] [--rounds 3] [--folder DIR] [CASE ...]
+    python -m tests.benchmarks.conversion [--gib 4] [--rounds 3] [--folder DIR] [--no-peers] [CASE ...]
 
 Every time is that of a whole command, with its checks on. Rounds alternate between the baseline and what is measured,
 and a ratio is the median of the rounds' ratios. The folder needs room for twice the largest input.
 """
 
 import argparse
+import compileall
 import os
 import resource
 import shutil
@@ -18,7 +19,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-MAKE_SHARDS, MAKE_LLAMA = (Path(__file__).with_name(name) for name in ("make_shards.py", "make_llama.py"))
+MAKE_SHARDS, MAKE_LLAMA, MAKE_DCP = (Path(__file__).with_name(f"make_{name}.py") for name in ("shards", "llama", "dcp"))
 FAIRSCALE_MERGE = """
 import glob, os, sys, torch
 from fairscale.nn import FullyShardedDataParallel
@@ -27,14 +28,28 @@ whole = FullyShardedDataParallel.consolidate_shard_weights([s["weights"] for s i
 torch.save(whole, sys.argv[2])
 os.fsync(os.open(sys.argv[2], os.O_RDONLY))
 """
+TORCH_MERGE = """
+import os, sys
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+dcp_to_torch_save(sys.argv[1], sys.argv[2])
+os.fsync(os.open(sys.argv[2], os.O_RDONLY))
+"""
 OPEN_FILES = 256
 BASELINE = "the direct write"
 
 
 class Case(NamedTuple):
     making: list  # a script and its options
-    runs: dict[str, list[str] | None]  # options of convert, or None for fairscale's merge
+    runs: dict[str, list[str] | str]  # options of convert, or a peer's script
     gib: float | None = None
+    has_checklist: bool = False
+
+
+class Cost(NamedTuple):
+    seconds: float
+    user: float
+    system: float
+    peak_mib: float
 
 
 def cases():
@@ -46,15 +61,18 @@ def cases():
     return {
         "llama": Case([MAKE_LLAMA], {"transformers": formats["transformers"], **two_parts}),
         "whole-llama": Case([MAKE_LLAMA, "--parts", "1"], eight_parts),
-        "weights": Case(weights, {**safetensors, **with_state, **cast, "fairscale's merge": None}),
+        "weights": Case(weights, {**safetensors, **with_state, **cast, "fairscale's merge": FAIRSCALE_MERGE}),
         "optimizer": Case([MAKE_SHARDS], with_state),
         "one-wrapper": Case([*weights, "--one-wrapper"], safetensors),
+        "checklist": Case([MAKE_LLAMA], {"transformers": formats["transformers"]}, has_checklist=True),
+        "many-shards": Case([*weights, "--world-size", "992"], safetensors, 6),
+        "dcp": Case([MAKE_DCP], {**safetensors, "`dcp_to_torch_save`": TORCH_MERGE}),
         "large": Case([MAKE_LLAMA], {"transformers": formats["transformers"]}, 16),
     }
 
 
 def measure(command, output):
-    """Seconds and peak resident MiB. The output is removed afterwards, outside the time."""
+    """The cost of a command. The output is removed afterwards, outside the time."""
     os.sync()
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
@@ -63,31 +81,39 @@ def measure(command, output):
     if status:
         raise SystemExit(f"failed: {command}")
     shutil.rmtree(output) if output.is_dir() else output.unlink()
-    return seconds, usage.ru_maxrss / 1024
+    return Cost(seconds, usage.ru_utime, usage.ru_stime, usage.ru_maxrss / 1024)
 
 
-def run_case(name, case, folder, gib, rounds):
+def run_case(name, case, folder, gib, rounds, with_peers):
     source, output = folder / "source", folder / "output"
     source.mkdir()
     subprocess.run([sys.executable, *case.making, source, "--gib", str(gib)], check=True)
+    if case.has_checklist:
+        parts = sorted(path.name for path in source.glob("*.pth"))
+        (source / "checklist.chk").write_bytes(subprocess.check_output(["md5sum", *parts], cwd=source))
     blocks = sum(path.stat().st_size for path in source.iterdir()) // 2**22
     direct = ["bs=4M", f"count={blocks}", "oflag=direct", "conv=fsync", "status=none"]
     commands = {BASELINE: ["dd", "if=/dev/zero", f"of={output}", *direct]}
     for label, options in case.runs.items():
-        convert = ["-m", "compat.migrate", "convert", source, "-o", output, *(options or ())]
-        commands[label] = [sys.executable, *(["-c", FAIRSCALE_MERGE, source, output] if options is None else convert)]
+        if isinstance(options, list):
+            commands[label] = [sys.executable, "-m", "compat.migrate", "convert", source, "-o", output, *options]
+        elif with_peers:
+            commands[label] = [sys.executable, "-c", options, source, output]
     results = {label: [] for label in commands}
     for _ in range(rounds):
         for label, command in commands.items():
             results[label].append(measure(command, output))
     shutil.rmtree(source)
-    baselines = [seconds for seconds, _ in results[BASELINE]]
-    for label, own in results.items():
-        times = [seconds for seconds, _ in own]
-        ratio = statistics.median(seconds / baseline for seconds, baseline in zip(times, baselines, strict=True))
-        spread = f"{statistics.median(times):.1f} ({min(times):.1f} to {max(times):.1f})"
-        peak = "" if label == BASELINE else f"{max(peak for _, peak in own):.0f}"
-        print(f"| {name}, {gib:g} GiB | {label} | {spread} | {ratio:.2f} | {peak} |", flush=True)
+    for label, costs in results.items():
+        print(f"| {name}, {gib:g} GiB | {label} | {figures(costs, results[BASELINE])} |", flush=True)
+
+
+def figures(costs, baselines):
+    times, user, system, peaks = zip(*costs, strict=True)
+    ratio = statistics.median(seconds / baseline.seconds for seconds, baseline in zip(times, baselines, strict=True))
+    spread = f"{statistics.median(times):.1f} ({min(times):.1f} to {max(times):.1f})"
+    processor = f"{statistics.median(user):.1f} and {statistics.median(system):.1f}"
+    return f"{spread} | {ratio:.2f} | {processor} | {max(peaks):.0f}"
 
 
 def main():
@@ -96,13 +122,15 @@ def main():
     parser.add_argument("--gib", type=float, default=4)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="on the disk to measure; default: the temporary folder")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the other converters, which take minutes")
     arguments = parser.parse_args()
+    compileall.compile_dir(Path(__file__).parents[2] / "compat", quiet=1)  # as an installation does
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
-    print("| Input | Run | Seconds | Ratio | Peak MiB |\n|---|---|---|---|---|")
+    print("| Input | Run | Seconds | Ratio | CPU seconds, user and system | Peak MiB |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
         for name in arguments.cases or cases():
             case = cases()[name]
-            run_case(name, case, Path(scratch), case.gib or arguments.gib, arguments.rounds)
+            run_case(name, case, Path(scratch), case.gib or arguments.gib, arguments.rounds, not arguments.no_peers)
 
 
 if __name__ == "__main__":

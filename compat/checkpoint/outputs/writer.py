@@ -19,6 +19,7 @@ from compat.checkpoint.tensors.storage import BLOCK_BYTES
 Checksums = list[list[int]]  # of each file's extents
 
 _MOST_OPEN = 32
+_AT_A_TIME = 2**18  # bytes; they stay in the processor's cache from the checksum to the comparison
 _MOST_LISTED = 8192  # blocks; a list of them all would grow with the model
 
 
@@ -90,11 +91,11 @@ def write_blocks(
     checksums: dict[Block, int] = {}
 
     def work(remaining: Iterator[Block]) -> None:
-        values, readback = np.empty((2, BLOCK_BYTES), np.uint8)
+        values, readback = np.empty(BLOCK_BYTES, np.uint8), bytearray(_AT_A_TIME)
         for block in remaining:
             tensor, data = files[block.file].extents[block.extent].tensor, values[: block.nbytes]
             tensor.fill(block.start, data.view(tensor.dtype.bits))
-            checksums[block] = _write_checked(handles[block.file], block.offset, data.data, readback.data)
+            checksums[block] = _write_checked(handles[block.file], block.offset, data.data, readback)
             advance(block.nbytes)
 
     in_parallel(work, blocks)
@@ -119,7 +120,7 @@ def _extend(checksums: Checksums, written: dict[Block, int]) -> None:
 def _write_frames(files: Sequence[PlannedFile], handles: Sequence[StagedFile], checksums: Checksums) -> None:
     for planned, handle, own in zip(files, handles, checksums, strict=True):
         for offset, data in planned.frames(own):
-            _write_checked(handle, offset, memoryview(data), memoryview(bytearray(len(data))))
+            _write_checked(handle, offset, memoryview(data), bytearray(min(len(data), _AT_A_TIME)))
 
 
 def sync_files(handles: Sequence[StagedFile]) -> None:
@@ -127,12 +128,16 @@ def sync_files(handles: Sequence[StagedFile]) -> None:
         handle.sync()
 
 
-def _write_checked(file: StagedFile, offset: int, data: memoryview, readback: memoryview) -> int:
-    checksum = crc32(data)
-    file.write(offset, data)
-    count = file.read_into(offset, readback[: data.nbytes])
-    if count < data.nbytes or crc32(readback[:count]) != checksum:
-        raise DestinationError("does not read back as it was written", advice="Check the disk, or use another.")
+def _write_checked(file: StagedFile, offset: int, data: memoryview, readback: bytearray) -> int:
+    """Write `data`, read it back through the buffer `readback`, and return its checksum."""
+    checksum = 0
+    for start in range(0, data.nbytes, _AT_A_TIME):
+        piece = data[start : start + _AT_A_TIME]
+        checksum = crc32(piece, checksum)
+        file.write(offset + start, piece)
+        count = file.read_into(offset + start, memoryview(readback)[: piece.nbytes])
+        if count < piece.nbytes or not readback.startswith(piece):
+            raise DestinationError("does not read back as it was written", advice="Check the disk, or use another.")
     if data.nbytes >= BLOCK_BYTES // 4:
         file.release(offset, data.nbytes)
     return checksum

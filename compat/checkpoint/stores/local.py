@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from compat.checkpoint.stores.local_file import LocalFile, status_of
+from compat.checkpoint.stores.local_file import LocalReader, status_of
 from compat.checkpoint.stores.store import Status
 
 
@@ -50,8 +50,8 @@ class LocalStore:
     def glob(self, pattern: PurePath) -> Iterator[PurePath]:
         return map(Path, glob.iglob(str(pattern), recursive=True))
 
-    def open(self, path: PurePath) -> LocalFile:
-        return LocalFile(path)
+    def open(self, path: PurePath) -> LocalReader:
+        return LocalReader(path)
 
     def forget(self) -> None:
         """It remembers nothing."""

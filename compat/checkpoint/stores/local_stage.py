@@ -137,7 +137,7 @@ class LocalStage(SeekableStage):
         mounts.require_abilities(_path(self.scratch / "trial"), renames_a_folder)
 
     def open(self, name: str, *, create: bool = False) -> LocalFile:
-        return LocalFile(_path(self.folder / name), "x+b" if create else "r+b")
+        return LocalFile(_path(self.folder / name), create=create)
 
     def commit(self, manifest: Manifest) -> None:
         with writing_to(self.destination):
@@ -195,7 +195,7 @@ class LocalStage(SeekableStage):
         _sync_folder(source.parent)
 
     def put(self, file: Location, data: bytes) -> None:
-        with LocalFile(_path(file), "xb") as handle:
+        with LocalFile(_path(file), create=True) as handle:
             handle.write(0, memoryview(data))
             handle.sync()
         _sync_folder(file.parent)

@@ -36,7 +36,7 @@ def look_again_inside(folder: Path) -> None:
 def require_abilities(scratch: Path, renames_a_folder: bool) -> None:
     """Try on two bytes what an output needs, so that a mount which lacks it is refused before the work."""
     scratch.mkdir()
-    with _needing("write a file out of order and read it back"), LocalFile(scratch / "a", "x+b") as file:
+    with _needing("write a file out of order and read it back"), LocalFile(scratch / "a", create=True) as file:
         file.resize(2)
         file.write(1, memoryview(b"1"))
         file.write(0, memoryview(b"0"))

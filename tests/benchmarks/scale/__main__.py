@@ -1,9 +1,9 @@
-"""Measure what migration_guide/scale.md states.
+"""Measure what migration_guide/performance.md states.
 
     python -m tests.benchmarks.scale [--rounds 2] [--folder DIR] [PART ...]
 
-The parts are shards, live and growth. `largest` takes several minutes and some GiB of memory, and runs only when it
-is named. The folder needs room for 12 GiB.
+The parts are live and growth. `largest` takes several minutes and some GiB of memory, and runs only when it
+is named.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-PARTS = ("shards", "live", "growth")
+PARTS = ("live", "growth")
 
 
 def main():

@@ -1,4 +1,4 @@
-"""The time and the memory of `inspect` for the largest inputs that the limits are meant for."""
+"""The time and the memory of `inspect` for the largest inputs that the limits are meant for, beside torch's."""
 
 import gc
 import multiprocessing
@@ -11,6 +11,7 @@ CASES = {
     "A dcp folder of 723 parameters with Adam from 128 ranks": ("dcp_folder", 723, 128),
     "The same from 1,024 ranks": ("dcp_folder", 723, 1024),
 }
+READ_METADATA = "import sys, torch.distributed.checkpoint as dcp; dcp.FileSystemReader(sys.argv[1]).read_metadata()"
 
 
 def make(folder, maker, *counts):
@@ -21,18 +22,24 @@ def make(folder, maker, *counts):
     getattr(inputs, maker)(folder, *counts)
 
 
+def cost_of(*arguments):
+    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"failed: {arguments}")
+    return f"{usage.ru_utime + usage.ru_stime:.0f} CPU seconds, {usage.ru_maxrss >> 10:,} MiB"
+
+
 def main(folder):
-    print("| Input | `.metadata`, MiB | CPU seconds | Peak MiB |\n|---|---|---|---|")
+    print("| Input | `.metadata`, MiB | `inspect` | torch's `read_metadata` |\n|---|---|---|---|")
     for label, recipe in CASES.items():
         maker = multiprocessing.Process(target=make, args=(folder, *recipe))
         maker.start()
         maker.join()
-        command = [sys.executable, "-m", "compat.migrate", "inspect", folder]
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-        if status or maker.exitcode:
+        if maker.exitcode:
             raise SystemExit(f"failed: {label}")
-        size, seconds = (folder / ".metadata").stat().st_size >> 20, usage.ru_utime + usage.ru_stime
-        print(f"| {label} | {size} | {seconds:.0f} | {usage.ru_maxrss >> 10} |", flush=True)
+        ours, torchs = cost_of("-m", "compat.migrate", "inspect", folder), cost_of("-c", READ_METADATA, folder)
+        print(f"| {label} | {(folder / '.metadata').stat().st_size >> 20} | {ours} | {torchs} |", flush=True)
 
 
 if __name__ == "__main__":

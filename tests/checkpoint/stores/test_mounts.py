@@ -78,9 +78,9 @@ def test_a_mount_that_cannot_take_an_output(saved, tmp_path, monkeypatch, owner,
 
 
 def test_an_output_is_opened_once(tmp_path, monkeypatch):
-    def counting(self, path, mode="rb"):
-        opened.extend([os.path.basename(path)] if mode != "rb" else [])
-        real(self, path, mode)
+    def counting(self, path, *, create):
+        opened.append(os.path.basename(path))
+        real(self, path, create=create)
 
     torch.save({"weight": torch.rand(3 * 2**20)}, tmp_path / "in.pt")
     opened, real = [], LocalFile.__init__
