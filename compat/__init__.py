@@ -2,6 +2,6 @@
 
 from compat._imports import mirror_fairscale
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 
 mirror_fairscale(__name__)

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 
@@ -18,6 +20,12 @@ def on_the_cpu(request):
     if request.config.getoption("--spawn") or not ranks._can_fork():
         ranks._can_fork = lambda: False
     hide_accelerator()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_interrupts():
+    """A script's background job starts with SIGINT ignored, and so would every process that a test interrupts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["simulated", "gpu"])

@@ -72,7 +72,8 @@ def printed(*arguments):
 
 
 def flags():
-    helps = {command: printed(command, "--help") for command in ("inspect", "convert", "verify", "imports")}
+    commands = ("inspect", "convert", "verify", "imports", "audit", "prove")
+    helps = {command: printed(command, "--help") for command in commands}
     return {command: sorted(set(re.findall(r"(?<=[\s\[])--?[a-z][a-z-]*", text))) for command, text in helps.items()}
 
 

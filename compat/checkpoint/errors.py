@@ -3,10 +3,15 @@
 import copy
 import errno
 import os
+import platform
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from compat import __version__
+
 _LONGEST_LINE = 600
+_TRACEBACK_VARIABLE = "COMPAT_TRACEBACK"
 
 
 def printable(text: object) -> str:
@@ -96,7 +101,17 @@ class DestinationError(CheckpointError):
 class InternalError(CheckpointError):
     """compat itself failed. The files may be sound."""
 
-    default_advice = "This is a fault in compat, and no sign of a damaged file. Please report it."
+    default_advice = (
+        f"This is a fault in compat {__version__} on Python {platform.python_version()}, and no sign of a damaged "
+        "file. Please report it in the project's issues, with this message, the command, a listing of the source's "
+        f"folder, and the traceback that you get with {_TRACEBACK_VARIABLE}=1 in the environment."
+    )
+
+
+def internal_error(crash: Exception) -> InternalError:
+    """The traceback goes into the details, where it also reaches `--json`, the report of `--all` and other ranks."""
+    lines = "".join(traceback.format_exception(crash)).splitlines() if os.environ.get(_TRACEBACK_VARIABLE) else []
+    return InternalError(f"compat failed on this source ({type(crash).__name__}: {str(crash)[:100]})", details=lines)
 
 
 @contextmanager
@@ -107,7 +122,7 @@ def owning_up() -> Iterator[None]:
     except (CheckpointError, ImportError, MemoryError, OSError):
         raise  # these come from the files or the machine
     except Exception as error:
-        raise InternalError(f"compat failed on this source ({type(error).__name__}: {str(error)[:100]})") from error
+        raise internal_error(error) from error
 
 
 @contextmanager

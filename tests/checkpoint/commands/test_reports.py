@@ -148,6 +148,9 @@ def test_our_own_crash_is_called_that(place, crash, run, monkeypatch):
         convert("last.pt", "out.pt")
     assert not isinstance(raised.value, DamagedError) and raised.value.__cause__ is not None
     assert run("convert", "last.pt", "-o", "out.pt", "--json")["type"] == "InternalError"
+    assert "in fail" not in str(raised.value) and "COMPAT_TRACEBACK=1" in str(raised.value)
+    monkeypatch.setenv("COMPAT_TRACEBACK", "1")
+    assert "in fail" in run("convert", "last.pt", "-o", "out.pt", "--json")["error"]
     assert os.listdir() == ["last.pt"]
 
 
