@@ -92,4 +92,4 @@ def test_damage_in_a_chunk_that_is_like_an_earlier_one(folder, tmp_path, where):
         verify(folder, tmp_path / "sound.pt")
     layer = torch.nn.Linear(64, 16, bias=False)
     with pytest.raises(DamagedError, match="__5_0"):
-        load(layer, folder, include=["layers.0.down.*"], rename={"layers.0.down.": ""})
+        load(folder, layer, include=["layers.0.down.*"], rename={"layers.0.down.": ""})
