@@ -1,4 +1,11 @@
-"""Convert, verify, load and save checkpoints. Names load on first use, so that converting never imports torch."""
+"""Convert, verify, load and save checkpoints.
+
+    stores -> containers -> sources -> Checkpoint -> transforms, models -> outputs -> stores
+                                            \\-> live: a running model
+
+Start at `commands/conversion.py`, which calls each step in turn. `errors` has the refusals, and `options` declares each
+option once. The public names below load on first use, so that converting never imports torch.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -47,8 +47,8 @@ def _remarks(entries: list[Entry]) -> list[tuple[str, str]]:
             for remark in (*text.remarks(entry.summary), *text.losses(entry.summary)):
                 names[remark].append(entry.name)
     rows = [
-        (label, f"{'all' if len(own) == len(entries) else listing(own, 3)}: {remark}")
-        for (label, remark), own in names.items()
+        (label, f"{'all' if len(concerned) == len(entries) else listing(concerned, 3)}: {remark}")
+        for (label, remark), concerned in names.items()
     ]
     return rows + [(entry.state.value, f"{entry.name}: {_cause(entry.refusal)}") for entry in entries if entry.refusal]
 

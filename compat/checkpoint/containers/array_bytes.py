@@ -18,7 +18,7 @@ _TEXT_BLOCK_BYTES = 2**20
 
 @dataclass(eq=False)
 class ArrayBytes:
-    """It stands for a `bytes` or a `bytearray`."""
+    """A range of the file, which stands for a `bytes` or a `bytearray` of its pickle."""
 
     file: SourceFile
     offset: int

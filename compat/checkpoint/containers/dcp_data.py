@@ -27,30 +27,30 @@ _BEFORE_CHECKSUM = b"PK\x07\x08"  # in the descriptor that follows a record's da
 Frames = dict[tuple[str, Shape], bytes]  # the bytes of a chunk's zip before its values, by its dtype and shape
 
 
-class DataFiles:
+class SavedDataFiles:
     """The files that a folder's metadata names."""
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder
         self._repeats = Repeats(_MOST_CHUNK_SHAPES, _LARGEST_CHUNK_PICKLE)
         self._frames: Frames = {}
-        self.by_name: dict[str, DataFile] = {}
+        self.by_name: dict[str, SavedDataFile] = {}
 
-    def holding(self, place: Place) -> "DataFile":
+    def holding(self, place: Place) -> "SavedDataFile":
         name, start, length = place
         file = self.by_name.get(name) or self._add(name)
         if start + length > file.source.size:
             raise DamagedError("is truncated", file=file.source.path)
         return file
 
-    def _add(self, name: str) -> "DataFile":
+    def _add(self, name: str) -> "SavedDataFile":
         if PurePosixPath(name).name != name or PureWindowsPath(name).name != name:
             raise ValueError("it names a file in another folder")
-        self.by_name[name] = DataFile(SourceFile(self._folder / name), self._repeats, self._frames)
+        self.by_name[name] = SavedDataFile(SourceFile(self._folder / name), self._repeats, self._frames)
         return self.by_name[name]
 
 
-class DataFile:
+class SavedDataFile:
     """One rank's file. What is alike in all of a folder's files is shared in `repeats` and `frames`."""
 
     def __init__(self, source: SourceFile, repeats: Repeats, frames: Frames) -> None:
@@ -118,7 +118,7 @@ class Chunk(LazyTensor):
 
     __slots__ = ("_corner", "_is_checked", "_name", "_place", "_tensor", "file")
 
-    def __init__(self, name: str, dtype: DType, box: Box, file: DataFile, place: Place) -> None:
+    def __init__(self, name: str, dtype: DType, box: Box, file: SavedDataFile, place: Place) -> None:
         self.dtype, self.shape, self.file = dtype, box[1], file
         self._name, self._corner, self._place = name, box[0], place
         self._tensor: LazyTensor | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from compat.checkpoint.containers import dcp_ranks, kinds
-from compat.checkpoint.containers.dcp_data import Chunk, DataFiles
+from compat.checkpoint.containers.dcp_data import Chunk, SavedDataFiles
 from compat.checkpoint.containers.dcp_index import Index, IndexReader, KeyPath, TensorEntry
 from compat.checkpoint.containers.objects import TextKeyed
 from compat.checkpoint.errors import DamagedError, MismatchError, MissingError, blaming
@@ -19,7 +19,9 @@ METADATA_NAME = ".metadata"
 DATA_SUFFIX = ".distcp"
 
 
-class Folder(NamedTuple):
+class DcpFolder(NamedTuple):
+    """What a dcp folder holds."""
+
     tree: dict[str, Any]
     kind: kinds.ContainerKind
     files: list[SourceFile]  # all but the index that was named
@@ -36,12 +38,12 @@ def is_member(name: str) -> bool:
     return name.endswith(DATA_SUFFIX) or dcp_ranks.RANK_INDEX.fullmatch(name) is not None
 
 
-def read_dcp(file: SourceFile, members: list[str]) -> Folder:
+def read_dcp(file: SourceFile, members: list[str]) -> DcpFolder:
     """`file` is the folder's `.metadata`, or that of any one rank. `members` are the names of its other files."""
     folder, is_per_rank = file.path.parent, file.path.name != METADATA_NAME
     paths = dcp_ranks.rank_indexes(folder, [file.path.name, *members]) if is_per_rank else [file.path]
     indexes = [file if path.name == file.path.name else SourceFile(path) for path in paths]
-    reader, items, current = IndexReader(indexes), _Items(DataFiles(folder), is_per_rank), file
+    reader, items, current = IndexReader(indexes), _Items(SavedDataFiles(folder), is_per_rank), file
     try:
         with collector_paused():
             for current in indexes:
@@ -50,16 +52,17 @@ def read_dcp(file: SourceFile, members: list[str]) -> Folder:
             tree = nested((path, items.value(name)) for name, path in items.paths.items())
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise DamagedError(f"is corrupt ({type(error).__name__}: {str(error)[:100]})", file=current.path) from None
-    files = [own for own in indexes if own is not file] + [own.source for own in items.data.by_name.values()]
-    writers = max(dcp_ranks.writers_of(own.path.name for own in files), default=0) + 1
+    files = [index for index in indexes if index is not file]
+    files += [data_file.source for data_file in items.data.by_name.values()]
+    writers = max(dcp_ranks.writers_of(member.path.name for member in files), default=0) + 1
     kind = kinds.DCP_SAFETENSORS if items.has_bare_chunks else kinds.DCP
-    return Folder(tree, kind, files, [items.paths[name] for name in items.disputed], writers)
+    return DcpFolder(tree, kind, files, [items.paths[name] for name in items.disputed], writers)
 
 
 class _Items:
     """What the indexes of a folder list, put together."""
 
-    def __init__(self, data: DataFiles, is_per_rank: bool) -> None:
+    def __init__(self, data: SavedDataFiles, is_per_rank: bool) -> None:
         self.data, self._is_per_rank = data, is_per_rank
         self.paths: dict[str, KeyPath] = {}
         self.disputed: dict[str, Location] = {}  # with the index of the first rank that differs

@@ -22,12 +22,16 @@ _LAYER = re.compile(r"(?P<list>.*?layers)\.(?P<number>[0-9]{1,9})\.")
 
 
 class TensorEntry(NamedTuple):
+    """A tensor as an index lists it, with the boxes in which it was saved."""
+
     dtype: DType
     shape: Shape
     chunks: list[Box]
 
 
 class Index(NamedTuple):
+    """The checked content of one `.metadata`."""
+
     entries: dict[str, TensorEntry | None]  # None for an object
     paths: dict[str, KeyPath]  # of the items in the nested state dict
     places: dict[tuple[str, Shape | None], Place]  # by an item's name and, for a tensor, the corner of a chunk

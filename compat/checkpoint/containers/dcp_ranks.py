@@ -41,7 +41,7 @@ def are_copies(first: Any, other: Any) -> bool:
     """Whether two ranks saved the same chunk or object. Checksums decide where both have one."""
     pending, seen = [(first, other)], set()
     while pending:
-        a, b = (own.opened() if isinstance(own, Chunk) else own for own in pending.pop())
+        a, b = (value.opened() if isinstance(value, Chunk) else value for value in pending.pop())
         if isinstance(a, LazyTensor) and isinstance(b, LazyTensor):
             has_checksums = None not in (recorded_checksum(a), recorded_checksum(b))
             if known_to_differ(a, b) or not (has_checksums or same_value(a, b)):

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class ContainerKind(NamedTuple):
+    """One encoding of files, and what such a file records besides its values."""
+
     name: str
     has_checksums: bool = False
     records_module_versions: bool = False  # a state dict's `_metadata`

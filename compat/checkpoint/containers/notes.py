@@ -13,6 +13,8 @@ METADATA_ENTRY = "compat"
 
 
 class Notes(NamedTuple):
+    """The facts that a format has no place for, and that `load`, `verify` or a later `convert` needs."""
+
     side_files: Mapping[str, str] = {}  # the config and the tokenizer that were written with it, as SHA-256 by name
     has_int_steps: bool = False  # the optimizer counted in ints, which a `pt` file has as tensors
 

@@ -29,7 +29,10 @@ _MOST_SPELLINGS = 2**16
 
 
 class RecordRuns:
-    """`recalled` has a 1 for each slot of the memo that the pickle may come back to."""
+    """Reads the small objects that follow each other in one pickle.
+
+    `recalled` has a 1 for each slot of the memo that the pickle may come back to.
+    """
 
     def __init__(self, condensers: Condensers, interpret: Interpret, recalled: mmap.mmap) -> None:
         self._condensers, self._interpret, self._recalled = condensers, interpret, recalled

@@ -15,6 +15,8 @@ Copier = Callable[[dict[Storage, Storage]], Any]
 
 
 class Repeats:
+    """The trees of the pickles that have been read, by their bytes."""
+
     def __init__(self, most: int = _MOST_PICKLES, largest: int = _LARGEST_PICKLE) -> None:
         self._most, self._largest = most, largest
         self._seen: dict[bytes, tuple[Any, Storages]] = {}

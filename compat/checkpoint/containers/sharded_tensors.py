@@ -122,7 +122,7 @@ def _cuts(spec: dict[str, Any], counts: Shape) -> list[tuple[int, int]]:
             strided.append((axis, _dim_of(placement)))
         elif kind != "Replicate":
             raise ValueError("values that are still to be reduced")
-    if not strided and any(list(own.args[1]) != sorted(own.args[1]) for own in spec.get("shard_order") or ()):
+    if not strided and any(list(entry.args[1]) != sorted(entry.args[1]) for entry in spec.get("shard_order") or ()):
         raise ValueError("cuts in another order")
     for axis, dim in strided:  # fully_shard cuts what tensor parallelism, on a later axis, has cut before
         before = math.prod(counts[other] for other, cut in plain if other > axis and cut == dim)

@@ -108,6 +108,8 @@ def _height(value: object, depth: int, known: dict[int, tuple[int, int]]) -> tup
 
 
 class _Machine:
+    """The stack, the marks and the memo of one pickle, with what is left of each limit."""
+
     def __init__(
         self,
         stream: BinaryIO,

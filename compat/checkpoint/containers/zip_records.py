@@ -25,6 +25,8 @@ _ALIGNMENT = 64
 
 
 class Record(NamedTuple):
+    """One entry of a zip's directory."""
+
     header: int  # from the start of the zip
     size: int
     crc: int
@@ -91,12 +93,12 @@ class Zip:
         """Its offset, its size and the number of its entries."""
         for span in (_USUAL_END, _LONGEST_COMMENT + _END.size):
             first = max(self.length - span, 0)
-            found = self._read(first, self.length - first).rfind(_END_MAGIC, 0, len(_END_MAGIC) - _END.size)
-            if found >= 0:
+            position = self._read(first, self.length - first).rfind(_END_MAGIC, 0, len(_END_MAGIC) - _END.size)
+            if position >= 0:
                 break
         else:
             raise _damaged("its zip directory is missing")
-        end = first + found
+        end = first + position
         _, count, size, offset = _END.unpack(self._read(end, _END.size))
         if end >= _WIDE_END.size:
             magic, *wide, locator = _WIDE_END.unpack(self._read(end - _WIDE_END.size, _WIDE_END.size))

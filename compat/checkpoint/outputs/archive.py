@@ -23,6 +23,8 @@ _HAS_DESCRIPTOR = 0x08
 
 
 class _Record(NamedTuple):
+    """One entry of the zip, with its place in the file."""
+
     name: bytes
     content: bytes | LazyTensor
     size: int

@@ -40,9 +40,9 @@ def _unflattened(tree: dict[str, Any]) -> Items:
     if (optimizer := tree.get("optimizer")) is not None:
         holders |= {("optimizer", "state", name): entry for name, entry in optimizer["state"].items()}
         holders |= {("optimizer", "param_groups", i): group for i, group in enumerate(optimizer["param_groups"])}
-    found = (((*path, str(key)), value) for path, holder in holders.items() for key, value in holder.items())
+    items = (((*path, str(key)), value) for path, holder in holders.items() for key, value in holder.items())
     # Under its plain name, stock `dcp.load` would take the folder for one of torch 2.3.
-    return {".".join(map(str, path)) + " (whole)": (path, value) for path, value in found if _is_changed(value)}
+    return {".".join(map(str, path)) + " (whole)": (path, value) for path, value in items if _is_changed(value)}
 
 
 def _is_changed(value: Any) -> bool:

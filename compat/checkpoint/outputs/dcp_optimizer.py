@@ -25,18 +25,22 @@ def completed_for_dcp(checkpoint: Checkpoint) -> OptimizerState | None:
         )
     groups = [_with_todays_keys(checkpoint, index, group) for index, group in enumerate(optimizer.groups)]
     entries = []
-    for group, names, own in zip(
+    for group, names, states in zip(
         groups, optimizer.by_group(optimizer.names), optimizer.by_group(optimizer.entries), strict=True
     ):
-        entries += _with_state_for_all(checkpoint, group.settings, dict(zip(names, own, strict=True)))
+        entries += _with_state_for_all(checkpoint, group.settings, dict(zip(names, states, strict=True)))
     return replace(optimizer, groups=groups, entries=entries)
 
 
 def _with_todays_keys(checkpoint: Checkpoint, index: int, group: Group) -> Group:
     added = dict(algorithm_of(group.settings).later_keys)
     given = checkpoint.model.group_settings if checkpoint.model else []
-    own = given[min(index, len(given) - 1)] if given else {}
-    added |= {key: value for key, value in own.items() if isinstance(value, bool | int | float | str | tuple | None)}
+    model_settings = given[min(index, len(given) - 1)] if given else {}
+    added |= {
+        key: value
+        for key, value in model_settings.items()
+        if isinstance(value, bool | int | float | str | tuple | None)
+    }
     return group._replace(settings={**group.settings, **{k: v for k, v in added.items() if k not in group.settings}})
 
 

@@ -62,11 +62,11 @@ def replaced_by(output: Output, plan: OutputPlan, names: Sequence[str]) -> list[
     folder = output.destination
     if not output.is_folder:
         return _whole_folder(folder, names)
-    own = stored_as(output.format, folder, names)
+    earlier = stored_as(output.format, folder, names)
     if output.format.config_name is not None:
-        old = _files_of_the_old_model(output, plan, names, own)
-    elif own is not None:
-        old = list(own.names)
+        old = _files_of_the_old_model(output, plan, names, earlier)
+    elif earlier is not None:
+        old = list(earlier.names)
     else:
         old = _files_of_the_only_checkpoint(folder, names, [file.name for file in plan.files])
     written = {file.name for file in plan.files}
@@ -95,21 +95,21 @@ def _whole_folder(folder: Location, names: Sequence[str]) -> list[str]:
 
 
 def _files_of_the_old_model(
-    output: Output, plan: OutputPlan, names: Sequence[str], own: StoredOutput | None
+    output: Output, plan: OutputPlan, names: Sequence[str], earlier: StoredOutput | None
 ) -> list[str]:
     """Weights in another format stay, as in a published model's folder."""
     folder, format = output.destination, output.format
     rivals = [
         other for other in folder_outputs(folder, names) if other.format.config_name not in (None, format.config_name)
     ]
-    old_notes, rival_notes = own.notes() if own else Notes(), rivals[0].notes() if rivals else Notes()
-    if own is None and format.config_name in names:
+    old_notes, rival_notes = earlier.notes() if earlier else Notes(), rivals[0].notes() if rivals else Notes()
+    if earlier is None and format.config_name in names:
         side_files.require_a_models_config(folder / str(format.config_name))
     side = side_files.replaced(folder, names, plan, old_notes, rival_notes)
     if plan.content is not None and (gone := [name for name in side if name not in plan.side_files]):
         plan.content.findings.notice(f"The older model's tokenizer or other files went with it: {listing(gone, None)}.")
     described = [name for name in (format.config_name, *format.outdates) if name is not None and name in names]
-    return [*described, *(own.names if own else ()), *side]
+    return [*described, *(earlier.names if earlier else ()), *side]
 
 
 def _require_fitting_config(

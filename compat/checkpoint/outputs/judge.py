@@ -31,8 +31,8 @@ def require_loadable(plan: OutputPlan, containers: list[Container]) -> None:
     try:
         for container in containers:
             source.files.add(container)
-        found = source.read(reading)
-        problem = None if plan.key is not None else next(_losses(content, found, not reading.weights_only), None)
+        reread = source.read(reading)
+        problem = None if plan.key is not None else next(_losses(content, reread, not reading.weights_only), None)
     except CheckpointError as error:
         problem = f"it {error.cause}"
     if problem is not None:
@@ -44,12 +44,12 @@ def unloadable(problem: str) -> CheckpointError:
     return UnsupportedError(f"would not load again: {problem}", advice=advice)
 
 
-def _losses(content: Checkpoint, found: Checkpoint, with_optimizer: bool) -> Iterator[str]:
-    yield from _changes(content.weights, found.weights, "model")
-    yield from _changes(content.module_state, found.module_state, "model")
-    yield from _changes(content.extra, found.extra, "extra")
-    yield from _changes(content.rank_extras, found.rank_extras, RANK_EXTRAS)
-    if with_optimizer and (found.optimizer is None or found.optimizer.names is None):
+def _losses(content: Checkpoint, reread: Checkpoint, with_optimizer: bool) -> Iterator[str]:
+    yield from _changes(content.weights, reread.weights, "model")
+    yield from _changes(content.module_state, reread.module_state, "model")
+    yield from _changes(content.extra, reread.extra, "extra")
+    yield from _changes(content.rank_extras, reread.rank_extras, RANK_EXTRAS)
+    if with_optimizer and (reread.optimizer is None or reread.optimizer.names is None):
         yield "the optimizer state would be lost"
 
 

@@ -11,6 +11,8 @@ from compat.checkpoint.stores import Location
 
 
 class Loader(NamedTuple):
+    """Another tool, and the names of the files that it opens."""
+
     name: str
     opens: re.Pattern[str]
     format: str  # ours, which gives a Llama the names that this loader wants

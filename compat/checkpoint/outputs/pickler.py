@@ -43,6 +43,8 @@ def pickled(tree: Any, shared: Sequence[str | Global | Instructions] = ()) -> tu
 
 
 class _Pickler:
+    """Collects the instructions of one pickle."""
+
     def __init__(self) -> None:
         self.out = bytearray()
         self.tensors: list[LazyTensor] = []

@@ -100,8 +100,8 @@ class _Written:
     def __init__(self, plan: OutputPlan, checksums: Checksums) -> None:
         self._at = {
             (planned.name, extent.offset): (extent.tensor, checksum)
-            for planned, own in zip(plan.files, checksums, strict=True)
-            for extent, checksum in zip(planned.extents, own, strict=True)
+            for planned, extent_checksums in zip(plan.files, checksums, strict=True)
+            for extent, checksum in zip(planned.extents, extent_checksums, strict=True)
             if extent.tensor.numel
         }
         self._tensors = {tensor for tensor, _ in self._at.values()}
@@ -114,8 +114,8 @@ class _Written:
         if not isinstance(got, Mosaic) or not isinstance(want, Mosaic):
             return False
         chunks = dict(got.tiles)
-        own = [(corner, chunk) for corner, chunk in want.tiles if chunk in self._tensors]
-        return all(corner in chunks and self._lies_at(chunks[corner], chunk) for corner, chunk in own)
+        written_here = [(corner, chunk) for corner, chunk in want.tiles if chunk in self._tensors]
+        return all(corner in chunks and self._lies_at(chunks[corner], chunk) for corner, chunk in written_here)
 
     def _lies_at(self, got: LazyTensor, want: LazyTensor) -> bool:
         storages = [storage for storage in got.storages() if storage.nbytes]
@@ -137,9 +137,9 @@ def _differences(want: Any, got: Any, path: str, written: _Written, seen: set[in
             yield f"{path} has another value"
     elif id(want) not in seen:
         seen.add(id(want))
-        found = _members(got)
+        got_members = _members(got)
         for key, member in _members(want).items():
-            yield from _differences(member, found.get(key), f"{path}.{key}".lstrip("."), written, seen)
+            yield from _differences(member, got_members.get(key), f"{path}.{key}".lstrip("."), written, seen)
 
 
 def _members(value: Any) -> dict[Any, Any]:

@@ -24,7 +24,9 @@ def staged_folder(stage: Stage, files: Sequence[PlannedFile], checksums: Checksu
     """Where the read-back finds these files, and those that other ranks have published."""
     if not isinstance(stage, SequentialStage):
         return stage.folder
-    sent = {file.name: _SentFile(file, own) for file, own in zip(files, checksums, strict=True)}
+    sent = {
+        file.name: _SentFile(file, extent_checksums) for file, extent_checksums in zip(files, checksums, strict=True)
+    }
     return Location(cast(Store, _SentStore(stage.folder, sent)), stage.folder.path)
 
 
@@ -50,7 +52,7 @@ class _SentStore:
 
 
 class _SentFile:
-    """A `Reader`."""
+    """A file that was sent, open for reading."""
 
     def __init__(self, planned: PlannedFile, checksums: Sequence[int]) -> None:
         self._planned, self._checksums = planned, checksums

@@ -27,7 +27,7 @@ class _Stream:
         self._planned, self._advance = planned, advance
         self.checksums: list[Any] = [None] * len(planned.extents)
         self._pending = deque(
-            sorted((offset, own.nbytes, index) for index, (own, offset) in enumerate(planned.extents))
+            sorted((offset, tensor.nbytes, index) for index, (tensor, offset) in enumerate(planned.extents))
         )
         self._position = 0
         self._buffer = np.empty(BLOCK_BYTES, np.uint8)

@@ -58,12 +58,12 @@ def write_files(files: Sequence[PlannedFile], stage: SeekableStage, advance: Adv
     """Write files that this process writes alone. Each is opened once."""
     checksums: Checksums = []
     for batch in batches(files):
-        blocks, own = _in_reading_order(batch), [[0] * len(planned.extents) for planned in batch]
+        blocks, batch_checksums = _in_reading_order(batch), [[0] * len(planned.extents) for planned in batch]
         with opened(batch, stage, create=True) as handles:
             while some := list(itertools.islice(blocks, _MOST_LISTED)):
-                _extend(own, write_blocks(batch, handles, some, advance))
-            _write_frames(batch, handles, own)
-        checksums += own
+                _extend(batch_checksums, write_blocks(batch, handles, some, advance))
+            _write_frames(batch, handles, batch_checksums)
+        checksums += batch_checksums
     return checksums
 
 
@@ -113,13 +113,13 @@ def write_frames(files: Sequence[PlannedFile], handles: Sequence[StagedFile], wr
 def _extend(checksums: Checksums, written: dict[Block, int]) -> None:
     """Add the next blocks of some extents to the checksums of those."""
     for block in sorted(written):
-        own = checksums[block.file]
-        own[block.extent] = crc32_combine(own[block.extent], written[block], block.nbytes)
+        extent_checksums = checksums[block.file]
+        extent_checksums[block.extent] = crc32_combine(extent_checksums[block.extent], written[block], block.nbytes)
 
 
 def _write_frames(files: Sequence[PlannedFile], handles: Sequence[StagedFile], checksums: Checksums) -> None:
-    for planned, handle, own in zip(files, handles, checksums, strict=True):
-        for offset, data in planned.frames(own):
+    for planned, handle, extent_checksums in zip(files, handles, checksums, strict=True):
+        for offset, data in planned.frames(extent_checksums):
             _write_checked(handle, offset, memoryview(data), bytearray(min(len(data), _AT_A_TIME)))
 
 

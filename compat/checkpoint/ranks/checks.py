@@ -67,7 +67,7 @@ def check_storages_together(storages: list[Storage], team: Team, progress: bool)
     """Finish the checksums. A storage that one rank has read in full is done, and the others are divided."""
     if team.size == 1:
         return check_storages(storages, progress)
-    done = set().union(*team.gather(lambda: {position for position, own in enumerate(storages) if own.checked}))
+    done = set().union(*team.gather(lambda: {position for position, storage in enumerate(storages) if storage.checked}))
     left = [storage for position, storage in enumerate(storages) if position not in done]
     for storage in storages:
         storage.checked = True
@@ -78,13 +78,13 @@ def check_storages_together(storages: list[Storage], team: Team, progress: bool)
 
 def _share_of_chunks(tensors: Iterable[LazyTensor], index: int, count: int) -> list[LazyTensor]:
     """A rank mostly loads its own rows of each tensor, so it checks those. It then finds them in its cache."""
-    own, few = [], []
+    our_chunks, from_small_tensors = [], []
     for chunks in map(_chunks, dict.fromkeys(tensors)):
         if len(chunks) < count:
-            few += chunks
+            from_small_tensors += chunks
         else:
-            own += chunks[len(chunks) * index // count : len(chunks) * (index + 1) // count]
-    return own + share(few, lambda chunk: chunk.nbytes, index, count)
+            our_chunks += chunks[len(chunks) * index // count : len(chunks) * (index + 1) // count]
+    return our_chunks + share(from_small_tensors, lambda chunk: chunk.nbytes, index, count)
 
 
 def _check_one_by_one(chunks: Iterable[LazyTensor]) -> None:

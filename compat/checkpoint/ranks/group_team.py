@@ -37,18 +37,19 @@ class GroupTeam(Team):
         return team
 
     def gather(self, work: Callable[[], T]) -> list[T]:
-        own: BaseException | None = None
+        failure_here: BaseException | None = None
         heartbeat = Heartbeat(self._exchange, self.size) if self._is_patient else None
         try:
             outcome: Any = work() if heartbeat is None else heartbeat.during(work)
         except BaseException as error:
-            own, outcome = error, self._portable(error)
+            failure_here, outcome = error, self._portable(error)
         by_rank = self._exchange(outcome) if heartbeat is None else heartbeat.exchange(outcome)
         outcomes = [outcome for _, outcome in sorted(by_rank.items())]
-        if isinstance(own, CheckpointError) or (own is not None and not isinstance(own, Exception)):
-            raise own
-        if own is not None:
-            raise outcome from own
+        if failure_here is not None:
+            is_interruption = not isinstance(failure_here, Exception)
+            if is_interruption or isinstance(failure_here, CheckpointError):
+                raise failure_here
+            raise outcome from failure_here
         for other in outcomes:
             if isinstance(other, BaseException):
                 raise other
@@ -71,7 +72,7 @@ class GroupTeam(Team):
         for group in self._groups:
             try:
                 with sending_from(self._device):
-                    known = {rank: own for theirs in gather_objects(known, group) for rank, own in theirs.items()}
+                    known = {rank: value for theirs in gather_objects(known, group) for rank, value in theirs.items()}
             except RuntimeError as error:
                 cause = f"lost contact with another rank ({str(error)[:200]})"
                 raise CheckpointError(cause, advice="Every rank of the model must make this call.") from error
@@ -82,4 +83,6 @@ def _widest(groups: Iterable[dist.ProcessGroup]) -> list[dist.ProcessGroup]:
     by_ranks: dict[frozenset[int], dist.ProcessGroup] = {}
     for group in dict.fromkeys(groups):
         by_ranks.setdefault(frozenset(dist.get_process_group_ranks(group)), group)
-    return [g for ranks, g in by_ranks.items() if len(ranks) > 1 and not any(ranks < other for other in by_ranks)]
+    return [
+        group for ranks, group in by_ranks.items() if len(ranks) > 1 and not any(ranks < other for other in by_ranks)
+    ]

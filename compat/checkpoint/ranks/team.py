@@ -40,9 +40,9 @@ class Team:
 def share(items: Sequence[T], size_of: Callable[[T], int], index: int, count: int) -> list[T]:
     """The `index`-th of `count` consecutive parts of about equal size."""
     sizes = [size_of(item) + 1 for item in items]
-    total, start, own = sum(sizes), 0, []
+    total, start, our_items = sum(sizes), 0, []
     for item, size in zip(items, sizes, strict=True):
         if (start + size // 2) * count // total == index:
-            own.append(item)
+            our_items.append(item)
         start += size
-    return own
+    return our_items

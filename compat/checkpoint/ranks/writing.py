@@ -97,16 +97,16 @@ def _write_by_blocks(files: Sequence[PlannedFile], stage: SeekableStage, team: T
 
     def write_batch(batch: Sequence[PlannedFile]) -> Checksums:
         blocks = sorted(writer.blocks_of(batch), key=lambda block: (block.file, block.offset))
-        own = share(blocks, lambda block: block.nbytes, team.index, team.size)
+        our_blocks = share(blocks, lambda block: block.nbytes, team.index, team.size)
 
         def create() -> None:
             with writer.opened(batch, stage, create=True):
                 pass
 
         def fill() -> dict[Block, int]:
-            total = sum(block.nbytes for block in own)
+            total = sum(block.nbytes for block in our_blocks)
             with writer.opened(batch, stage) as handles, progress_bar("converting", total, progress) as advance:
-                return writer.write_blocks(batch, handles, own, advance)
+                return writer.write_blocks(batch, handles, our_blocks, advance)
 
         def frame() -> Checksums:
             with writer.opened(batch, stage) as handles:
@@ -115,7 +115,7 @@ def _write_by_blocks(files: Sequence[PlannedFile], stage: SeekableStage, team: T
         team.on_first(reporting(create))
         written = {block: checksum for theirs in team.gather(reporting(fill)) for block, checksum in theirs.items()}
         if has_several_machines:
-            team.run(reporting(lambda: _read_again(batch, stage, own, written)))
+            team.run(reporting(lambda: _read_again(batch, stage, our_blocks, written)))
         return team.run(reporting(frame) if team.is_first else list)
 
     for batch in writer.batches(files):

@@ -1,4 +1,9 @@
-"""Where bytes are kept. To add a store, implement `Store`, and let `locate_all` hand out its locations."""
+"""Where bytes are kept: local disks, tar archives, and whatever fsspec reaches.
+
+Reading starts at `store`, whose `Location` is a path in a `Store`. `local`, `tar` and `remote` are the three stores.
+Writing starts at `stage`: an output is built in a hidden place, and `commit` puts it at its destination.
+To add a store, implement `Store`, and let `locate_all` below hand out its locations.
+"""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -29,7 +34,10 @@ def locate(spelling: Spelling, storage_options: StorageOptions = None) -> Locati
 def locate_all(spellings: Iterable[Spelling], storage_options: StorageOptions = None) -> list[Location]:
     """URLs of one store share what is known of it. A later call asks the store afresh."""
     stores: dict[object, Any] = {}
-    return [own if isinstance(own, Location) else _locate(os.fspath(own), storage_options, stores) for own in spellings]
+    return [
+        given if isinstance(given, Location) else _locate(os.fspath(given), storage_options, stores)
+        for given in spellings
+    ]
 
 
 def _locate(text: str, options: StorageOptions, stores: dict[object, Any]) -> Location:

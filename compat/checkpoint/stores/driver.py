@@ -42,7 +42,10 @@ class BusyError(UnreachableError):
 
 
 class Driver:
-    """Paths are absolute and POSIX, below a root such as `s3://` or `https://host`."""
+    """The requests to one fsspec file system.
+
+    Paths are absolute and POSIX, below a root such as `s3://` or `https://host`.
+    """
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url, self._options, self.query = url, _options_for(url, options), urls.query_of(url)
@@ -89,8 +92,8 @@ class Driver:
         return f"{self._own_root}{str(path).lstrip('/')}{slash}{self.query}"
 
     def has_protocol(self, *names: str) -> bool:
-        own = self.fs.protocol
-        return not set(names).isdisjoint([own] if isinstance(own, str) else own)
+        protocol = self.fs.protocol
+        return not set(names).isdisjoint([protocol] if isinstance(protocol, str) else protocol)
 
     def is_above_repositories(self, path: PurePath) -> bool:
         """Whether a path on the Hugging Face Hub names only an owner. Its driver fails when asked about one."""
@@ -134,16 +137,17 @@ class Driver:
 
     def fetch(self, path: PurePath, size: int, start: int, stop: int) -> bytes:
         """Exactly this range of a file of `size` bytes, or less if the file has shrunk."""
-        own = self.own(path)
+        driver_path = self.own(path)
 
         def request() -> bytes:
             if self.has_protocol("sftp") and not self.is_concurrent:
-                with self.fs.open(own) as file:  # paramiko's `read` waits for an answer to every 32 KiB
+                with self.fs.open(driver_path) as file:  # paramiko's `read` waits for an answer to every 32 KiB
                     return b"".join(file.readv([(start, stop - start)]))
             if not self.is_web:
                 options = {} if self.is_concurrent else {"cache_type": "none"}
-                return self.fs.cat_file(own, start=start, end=stop, **options)
-            with self.fs.open(own, size=size, cache_type="none") as file:  # `cat_file` would take a whole file instead
+                return self.fs.cat_file(driver_path, start=start, end=stop, **options)
+            # `cat_file` would take a whole file instead.
+            with self.fs.open(driver_path, size=size, cache_type="none") as file:
                 file.seek(start)
                 try:
                     return file.read(stop - start)
@@ -274,9 +278,9 @@ def _require_driver(part: str, shown: str) -> None:
 def _around(url: str, path: str) -> tuple[str, str]:
     """What a URL has before and after its path. The path is in the first link of a chain that has any."""
     chain, separator, rest = url.partition("://")
-    own, link, after = rest.partition("::")
-    own = own.rstrip("/")
-    host = own.removesuffix(path) if own.endswith(path) else ""
+    first_url, link, after = rest.partition("::")
+    first_url = first_url.rstrip("/")
+    host = first_url.removesuffix(path) if first_url.endswith(path) else ""
     return f"{chain}{separator}{host}{'/' if host and not host.endswith('/') else ''}", link + after
 
 
@@ -285,6 +289,6 @@ def _status_in(info: Mapping[str, Any]) -> Status | None:
         return Status(Kind.FOLDER, 0, None)
     if info["type"] == "link" or info.get("size") is None:
         return None
-    found = next((info[key] for key in _VERSION_KEYS if info.get(key)), None)
-    version = str(found.timestamp() if isinstance(found, datetime) else found)
+    stamp = next((info[key] for key in _VERSION_KEYS if info.get(key)), None)
+    version = str(stamp.timestamp() if isinstance(stamp, datetime) else stamp)
     return Status(Kind.FILE if info["type"] == "file" else Kind.OTHER, int(info["size"]), version)

@@ -12,6 +12,8 @@ from compat.checkpoint.stores.store import Status
 
 @dataclass(frozen=True)
 class LocalStore:
+    """The files that the operating system can open by their path."""
+
     is_remote = False
 
     def spell(self, path: PurePath) -> str:

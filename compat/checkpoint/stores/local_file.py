@@ -23,7 +23,7 @@ def status_of(status: os.stat_result) -> Status:
 
 
 class LocalReader:
-    """A `Reader`. One is made for each of a checkpoint's many small pieces, so it is a bare descriptor."""
+    """A local file that is open for reading. Each small piece opens its file anew, so this is a bare descriptor."""
 
     def __init__(self, path: os.PathLike[str], flags: int = os.O_RDONLY) -> None:
         self._descriptor = os.open(path, flags | _BINARY, 0o666)
@@ -52,7 +52,7 @@ class LocalReader:
 
 
 class LocalFile(LocalReader):
-    """A `StagedFile`. With `create`, it must not exist yet."""
+    """A local file of an output, open for writing and reading back. With `create`, it must not exist yet."""
 
     def __init__(self, path: os.PathLike[str], *, create: bool) -> None:
         super().__init__(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0))

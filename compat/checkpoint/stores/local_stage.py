@@ -29,7 +29,7 @@ def _path(location: Location) -> Path:
 
 
 class LocalStage(SeekableStage):
-    """The scratch folder is the run's own, so that no result depends on a lock."""
+    """A hidden folder on the destination's disk. It is this writer's own, so that no result depends on a lock."""
 
     recovers = True
 

@@ -13,7 +13,7 @@ WILDCARD = re.compile(r"[*?[]")
 def matches(store: Store, pattern: PurePath) -> Iterator[PurePath]:
     """As in a shell, a wildcard does not match a leading dot."""
     fixed = next(path for path in (pattern, *pattern.parents) if not WILDCARD.search(str(path)))
-    return (found.path for found in _below(Location(store, fixed), pattern.relative_to(fixed).parts))
+    return (match.path for match in _below(Location(store, fixed), pattern.relative_to(fixed).parts))
 
 
 def _below(place: Location, parts: Sequence[str]) -> Iterator[Location]:

@@ -7,6 +7,8 @@ from compat.checkpoint.stores.store import Reader
 
 
 class RangeStream(io.RawIOBase):
+    """A seekable stream of the `length` bytes that a reader has from `start` on."""
+
     def __init__(self, reader: Reader, start: int, length: int) -> None:
         self._reader, self._start, self.length, self._position = reader, start, length, 0
 

@@ -28,6 +28,8 @@ _LONGEST_GAP = 2**12
 
 @dataclass(eq=False)
 class _Window:
+    """A range of one file that was fetched ahead of the reads."""
+
     path: PurePath
     start: int
     stop: int
@@ -61,7 +63,10 @@ def _share_of(files: int) -> int:
 
 
 class ReadCache:
-    """Windows widen while they are used up, and narrow when one has to be dropped before it was half read."""
+    """Answers reads from windows that it fetches ahead.
+
+    Windows widen while they are used up, and narrow when one has to be dropped before it was half read.
+    """
 
     def __init__(self, fetch: Fetch, is_concurrent: bool) -> None:
         self._fetch, self._lock = fetch, threading.Lock()
@@ -100,7 +105,7 @@ class ReadCache:
                 if past_scrap < 0 and (stop <= scrap_start + len(scrap) or not wants_window):
                     return memoryview(scrap)[start - scrap_start : stop - scrap_start]
                 if wants_window and window is not None:  # a second pass has begun
-                    self._windows[path] = [own for own in self._windows[path] if own.data is not None]
+                    self._windows[path] = [kept for kept in self._windows[path] if kept.data is not None]
                 window = self._open(path, size, start, stop - start) if wants_window else None
             if window is not None:
                 data = window.data

@@ -14,6 +14,8 @@ from compat.checkpoint.stores.store import Kind, Status
 
 
 class RemoteStore:
+    """The files behind one fsspec driver."""
+
     is_remote = True
 
     def __init__(self, driver: Driver) -> None:
@@ -124,7 +126,7 @@ class RemoteStore:
 
 
 class _RemoteFile:
-    """A `Reader`. Its status is the first that the store gave: `changed_files` asks again."""
+    """A remote file that is open for reading. Its status is the first that the store gave."""
 
     def __init__(self, store: RemoteStore, cache: ReadCache, path: PurePath) -> None:
         self._store, self._cache, self._path, self._status = store, cache, path, store.status(path)

@@ -23,6 +23,8 @@ _COPIES = 3
 
 
 class RemoteStage(SequentialStage):
+    """A hidden prefix in the destination's store, to which whole files are uploaded before the commit."""
+
     def __init__(self, claim: Claim, driver: Driver) -> None:
         super().__init__(claim)
         self.target = self.folder = claim.destination

@@ -9,7 +9,10 @@ _OVERHEAD = 200  # what Python needs to keep one
 
 
 class Scraps:
-    """The oldest go first. No scrap lies within another. The caller holds a lock."""
+    """A bounded cache of byte ranges, of which none lies within another.
+
+    The oldest go first. The caller holds a lock.
+    """
 
     def __init__(self) -> None:
         self._starts: dict[PurePath, list[int]] = defaultdict(list)

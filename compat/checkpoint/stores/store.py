@@ -18,12 +18,16 @@ class UnreachableError(CheckpointError):
 
 
 class Kind(enum.Enum):
+    """What is at a path."""
+
     FILE = enum.auto()
     FOLDER = enum.auto()
     OTHER = enum.auto()  # such as a device or a pipe
 
 
 class Status(NamedTuple):
+    """What a store knows about a file or a folder without reading it."""
+
     kind: Kind
     size: int
     version: Hashable  # changes when the file is written to

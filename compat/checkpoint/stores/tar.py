@@ -77,8 +77,8 @@ class TarStore:
                     member = self._members.get(_normal(member.linkname), member)
                 self._members[name] = member  # as in unpacking, the last of one name wins
                 while name:
-                    name, own = posixpath.split(name)
-                    self._folders[name].add(own)
+                    name, child = posixpath.split(name)
+                    self._folders[name].add(child)
 
     def __eq__(self, other: object) -> bool:
         return self._outer == (other._outer if isinstance(other, TarStore) else other)
@@ -178,7 +178,7 @@ class TarStore:
 
 
 class _MemberFile:
-    """A `Reader`."""
+    """One file of the archive, open for reading."""
 
     def __init__(self, archive: Reader, member: tarfile.TarInfo, status_from: Callable[[Status], Status]) -> None:
         self._archive, self._member, self._status_from = archive, member, status_from

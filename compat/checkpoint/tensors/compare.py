@@ -76,6 +76,8 @@ def is_constant(tensor: LazyTensor) -> bool:
 
 
 class Distance(NamedTuple):
+    """How far apart the values of two tensors are."""
+
     largest: float  # absolute difference; infinite where only one side is finite
     scale: float  # the first tensor's largest finite magnitude
 

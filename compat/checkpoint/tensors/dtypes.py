@@ -9,6 +9,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class DType:
+    """One of torch's dtypes, with its names in each format."""
+
     name: str  # torch's
     itemsize: int
     storage_class: str | None = None  # None for dtypes that torch saves in untyped storage

@@ -185,6 +185,8 @@ class Stored(LazyTensor):
 
 
 class InMemory(LazyTensor):
+    """A small tensor whose values are already read or computed."""
+
     __slots__ = ("_bits",)
 
     def __init__(self, bits: np.ndarray, dtype: DType, shape: Iterable[int]) -> None:
@@ -205,6 +207,8 @@ class InMemory(LazyTensor):
 
 
 class Zeros(LazyTensor):
+    """A tensor of zeros, which takes no memory."""
+
     __slots__ = ()
 
     def fill(self, start: int, out: np.ndarray) -> None:
@@ -410,8 +414,9 @@ def concatenate(parts: Sequence[LazyTensor], dim: int, blocks: Sequence[int] = (
 
 def narrow(tensor: LazyTensor, dim: int, indices: range) -> LazyTensor:
     """A consecutive range of one dimension."""
-    corner = tuple(indices.start if own == dim else 0 for own in range(len(tensor.shape)))
-    return Window(tensor, corner, (len(indices) if own == dim else size for own, size in enumerate(tensor.shape)))
+    corner, shape = [0] * len(tensor.shape), list(tensor.shape)
+    corner[dim], shape[dim] = indices.start, len(indices)
+    return Window(tensor, tuple(corner), shape)
 
 
 def scaled(tensor: LazyTensor, factor: float) -> LazyTensor:
