@@ -15,7 +15,7 @@ _INTRODUCTION = """\
 # Names and arguments
 
 Paths are relative to the package: `optim.oss` is `fairscale.optim.oss` before the swap and `compat.optim.oss` after it.
-[Swapping the import](swapping.md) explains how to use them.
+[Run old code](running.md) explains how to use them.
 
 This page is generated from `compat/_tables`: `python -m compat._tables.reference > migration_guide/reference.md`."""
 

@@ -3,6 +3,9 @@
     torchrun --nproc-per-node 2 gan.py --mode fsdp --steps 20 --folder run
 
 Run it again with more steps, and it resumes from the folder. It runs on the CPU.
+The files hold two models, so converting them takes keys:
+
+    python -m compat.migrate convert run -o generator.pt --key generator.model --optimizer-key generator.optimizer
 """
 
 import argparse

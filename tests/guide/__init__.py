@@ -1,0 +1,1 @@
+"""The guide's examples run, its links resolve, and what it quotes from the code is there. Start at pages.py."""

@@ -1,7 +1,6 @@
 """The guide's recipes that resume fairscale's files in accelerate, in Lightning and with stock dcp."""
 
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -11,8 +10,8 @@ import torch.distributed as dist
 from compat.checkpoint import load
 from compat.testing import run_ranks
 from compat.testing._oracle import prepared_fairscale
+from tests.guide.pages import block_named
 
-PAGE = Path(__file__).parents[2] / "migration_guide" / "going_native.md"
 SAVED_AT, STEPS = 2, 6
 
 COMMON = f"""
@@ -98,12 +97,6 @@ resumed = whole(fit(STEPS - SAVED_AT, "own.ckpt").lightning_module.model)
 """
 
 
-def recipe(name):
-    """The code on the page whose first line is the comment `name`."""
-    [code] = re.findall(rf"```python\n# {name}\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
-    return code
-
-
 @pytest.fixture(scope="module")
 def old_run(tmp_path_factory):
     """The folder of fairscale's shards, and the weights at which its run ended."""
@@ -146,7 +139,10 @@ def test_the_run_ends_where_fairscales_did(old_run, tmp_path, name, script, stra
     def resume(rank):
         os.chdir(tmp_path)
         os.environ["ACCELERATE_USE_CPU"] = "1"
-        exec(COMMON + script.format(recipe=recipe(name), strategy=strategy), scope := {"__name__": "train"})
+        exec(
+            COMMON + script.format(recipe=block_named("recipes.md", name), strategy=strategy),
+            scope := {"__name__": "train"},
+        )
         return scope["resumed"]
 
     for resumed in run_ranks(resume, 2):
@@ -167,5 +163,5 @@ def test_stock_dcp_drops_the_state_of_a_frozen_parameter_and_load_keeps_it(old_r
         assert optimizer.state[model[2].weight]["step"] == SAVED_AT
         return optimizer.state[model[0].weight].get("step")
 
-    assert steps_of_frozen_weight(recipe("stock")) is None
+    assert steps_of_frozen_weight(block_named("load_and_save.md", "stock")) is None
     assert steps_of_frozen_weight("load('last', model, optimizer)") == SAVED_AT

@@ -3,9 +3,6 @@
 import copy
 import importlib
 import inspect
-import math
-import re
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -270,17 +267,3 @@ def _feed_forward_on_gpus(rank):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_layers_on_gpus():
     run_ranks(_feed_forward_on_gpus, 2, backend="nccl")
-
-
-def test_the_guides_example_learns_the_same_at_every_size():
-    page = Path(__file__).parents[2] / "migration_guide" / "model_parallel.md"
-    (example,) = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-
-    def run(rank):
-        namespace = {}
-        exec(example, namespace)
-        return namespace["loss"].item()
-
-    losses = [loss for size in (1, 2, 4) for loss in run_ranks(run, size)]
-    assert losses == pytest.approx([losses[0]] * 7, abs=2e-6)
-    assert losses[0] < math.log(32) - 0.1

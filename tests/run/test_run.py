@@ -1,7 +1,6 @@
 """`python -m compat.run` and `install()`, in real interpreters. Few of them load torch, which is slow."""
 
 import os
-import re
 import subprocess
 import sys
 import textwrap
@@ -153,31 +152,3 @@ def test_torchrun(start, tmp_path, outside, inside):
     code = f"{PROBE}import os; open(os.environ['RANK'] + '.done', 'w').close()"
     start({"train.py": code}, sys.executable, *outside, *torchrun, *inside, "train.py")
     assert sorted(path.name for path in tmp_path.glob("*.done")) == ["0.done", "1.done"]
-
-
-def test_the_guides_examples(start):
-    page = Path(__file__).parents[2] / "migration_guide" / "running.md"
-    notebook, no_offload, fairseq_train = re.findall(
-        r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL
-    )
-    start(
-        {"notebook.py": f"{notebook}{no_offload}from fairscale.nn.misc import OffloadModel{PROBE}"},
-        sys.executable,
-        "notebook.py",
-    )
-    like_fairseq = """
-        from dataclasses import dataclass
-
-        @dataclass(repr=False)
-        class Common: ...
-
-        @dataclass
-        class Config:
-            common: Common = Common()
-
-        def cli_main():
-            import probe
-            print("trained")
-    """
-    files = {"fairseq_train.py": fairseq_train, "fairseq_cli/__init__.py": "", "fairseq_cli/train.py": like_fairseq}
-    assert start({**files, "probe.py": PROBE}, *RUN, "fairseq_train.py").stdout == "trained\n"

@@ -146,7 +146,7 @@ class Proof:
             verdict.advice = advice.for_plain_torch(findings.divergence)
         else:
             verdict.advice = advice.for_rounding(findings.divergence) or [
-                "migration_guide/swapping.md and fsdp.md list where the shims do as plain torch does, and not as "
+                "migration_guide/shims.md and fsdp.md list where the shims do as plain torch does, and not as "
                 "fairscale did."
             ]
         return verdict

@@ -1,7 +1,7 @@
 """Model-parallel layers become torch.nn's own with a plan, and their groups a device mesh.
 
 The layers start from other random values: fairscale's default is `xavier_normal_` and a zero bias. A layer with a
-`stride` holds several fused projections. Make those separate layers. going_native.md adds FSDP and clipping.
+`stride` holds several fused projections. Make those separate layers. recipes.md adds FSDP and clipping.
 """
 
 import torch

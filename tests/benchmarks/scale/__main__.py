@@ -1,4 +1,4 @@
-"""Measure what migration_guide/scale.md states.
+"""Measure the figures on scale in migration_guide/performance.md.
 
     python -m tests.benchmarks.scale [--rounds 2] [--folder DIR] [PART ...]
 

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,17 +10,6 @@ from compat.checkpoint import CheckpointError, convert, inspect, verify
 from compat.checkpoint.policy import limits
 from tests.benchmarks.scale import inputs
 from tests.checkpoint.support import refusal
-
-GUIDE = Path(__file__).parents[3] / "migration_guide"
-
-
-def test_the_stated_limits_are_the_codes():
-    page = (GUIDE / "input_limits.md").read_text()
-    counts = [limits.PICKLE_INSTRUCTIONS, limits.PICKLE_CONTAINERS, limits.NESTING, limits.DIMENSIONS, limits.FILES]
-    counts += [limits.ZIP_RECORDS, limits.KEY_VALUES, limits.DCP_CHUNKS]
-    sizes = [f"{limits.PICKLE_BYTES >> 20} MiB"]
-    sizes += [f"{size >> 30} GiB" for size in (limits.EXPANDED_TENSOR_BYTES, limits.DCP_METADATA_BYTES)]
-    assert [text for text in (*(f"{count:,}" for count in counts), *sizes) if f"| {text} |" not in page] == []
 
 
 @pytest.fixture

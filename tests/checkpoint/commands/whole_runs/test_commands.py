@@ -15,7 +15,6 @@ from compat.checkpoint.commands import whole_runs
 from tests.checkpoint.commands.whole_runs import layouts
 from tests.checkpoint.commands.whole_runs.layouts import saved_at, shards, whole
 from tests.checkpoint.support import assert_matches, assert_same_bits, snapshot
-from tests.guide.test_converting import GUIDE, run_page
 
 STEPS = (1, 2, 20)
 CONVERT = "convert run -o out/{name}.safetensors"
@@ -232,10 +231,6 @@ def test_under_torchrun(run, three):
     done = subprocess.run([*torchrun, *line], capture_output=True, text=True, timeout=200)
     assert done.returncode == 1 and done.stdout.count("3 checkpoints: 1 kept, 1 damaged, 1 converted") == 1
     assert_matches(torch.load("out/step_20.pt"), *saved_at(20)[:2])
-
-
-def test_the_guide(three):
-    assert run_page(GUIDE / "whole_runs.md") == 3
 
 
 def test_an_output_with_an_optimizer_is_not_what_weights_only_asks_for(run, states):

@@ -15,7 +15,6 @@ from tests.checkpoint.containers.test_random_damage import with_odd_value
 from tests.checkpoint.sources.torch_fsdp import nets
 from tests.checkpoint.sources.torch_fsdp.expectations import assert_as_gathered
 from tests.checkpoint.support import FIXTURES, assert_same_bits, converted, refusal
-from tests.guide.test_converting import GUIDE, run_page
 
 CASES = FIXTURES / "torch_fsdp"
 MODELS = {"dinov2": nets.net_with_two_groups, "local": nets.net, "named": None, "verl-hybrid": nets.net}
@@ -222,12 +221,3 @@ def test_odd_optimizer_state_never_crashes(seeds, tmp_path):
         for rank, (file, tree) in enumerate(trees.items()):
             torch.save(with_odd_value(random.Random(seed), tree) if seed % 2 or seed % 3 == rank else tree, file)
         assert_no_crash(source, tmp_path, seed, model=model)
-
-
-def test_the_guide(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(CASES / "verl-hybrid/input", "global_step_10/actor")
-    shutil.copytree(CASES / "dinov2/input", "run")
-    shutil.copy(nets.__file__, "net.py")
-    assert run_page(GUIDE / "fsdp1.md") == 2
-    assert_as_gathered(torch.load("model.pt"), CASES / "dinov2", nets.net())

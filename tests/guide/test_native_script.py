@@ -1,20 +1,23 @@
-"""The examples of the guide's page on going native."""
+"""The script on the page on going native resumes under each of its wrappings."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 from compat.checkpoint import load
 from compat.testing import run_ranks
+from tests.guide.pages import block_named, text_of
 
-PAGE = (Path(__file__).parents[3] / "migration_guide" / "going_native.md").read_text(encoding="utf-8")
-WRAPPING = PAGE[PAGE.index("## The new wrapping") : PAGE.index("\n## load")]
-START, END, ZERO, SHARDED, TWO_DIMENSIONS, STOCK_END = re.findall(r"```python\n(.*?)```", WRAPPING, re.DOTALL)
+START = block_named("going_native.md", "start")
+END = block_named("going_native.md", "end")
+STOCK_END = block_named("going_native.md", "end, on torch alone")
+ZERO = block_named("going_native.md", "replicated")
+SHARDED = block_named("going_native.md", "sharded")
+TWO_DIMENSIONS = block_named("recipes.md", "two dimensions")
 
 PLAIN = "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)\n"
-MESH = re.findall(r"`(mesh=init_device_mesh.*)`", WRAPPING)[0].replace("replicas, shards", "2, 2")
+MESH = re.findall(r"`(mesh=init_device_mesh.*)`", text_of("going_native.md"))[0].replace("replicas, shards", "2, 2")
 HYBRID = SHARDED.replace("(module)", f"(module, {MESH})")
 ON_THE_SHIMS = f"import compat.nn\nmodel = compat.nn.FullyShardedDataParallel(model)\n{PLAIN}"
 

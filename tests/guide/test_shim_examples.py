@@ -1,20 +1,47 @@
-"""The examples of the guide's page on FSDP."""
+"""The guide's examples of the shims train, and resume where they say so."""
 
-import re
+import math
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from compat.testing import run_ranks
+from tests.guide.pages import GUIDE, blocks_in, text_of
 
-GUIDE = Path(__file__).parents[2] / "migration_guide"
-GAN = GUIDE / "examples" / "gan.py"
-gan = runpy.run_path(str(GAN))
-EXAMPLE, HYBRID = re.findall(r"```python\n(.*?)```", (GUIDE / "fsdp.md").read_text(encoding="utf-8"), re.DOTALL)
+(HYBRID,) = blocks_in(text_of("fsdp.md"))
+
+
+def run_example(name):
+    """Run a file of the guide's examples, and return its variables."""
+    return runpy.run_path(str(GUIDE / "examples" / f"{name}.py"))
+
+
+def has_all_gradients(name):
+    return all(parameter.grad is not None for parameter in run_example(name)["model"].parameters())
+
+
+gan = run_example("gan")
+
+
+@pytest.mark.parametrize("name", ["pipe", "skip_connections", "adascale"])
+def test_an_example_for_one_process_trains(name):
+    assert has_all_gradients(name)
+
+
+def test_the_example_of_experts_trains():
+    assert run_ranks(lambda rank: has_all_gradients("experts"), 2) == [True, True]
+
+
+@pytest.mark.slow
+def test_the_example_of_model_parallelism_learns_the_same_at_every_size():
+    losses = []
+    for size in (1, 2, 4):
+        losses += run_ranks(lambda rank: run_example("model_parallel")["loss"].item(), size)
+    assert losses == pytest.approx([losses[0]] * 7, abs=2e-6)
+    assert losses[0] < math.log(32) - 0.1
 
 
 def test_the_hybrid_example_gives_replicas_the_same_shards():
@@ -27,11 +54,16 @@ def test_the_hybrid_example_gives_replicas_the_same_shards():
     assert first != second and replicas == [first, second]
 
 
-def test_the_example_resumes_at_another_world_size(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "parameters"), [("oss", 2), ("fsdp", 4)])
+def test_an_example_resumes_at_another_world_size(name, parameters, tmp_path, monkeypatch):
+    def train(rank):
+        run_example(name)
+
     monkeypatch.chdir(tmp_path)
     for steps, world_size in ((10, 2), (20, 3)):
-        run_ranks(lambda rank: exec(EXAMPLE, {}), world_size)
-        assert [entry["step"] for entry in torch.load("last.pt")["optimizer"]["state"].values()] == [steps] * 4
+        run_ranks(train, world_size)
+        state = torch.load("last.pt")["optimizer"]["state"]
+        assert [entry["step"] for entry in state.values()] == [steps] * parameters
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +86,7 @@ def tensors(saved):
     return [[dict(network["model"]), network["optimizer"]["state"]] for network in networks]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", gan["MODES"])
 def test_a_resumed_gan_ends_where_the_uninterrupted_one_ends(runs, mode):
     files = sorted((runs / mode / "straight").iterdir())
@@ -64,6 +97,7 @@ def test_a_resumed_gan_ends_where_the_uninterrupted_one_ends(runs, mode):
         torch.testing.assert_close(tensors(resumed), tensors(torch.load(file)), rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["generator", "discriminator"])
 def test_the_gans_files_convert_to_the_same_plain_network_in_every_mode(runs, name, tmp_path):
     results = []

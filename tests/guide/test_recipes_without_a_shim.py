@@ -1,11 +1,9 @@
-"""Each recipe on the guide's page trains as its fairscale side does, and resumes from that side's file."""
+"""The recipes for OffloadModel, SlowMo and Adam train as their fairscale side does, and resume from its file."""
 
 import contextlib
 import importlib
-import re
 import sys
 import types
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,10 +11,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from compat.testing import run_ranks
+from tests.guide.pages import blocks_in, text_of
 
 CLOSE = {"rtol": 0, "atol": 2e-6}
-PAGE = (Path(__file__).parents[2] / "migration_guide" / "recipes.md").read_text(encoding="utf-8")
-OFFLOAD, SLOWMO, ADAM = (re.findall(r"```python\n(.*?)```", part, re.DOTALL) for part in PAGE.split("\n## ")[1:4])
+OFFLOAD, SLOWMO, ADAM = (blocks_in(text_of("recipes.md", name)) for name in ("OffloadModel", "SlowMo", "Adam"))
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +79,7 @@ def test_offload_model():
     torch.testing.assert_close(results, (expected, expected), **CLOSE)
 
 
+@pytest.mark.slow
 def test_offloaded_layers_wait_on_the_cpu(accelerators):
     def on_rank(rank, device):
         run = script(OFFLOAD[1], device=device)

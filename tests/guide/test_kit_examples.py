@@ -1,13 +1,14 @@
-import re
+"""The examples of the test kit pass as a user would run them."""
+
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-PAGE = (Path(__file__).parents[2] / "migration_guide" / "proving.md").read_text(encoding="utf-8")
-EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+from tests.guide.pages import ROOT, blocks_in, text_of
+
+EXAMPLES = blocks_in(text_of("testing.md"))
 
 
 def test_the_regression_test_is_under_20_lines():
@@ -16,9 +17,9 @@ def test_the_regression_test_is_under_20_lines():
 
 
 @pytest.mark.slow
-def test_the_examples_pass_in_plain_pytest(files, tmp_path):
+def test_the_examples_pass_in_plain_pytest(tmp_path):
     (tmp_path / "test_migration.py").write_text("\n".join(EXAMPLES), encoding="utf-8")
-    shutil.copytree(files / "fsdp", tmp_path / "old_run")
+    shutil.copytree(ROOT / "examples/fsdp_checkpoint", tmp_path / "old_run")
     done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stdout
     assert f"{len(EXAMPLES)} passed" in done.stdout
