@@ -17,6 +17,33 @@ _HELP_IN_VERIFY = {
     "format": "which output to compare, where DEST holds several",
     "config": "as it was given to convert",
 }
+_OVERVIEW_EXAMPLES = """\
+examples:
+  python -m compat.migrate convert run/step_500/ -o model.safetensors
+  python -m compat.migrate imports . --diff
+  python -m compat.migrate audit .
+  python -m compat.migrate prove -- torchrun --nproc-per-node 2 train.py
+"""
+_EXAMPLES = {
+    "inspect": """\
+examples:
+  python -m compat.migrate inspect run/step_500/
+  python -m compat.migrate inspect s3://bucket/run --all --json
+""",
+    "convert": """\
+examples:
+  python -m compat.migrate convert run/step_500/ -o model.safetensors
+  python -m compat.migrate convert run/step_500/ -o with-optimizer.pt --model net.py:build
+  python -m compat.migrate convert run/step_500/ -o tuned --format transformers --config published-model/
+  python -m compat.migrate convert llama-2-70b/ -o two-parts --format meta --parts 2
+  python -m compat.migrate convert run/ --all -o 'out/{name}.safetensors' --dtype bfloat16
+""",
+    "verify": """\
+examples:
+  python -m compat.migrate verify run/step_500/ model.safetensors
+  python -m compat.migrate verify run/step_500/ tuned --config published-model/
+""",
+}
 
 
 def reading_of(arguments: argparse.Namespace) -> Reading:
@@ -45,7 +72,10 @@ def output_of(arguments: argparse.Namespace) -> Output:
 
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="python -m compat.migrate", description="Move from fairscale to native torch."
+        prog="python -m compat.migrate",
+        description="Move from fairscale to native torch.",
+        epilog=_OVERVIEW_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"compat {compat.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -63,6 +93,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     command("imports", "rewrite fairscale imports to compat", imports.add_arguments)
     command("audit", "list what stands between a code base and plain torch", audit.add_arguments)
     command("prove", "run a command on fairscale and on its successor, and compare the steps", prove.add_arguments)
+    for name, examples in _EXAMPLES.items():
+        commands.choices[name].epilog = examples
+        commands.choices[name].formatter_class = argparse.RawDescriptionHelpFormatter
     if not argv or argv[0] not in commands.choices or argv[0] in ("imports", "audit", "prove"):
         return parser.parse_args(argv)
     own = commands.choices[argv[0]]

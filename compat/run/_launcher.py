@@ -14,12 +14,22 @@ from types import CodeType, ModuleType
 import compat
 from compat.run import install
 
+_EXAMPLES = """\
+examples:
+  python -m compat.run train.py --epochs 3
+  python -m compat.run -m package.train
+  python -m compat.run ./train.sh
+  torchrun --nproc-per-node 8 -m compat.run train.py
+"""
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m compat.run",
         usage="%(prog)s (SCRIPT | -m MODULE | COMMAND) [ARGS...]",
-        description="Run a program in which `import fairscale` gives compat. ARGS go to the program as they are.",
+        description="Run a program in which `import fairscale` gives compat.\nARGS go to the program as they are.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
