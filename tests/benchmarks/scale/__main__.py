@@ -1,4 +1,4 @@
-"""Measure the figures on scale in migration_guide/performance.md.
+"""Measure what migration_guide/performance.md states.
 
     python -m tests.benchmarks.scale [--rounds 2] [--folder DIR] [PART ...]
 
