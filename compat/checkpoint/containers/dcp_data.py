@@ -9,6 +9,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from compat.checkpoint.containers import safetensors_file
+from compat.checkpoint.containers.chunk_frames import Frame, frame_around
 from compat.checkpoint.containers.dcp_index import Place
 from compat.checkpoint.containers.repeats import Repeats
 from compat.checkpoint.containers.torch_file import read_zip
@@ -17,14 +18,12 @@ from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.boxes import Box, Shape
 from compat.checkpoint.tensors.compare import alike
 from compat.checkpoint.tensors.dtypes import DType
-from compat.checkpoint.tensors.lazy import LazyTensor, Stored
+from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 _MOST_CHUNK_SHAPES, _LARGEST_CHUNK_PICKLE = 4096, 512  # chunks of one shape have one pickle
-_LONGEST_FRAME = 4096
-_BEFORE_CHECKSUM = b"PK\x07\x08"  # in the descriptor that follows a record's data
 
-Frames = dict[tuple[str, Shape], bytes]  # the bytes of a chunk's zip before its values, by its dtype and shape
+Frames = dict[tuple[str, Shape], Frame]  # by the dtype and the shape of a chunk
 
 
 class SavedDataFiles:
@@ -73,25 +72,15 @@ class SavedDataFile:
     def remember_frame(self, place: Place, tensor: LazyTensor) -> None:
         """`tensor` is what the zip at this place holds."""
         key = tensor.dtype.name, tensor.shape
-        if key in self._frames or len(self._frames) >= _MOST_CHUNK_SHAPES or type(tensor) is not Stored:
+        if key in self._frames or len(self._frames) >= _MOST_CHUNK_SHAPES:
             return
-        storage = tensor.storage
-        is_all_of_it = tensor.strides is None and storage.nbytes == tensor.nbytes
-        if is_all_of_it and storage.crc is not None and storage.offset - place[1] <= _LONGEST_FRAME:
-            self._frames[key] = self.source.read(place[1], storage.offset - place[1])
+        if (frame := frame_around(tensor, place[1], place[2])) is not None:
+            self._frames[key] = frame
 
     def read_framed(self, place: Place, chunk: LazyTensor, out: np.ndarray) -> bool:
-        """Read all of a chunk at once, if its zip starts as an earlier one did, and its checksum holds."""
+        """Read and check all of a chunk at once, if it has the frame of an earlier one."""
         frame = self._frames.get((chunk.dtype.name, chunk.shape))
-        if frame is None or (length := len(frame) + out.nbytes + 8) > place[2]:
-            return False
-        data = np.empty(length, np.uint8).data
-        self.source.read_into(place[1], data)
-        values = data[len(frame) : -8]
-        if bytes(data[: len(frame)]) != frame or data[-8:] != _BEFORE_CHECKSUM + crc32(values).to_bytes(4, "little"):
-            return False
-        out.view(np.uint8).data[:] = values
-        return True
+        return frame is not None and frame.read(self.source, place[1], place[2], out)
 
     def read_bare(self, place: Place, name: str, corner: Shape) -> LazyTensor:
         """In safetensors form, the places of a file's chunks all start where its one header does."""
@@ -116,29 +105,29 @@ class SavedDataFile:
 class Chunk(LazyTensor):
     """One saved box of a tensor. Its header is read only when it is needed."""
 
-    __slots__ = ("_corner", "_is_checked", "_name", "_place", "_tensor", "file")
+    __slots__ = ("_corner", "_is_checked", "_name", "_tensor", "file", "place")
 
     def __init__(self, name: str, dtype: DType, box: Box, file: SavedDataFile, place: Place) -> None:
         self.dtype, self.shape, self.file = dtype, box[1], file
-        self._name, self._corner, self._place = name, box[0], place
+        self._name, self._corner, self.place = name, box[0], place
         self._tensor: LazyTensor | None = None
         self._is_checked = False
 
     @property
     def is_bare(self) -> bool:
         """Whether it is in safetensors form. A zip is longer than its tensor."""
-        return self._place[2] == self.nbytes
+        return self.place[2] == self.nbytes
 
     def opened(self) -> LazyTensor:
         if self._tensor is None:
             if self.is_bare:
-                tensor = self.file.read_bare(self._place, self._name, self._corner)
+                tensor = self.file.read_bare(self.place, self._name, self._corner)
             else:
-                tensor = self.file.read_zip(self._place)
+                tensor = self.file.read_zip(self.place)
             if not isinstance(tensor, LazyTensor) or not alike(tensor, self):
                 raise DamagedError(f"a chunk of the dcp folder is not the {self!r} that its metadata describes")
             if not self.is_bare:
-                self.file.remember_frame(self._place, tensor)
+                self.file.remember_frame(self.place, tensor)
             self._tensor = self._tensor or tensor  # another thread may have been quicker
         return self._tensor
 
@@ -148,7 +137,7 @@ class Chunk(LazyTensor):
         return self.opened().storages()
 
     def fill(self, start: int, out: np.ndarray) -> None:
-        if self._tensor is None and out.size == self.numel and self.file.read_framed(self._place, self, out):
+        if self._tensor is None and out.size == self.numel and self.file.read_framed(self.place, self, out):
             self._is_checked = True
         else:
             self.opened().fill(start, out)

@@ -118,6 +118,9 @@ class _Items:
 
     def _tensor(self, name: str) -> LazyTensor:
         entry, chunks = self._tensors.pop(name)
+        places = [chunk.place for chunk in chunks.values() if not chunk.is_bare]
+        if len(set(places)) < len(places):
+            raise ValueError(f"two chunks of {name} have one place")
         if tile_exactly(chunks, entry.shape):
             return Mosaic(entry.dtype, entry.shape, [(box[0], chunks[box]) for box in sorted(chunks)])
         if not self._is_per_rank:

@@ -38,9 +38,10 @@ class Rounded(LazyTensor):
 
     def fill(self, start: int, out: np.ndarray) -> None:
         bits = self._base.run(start, out.size)
-        for first in range(0, out.size, _AT_A_TIME):
-            part = slice(first, first + _AT_A_TIME)
-            self._round(out[part], floats.as_floats(bits[part], self._base.dtype))
+        with np.errstate(invalid="ignore"):  # a signalling NaN is a value like any other
+            for first in range(0, out.size, _AT_A_TIME):
+                part = slice(first, first + _AT_A_TIME)
+                self._round(out[part], floats.as_floats(bits[part], self._base.dtype))
 
     def _round(self, out: np.ndarray, values: np.ndarray) -> None:
         floats.round_into(out, values, self.dtype)
@@ -62,6 +63,7 @@ class Cast(Rounded):
             fits_bfloat16 = bool(np.isfinite(floats.rounded(values[lost], BFLOAT16)).all())
             raise self._refusal("has values that are too large for", fits_bfloat16)
 
+    @np.errstate(invalid="ignore")
     def require_survival(self) -> None:
         """Refuse a tensor that is not all zeros, and would be."""
         base, has_values, fits_bfloat16 = self._base, False, False

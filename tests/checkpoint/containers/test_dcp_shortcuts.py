@@ -8,6 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from compat.checkpoint import CheckpointError, DamagedError, convert, load, verify
+from compat.checkpoint.containers.chunk_frames import Frame
 from compat.checkpoint.containers.dcp_index import IndexReader
 from compat.checkpoint.containers.record_runs import RecordRuns
 from compat.checkpoint.stores import locate
@@ -74,18 +75,17 @@ def test_a_damaged_index_reads_as_it_does_without_the_shortcut(folder, monkeypat
     assert 0 < readable < count
 
 
-@pytest.mark.parametrize("where", ["pickle", "values", "checksum"])
+@pytest.mark.parametrize("where", ["pickle", "values", "directory", "end"])
 def test_damage_in_a_chunk_that_is_like_an_earlier_one(folder, tmp_path, where):
     weights = as_torch_reads(folder)
     convert(folder, tmp_path / "sound.pt")
     file, values = folder / "__5_0.distcp", weights["layers.0.down.weight"][10:12].numpy().tobytes()
     data = bytearray(file.read_bytes())
     start = data.index(values)
-    at = {"pickle": data.rindex(b"FloatStorage", 0, start), "values": start + 9, "checksum": start + len(values) + 5}
+    at = {"pickle": data.rindex(b"FloatStorage", 0, start), "values": start + 9}
+    at |= {"directory": data.index(b"PK\x01\x02", start), "end": data.index(b"PK\x05\x06", start)}
     data[at[where]] ^= 1
     file.write_bytes(data)
-    if where == "checksum":  # the zip's directory has it a second time
-        return assert_same_bits(converted(folder, tmp_path)[0]["model"], weights)
     with pytest.raises(DamagedError, match="__5_0"):
         convert(folder, tmp_path / "out.safetensors")
     with pytest.raises(DamagedError, match="__5_0"):
@@ -93,3 +93,21 @@ def test_damage_in_a_chunk_that_is_like_an_earlier_one(folder, tmp_path, where):
     layer = torch.nn.Linear(64, 16, bias=False)
     with pytest.raises(DamagedError, match="__5_0"):
         load(folder, layer, include=["layers.0.down.*"], rename={"layers.0.down.": ""})
+
+
+def test_most_chunks_take_the_shortcut(folder, tmp_path, monkeypatch):
+    def noting(*arguments):
+        outcomes.append(real(*arguments))
+        return outcomes[-1]
+
+    outcomes, real = [], Frame.read
+    monkeypatch.setattr(Frame, "read", noting)
+    convert(folder, tmp_path / "out.safetensors")
+    assert all(outcomes) and len(outcomes) > 70  # of 96
+
+
+def test_an_index_that_names_another_ranks_file(folder, tmp_path):
+    metadata = folder / ".metadata"
+    metadata.write_bytes(metadata.read_bytes().replace(b"__3_0.distcp", b"__2_0.distcp"))
+    with pytest.raises(DamagedError, match="have one place"):
+        convert(folder, tmp_path / "out.pt")

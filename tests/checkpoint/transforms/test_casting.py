@@ -25,6 +25,7 @@ def hard_values(dtype):
     return torch.cat([bits - 1, bits, bits + 1, bits + 2**28]).view(dtype)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(("source", "target"), [(a, b) for a, b in itertools.product(TYPES, TYPES[:3]) if a != b])
 def test_the_bits_are_torchs(source, target, tmp_path):
     values = hard_values(source)
