@@ -14,7 +14,7 @@ from compat.checkpoint.models import (
     mistral,
     opt,
 )
-from compat.checkpoint.models.config import Entries, GivenConfig
+from compat.checkpoint.models.config import GivenConfig
 from compat.checkpoint.models.export import Export
 from compat.checkpoint.models.fairseq import bart, fsmt, m2m, roberta, xglm
 from compat.checkpoint.models.family import Family
@@ -51,7 +51,7 @@ def part_count(shapes: Shapes) -> int:
     return (family.part_count(shapes) if family else None) or 1
 
 
-def translator(checkpoint: Checkpoint, given: Entries) -> Family | None:
+def translator(checkpoint: Checkpoint, given: GivenConfig) -> Family | None:
     """The family that gives this model other names for transformers, and derives its config."""
     shapes = checkpoint.shapes
     return next((family for family in _ALL if family.recognise(shapes) and family.fits(checkpoint, given)), None)
@@ -68,6 +68,9 @@ def to_transformers(checkpoint: Checkpoint, given: GivenConfig, beside_config: M
 
 def to_meta(checkpoint: Checkpoint, given: GivenConfig, parts: int) -> Export:
     _refuse_adapters(checkpoint)
+    if llama4.FAMILY.recognise(checkpoint.shapes):
+        advice = f"Pass {option('format', 'transformers')}, or convert to safetensors."
+        raise UnsupportedError("is a Llama 4, and Meta's format is written only for Llama 1 to 3", advice=advice)
     return _with_known_keys(llama_translation.to_meta(checkpoint, given, parts), given, "a Llama in Meta's code")
 
 

@@ -10,28 +10,53 @@ from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import DamagedError, MismatchError
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.config import Config
-from compat.checkpoint.models.tokenizers.files import TIKTOKEN, TOKENIZER_FILES, token_count
+from compat.checkpoint.models.tokenizers.files import TIKTOKEN, TOKENIZER_FILES, VOCABULARY_FILES, token_count
 from compat.checkpoint.stores import Location
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
+_UNUSED_TOKENIZER_CONFIG = f"config/{TOKENIZER_CONFIG}"  # its key in `Origin.side_files`; it may hold a chat template
+LLAMA_TYPES = ("llama", "mistral")  # whose tokenizer.model is as Meta's
 _MOVE_IT = "Put this model's file in its place, or move it away to convert without it."
 _SPARE_TOKENS = {"gemma3_text": 1}  # by model_type; the published tokenizer has the image's token too
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+([\w, ]+))", re.MULTILINE)
 _STARTING_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
-def with_files_of_the_config(checkpoint: Checkpoint, beside: Mapping[str, Location]) -> Checkpoint:
-    """Add the files beside a config that the user gave. The files of a tokenizer come from one place only."""
-    own = checkpoint.origin.side_files
+def with_files_of_the_config(checkpoint: Checkpoint, beside_config: Mapping[str, Location]) -> Checkpoint:
+    """Add the files beside a config that the user gave. The source's own vocabulary and chat template come first."""
+    of_source, borrowed = checkpoint.origin.side_files, dict(beside_config)
     left_out = {config_files.CONFIG, config_files.PARAMS}
-    if any(name.startswith(config_files.SENTENCEPIECE) or name in TOKENIZER_FILES for name in own):
-        left_out |= {name for name in beside if name.startswith(config_files.SENTENCEPIECE) or name in TOKENIZER_FILES}
-    files = {name: path for name, path in beside.items() if name not in left_out} | own
+    if any(name.startswith(config_files.SENTENCEPIECE) or name in VOCABULARY_FILES for name in of_source):
+        left_out.update(TOKENIZER_FILES, (name for name in borrowed if name.startswith(config_files.SENTENCEPIECE)))
+    if borrowed and _has_chat_template(of_source):
+        left_out.update(config_files.CHAT_TEMPLATES)
+    elif TOKENIZER_CONFIG in borrowed and (TOKENIZER_CONFIG in left_out or TOKENIZER_CONFIG in of_source):
+        borrowed[_UNUSED_TOKENIZER_CONFIG] = borrowed[TOKENIZER_CONFIG]
+    files = {name: path for name, path in borrowed.items() if name not in left_out} | of_source
     return replace(checkpoint, origin=replace(checkpoint.origin, side_files=files))
 
 
+def _has_chat_template(files: Mapping[str, Location]) -> bool:
+    return not files.keys().isdisjoint(config_files.CHAT_TEMPLATES) or bool(_template_in(files.get(TOKENIZER_CONFIG)))
+
+
+def _template_in(tokenizer_config: Location | None) -> Any:
+    """transformers 4 kept the chat template among the tokenizer's settings."""
+    return None if tokenizer_config is None else config_files.read_object(tokenizer_config).get("chat_template")
+
+
 def has_tokenizer_of_transformers(checkpoint: Checkpoint) -> bool:
-    return not {TOKENIZER_CONFIG, "tokenizer.json"}.isdisjoint(checkpoint.origin.side_files)
+    """Whether the side files make a whole tokenizer. From settings alone, transformers 5 builds one without words."""
+    names = checkpoint.origin.side_files.keys()
+    return "tokenizer.json" in names or (TOKENIZER_CONFIG in names and not names.isdisjoint(VOCABULARY_FILES))
+
+
+def has_tokenizer_beside_the_weights(checkpoint: Checkpoint) -> bool:
+    """Whether that tokenizer is the source's own. One from the folder of a config may be another model's."""
+    origin = checkpoint.origin
+    path = origin.side_files.get("tokenizer.json") or origin.side_files.get(TOKENIZER_CONFIG)
+    folders = {file.absolute().parent for file in origin.files}
+    return path is not None and path.absolute().parent in folders and has_tokenizer_of_transformers(checkpoint)
 
 
 def tokenizer(checkpoint: Checkpoint, config: Config, rows: int | None, has_own_code: bool = False) -> dict[str, bytes]:
@@ -55,7 +80,21 @@ def tokenizer(checkpoint: Checkpoint, config: Config, rows: int | None, has_own_
         checkpoint.findings.drop(config_files.SENTENCEPIECE, why)
     if not files:
         checkpoint.findings.notice("There is no tokenizer beside the weights or the config, so the output has none.")
+    elif not has_own_code:
+        _notice_lacking_files(checkpoint, config, files)
     return files
+
+
+def _notice_lacking_files(checkpoint: Checkpoint, config: Config, files: Mapping[str, bytes]) -> None:
+    if files.keys().isdisjoint((*VOCABULARY_FILES, "tekken.json")):
+        checkpoint.findings.notice(
+            "The tokenizer has settings and no vocabulary. Unless it works on bytes, put its other files beside them."
+        )
+    elif config["model_type"] in LLAMA_TYPES and config_files.SENTENCEPIECE in files and "tokenizer.json" not in files:
+        checkpoint.findings.notice(
+            "The tokenizer has no tokenizer.json, without which transformers 5 cuts runs of spaces wrongly. Run it on "
+            f"4.57, or leave only {config_files.SENTENCEPIECE} of its files beside the weights, and convert again."
+        )
 
 
 def wrong_size(path: Location, count: int, rows: int) -> MismatchError:
@@ -74,6 +113,14 @@ def others(checkpoint: Checkpoint, config: Config, rows: int | None) -> dict[str
         settings = config_files.read_object(path)
         if typed := {key: config[key] for key in sorted(config.typed) if key in settings or key in _STARTING_TOKENS}:
             files[config_files.GENERATION] = config_files.as_json(settings | typed)
+    if files.keys().isdisjoint(config_files.CHAT_TEMPLATES):
+        template = _template_in(origin.side_files.get(_UNUSED_TOKENIZER_CONFIG))
+        if isinstance(template, str):
+            files["chat_template.jinja"] = template.encode(errors="replace")
+        elif template:
+            checkpoint.findings.drop(
+                "chat_template", "the folder of the config has several; copy the one that you need"
+            )
     if "additional_chat_templates" in origin.side_files:
         checkpoint.findings.drop("additional_chat_templates/", "an output has no folders; copy it yourself")
     return files

@@ -26,7 +26,14 @@ class GivenConfig(dict[str, Any]):
     """The entries of `--config`, with where they came from."""
 
     typed: frozenset[str] = frozenset()  # the keys that were given one by one, and so may be misspelt
+    incidental: frozenset[str] = frozenset()  # the keys whose values only came along with a model's whole config
     folder: Location | None = None  # of the last file that was a model's whole config
+
+    def only(self, keys: Collection[str]) -> "GivenConfig":
+        """Some of the entries, which still know where they came from."""
+        chosen = GivenConfig({key: value for key, value in self.items() if key in keys})
+        chosen.typed, chosen.incidental, chosen.folder = self.typed, self.incidental, self.folder
+        return chosen
 
 
 def entries_of(given: Given | Iterable[Given] | None, storage_options: StorageOptions = None) -> GivenConfig:
@@ -49,6 +56,7 @@ def entries_of(given: Given | Iterable[Given] | None, storage_options: StorageOp
         for key in (*outdated, *entries):
             merged.pop(key, None)
         merged.update(entries)
+        merged.incidental = merged.incidental.union(entries) if is_whole else merged.incidental.difference(entries)
     return merged
 
 
@@ -86,9 +94,10 @@ def _require_plain_words(entries: Entries) -> None:
 class Config:
     """A config in the making. `entries` always has the user's entries in place of the derived ones."""
 
-    def __init__(self, given: Entries, findings: Findings) -> None:
+    def __init__(self, given: GivenConfig, findings: Findings) -> None:
         self.given, self._findings = releases.for_both(given), findings
-        self.typed: Collection[str] = getattr(given, "typed", ())
+        self.typed, self.incidental = given.typed, given.incidental
+        self.assumed: set[str] = set()  # the keys of those derived entries that the files do not state
         self._derived: Entries = {}
 
     @property
@@ -125,9 +134,12 @@ class Config:
         if value is None and not self.is_given(key):
             raise MissingError(f"does not say its {saved_as}", advice=f"Pass it with {option('config', {key: ...})}.")
         self._derived[key] = value
+        if value is None:
+            self.assumed.add(key)
 
     def assume(self, key: str, value: Any, why: str) -> None:
         """An entry that the files cannot tell, with its published value."""
+        self.assumed.add(key)
         if "." not in key:
             self._derived[key] = value
         if not self.is_given(key):

@@ -14,8 +14,9 @@ CONFIG = "config.json"
 PARAMS = "params.json"
 SENTENCEPIECE = "tokenizer.model"  # Llama 3 keeps a tiktoken file under this name
 GENERATION = "generation_config.json"
+CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
 OTHER_FILES = (
-    *(GENERATION, "chat_template.jinja", "chat_template.json"),
+    *(GENERATION, *CHAT_TEMPLATES),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 )
 USUAL_NAMES = (CONFIG, PARAMS, *TOKENIZER_FILES, *OTHER_FILES)

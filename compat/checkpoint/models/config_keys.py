@@ -19,6 +19,7 @@ OF_EVERY_MODEL = {
     *("num_beams", "temperature", "top_k", "top_p", "repetition_penalty", "length_penalty", "no_repeat_ngram_size"),
 }
 OF_ROTARY_MODELS = {"rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"}
+_COUNTS = ("max_position_embeddings", "sliding_window", "attention_chunk_size")  # which people write as 1e5
 _IN_ROPE_SCALING = {
     *("rope_type", "type", "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
@@ -39,8 +40,15 @@ def require_known(given: GivenConfig, known: Collection[str], owner: str) -> Non
 
 
 def require_same_kinds(given: GivenConfig, usual: Entries) -> None:
-    """Refuse text that the user typed where a number or a switch belongs."""
+    """Refuse a typed value of another kind than the usual one. transformers 5 would not open such a config."""
     for key in sorted(given.typed & given.keys() & usual.keys()):
-        if isinstance(given[key], str) and isinstance(usual[key], int | float):
-            cause = f"cannot have the text {given[key][:40]!r} as its {key}"
-            raise MismatchError(cause, advice=f"Pass a value like {option('config', {key: usual[key]})}.")
+        value = given[key]
+        if isinstance(value, str) and isinstance(usual[key], int | float):
+            shown = f"the text {value[:40]!r}"
+        elif (type(usual[key]) is bool and type(value) in (int, float)) or (key in _COUNTS and type(value) is float):
+            shown = f"the number {value}"
+        else:
+            continue
+        example = 4096 if usual[key] is None else usual[key]
+        advice = f"Pass a value like {option('config', {key: example})}."
+        raise MismatchError(f"cannot have {shown} as its {key}", advice=advice)

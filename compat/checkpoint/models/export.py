@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError, listing
-from compat.checkpoint.models import config_keys
+from compat.checkpoint.models import agreement, config_keys
 from compat.checkpoint.models.config import Config, Entries
 from compat.checkpoint.options import option
+from compat.checkpoint.tensors.dtypes import DTYPES
 from compat.checkpoint.tensors.lazy import LazyTensor
 from compat.checkpoint.transforms import ties
 
@@ -37,11 +38,27 @@ def exported(
     for tensor in checkpoint.weights.values():
         if tensor.dtype.is_floating_point:
             elements[tensor.dtype.name] += tensor.numel
-    asked = None if "model_type" in config.given else config.given.get("dtype") or config.given.get("torch_dtype")
-    dtype = asked or max(elements, key=elements.__getitem__, default=None)
+    dtype = _asked_dtype(config) or max(elements, key=elements.__getitem__, default=None)
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), dtype) if dtype else {}
     settings = None if more_keys is None else dict.fromkeys([*config_keys.OF_EVERY_MODEL, *more_keys]) | config.derived
     return Export(replace(checkpoint, extra={}), config.entries | dtypes, files, settings)
+
+
+def translated(checkpoint: Checkpoint, config: Config, files: dict[str, bytes], more_keys: Iterable[str]) -> Export:
+    """The last step of every family: `exported`, once the user's entries are known to agree with the files."""
+    agreement.settle(config)
+    return exported(checkpoint, config, files, more_keys)
+
+
+def _asked_dtype(config: Config) -> str | None:
+    """The dtype of a whole config is that of other weights, and so does not count."""
+    for key in ("dtype", "torch_dtype"):
+        if (name := config.given.get(key)) and key not in config.incidental:
+            if not isinstance(name, str) or name not in DTYPES:
+                advice = f"Pass a value like {option('config', {key: 'bfloat16'})}."
+                raise MismatchError(f"cannot have {name!r:.40} as its {key}", advice=advice)
+            return name
+    return None
 
 
 def with_new_tensors(checkpoint: Checkpoint, tensors: Mapping[str, LazyTensor], why: str) -> Checkpoint:

@@ -8,7 +8,7 @@ from compat.checkpoint.combining.ranked import Ranked
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.layouts.splits import Rule
-from compat.checkpoint.models.config import Entries
+from compat.checkpoint.models.config import GivenConfig
 from compat.checkpoint.models.export import Export
 from compat.checkpoint.models.split_rules import Shapes, SplitRules
 from compat.checkpoint.stores import Location
@@ -40,9 +40,9 @@ class Family:
     # Why a model that the user gave cannot be the one of these saved settings. None if nothing shows that.
     contradiction: Callable[[dict[Any, Any], PlainModel], str | None] = lambda settings, model: None
     # Whether a model with such names is of this family, by its settings and by the user's entries for its config.
-    fits: Callable[[Checkpoint, Entries], bool] = lambda checkpoint, given: True
+    fits: Callable[[Checkpoint, GivenConfig], bool] = lambda checkpoint, given: True
     # The model under transformers' names, with the user's entries in its config.
-    to_transformers: Callable[[Checkpoint, Entries], Export]
+    to_transformers: Callable[[Checkpoint, GivenConfig], Export]
     head_counts: Callable[[Checkpoint], list[int]]  # of its attention, as far as the files state them
     rules_for_whole: Callable[[Checkpoint], dict[str, Rule]] = lambda checkpoint: {}  # those that shapes cannot tell
     derived: tuple[str, ...] = ()  # the last components of tensors that the model computes, and that old files hold

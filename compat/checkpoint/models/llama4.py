@@ -7,9 +7,9 @@ from typing import Any
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MissingError
 from compat.checkpoint.layouts.splits import REPLICATED, Rule, Split
-from compat.checkpoint.models.config import Config, Entries, unsupported
+from compat.checkpoint.models.config import Config, Entries, GivenConfig, unsupported
 from compat.checkpoint.models.config_files import PARAMS
-from compat.checkpoint.models.export import Export, Shapes, exported, require_shapes, rows_of, tie_head, within
+from compat.checkpoint.models.export import Export, Shapes, require_shapes, rows_of, tie_head, translated, within
 from compat.checkpoint.models.family import Family, parts_of_square, shape_of
 from compat.checkpoint.models.llama import names, params, tokenizer, translation
 from compat.checkpoint.models.split_rules import Shapes as PartShapes
@@ -104,7 +104,7 @@ _WORDS = (
 TIKTOKEN = tokenizer.Tiktoken(_WORDS, [f"<|{name}|>" for name in _SPECIAL], stops=(1, 7, 8))
 
 
-def _to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
+def _to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
     saved, config = params.params_and_config(checkpoint, given, _KNOWN)
     if saved is None:
         raise MissingError(f"has no {PARAMS}, which says how its layers attend", advice=params.ask_for_params())
@@ -122,10 +122,10 @@ def _to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
     for number in range(config["num_hidden_layers"]):
         start = f"layers.{number}."
         layer = {name.removeprefix(start): t for name, t in checkpoint.weights.items() if name.startswith(start)}
-        weights |= {f"model.{start}{name}": tensor for name, tensor in _translated(layer, config).items()}
+        weights |= {f"model.{start}{name}": tensor for name, tensor in _translated_layer(layer, config).items()}
     checkpoint = tie_head(replace(checkpoint, weights=weights, ties={}, module_versions={}), config, names.EMBEDDING)
     files = tokenizer.for_transformers(checkpoint, config, TIKTOKEN)
-    return exported(checkpoint, config, files, [*translation.CONFIG_KEYS, *_CONFIG_KEYS, *_KNOWN, *saved])
+    return translated(checkpoint, config, files, [*translation.CONFIG_KEYS, *_CONFIG_KEYS, *_KNOWN, *saved])
 
 
 def _derive_sizes(config: Config, checkpoint: Checkpoint, saved: Entries) -> None:
@@ -226,7 +226,7 @@ def _shapes(config: Config) -> Shapes:
     return shapes
 
 
-def _translated(layer: dict[str, LazyTensor], config: Config) -> dict[str, LazyTensor]:
+def _translated_layer(layer: dict[str, LazyTensor], config: Config) -> dict[str, LazyTensor]:
     """One layer's tensors as transformers has them. Unlike the earlier Llamas, Q and K keep the order of their rows."""
     tensors = {new: layer[old] for old, new in _RENAMED.items() if old in layer}
     tensors |= _cut(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import llama
-from compat.checkpoint.models.config import Entries, unsupported
+from compat.checkpoint.models.config import GivenConfig, unsupported
 from compat.checkpoint.models.export import Export
 from compat.checkpoint.models.llama import params, translation
 
@@ -16,12 +16,12 @@ _THETA, _POSITIONS = 1e6, 32768
 _FIRST_RELEASE = {"dim": 4096, "n_layers": 32, "sliding_window": 4096}  # 7B v0.1, whose code had a theta of 10,000
 
 
-def _fits(checkpoint: Checkpoint, given: Entries) -> bool:
+def _fits(checkpoint: Checkpoint, given: GivenConfig) -> bool:
     stated = given if {"dim", "n_heads"} <= given.keys() else params.read_params(checkpoint) or {}
     return {"head_dim", "hidden_dim"} <= stated.keys()  # its code requires both, and Llama's has neither
 
 
-def _to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
+def _to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
     saved, config = params.params_and_config(checkpoint, given, _KNOWN - {"model_type"})
     stated = saved or {}
     for key in ("moe", "lora", "vision_encoder"):

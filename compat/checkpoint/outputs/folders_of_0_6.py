@@ -43,6 +43,9 @@ def _for_transformers(folder: Location, files: dict[str, bytes], findings: Findi
         for name in TOKENIZER_FILES:
             files.pop(name, None)
         findings.notice("The folder has no tokenizer, as 0.6.0 wrote it. Convert again to get one.")
+    elif set(folder.names()).intersection(TOKENIZER_FILES) == {SENTENCEPIECE} and "tokenizer.json" in files:
+        del files[TOKENIZER_CONFIG], files["tokenizer.json"]
+        findings.notice(f"The folder has only {SENTENCEPIECE}, which transformers misreads. Convert again.")
     elif SENTENCEPIECE in files and not (folder / "tokenizer.json").exists():
         settings = json.loads(files[TOKENIZER_CONFIG]) | _OF_SENTENCEPIECE
         settings.pop("model_input_names", None)

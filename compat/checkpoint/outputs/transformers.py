@@ -47,11 +47,11 @@ def _as_stored(source: Checkpoint, writing: Writing, stored: Container) -> tuple
     """A config that came from elsewhere is taken from the output. The notes show whether it is still the same."""
     has_config = bool(writing.config) or source.origin.side_files.get(CONFIG) is not None
     config = stored.file.path.with_name(CONFIG)
-    if has_config or models.translator(source, {}) is not None or not config.exists():
+    if has_config or models.translator(source, GivenConfig()) is not None or not config.exists():
         return source, writing
     if CONFIG not in stored.notes.side_files:
         source.findings.notice(f"The source has no {CONFIG}, so the output's is compared only with the tensors.")
-    return source, replace(writing, config=GivenConfig(config_files.read_object(config)))
+    return source, replace(writing, config=entries_of(config_files.read_object(config)))
 
 
 FORMAT = Format(

@@ -50,6 +50,18 @@ def to_transformers(source, **options):
     return read_json(source.parent / "model/config.json"), report
 
 
+def published(name, folder, **entries):
+    """A fixture's folder for transformers, as a user would give it to `config`, with other entries in its config."""
+    output = folder / f"published-{name}"
+    convert(CASES / name / "input", output, format="transformers")
+    edit_json(output / "config.json", **entries)
+    return output
+
+
+def edit_json(path, **entries):
+    path.write_text(json.dumps(read_json(path) | entries))
+
+
 def read_json(path):
     return json.loads(path.read_text())
 

@@ -32,7 +32,10 @@ MODELS = {
 LLAMA = MODELS["LlamaForCausalLM"] | {"num_key_value_heads": 1, "head_dim": 4}
 MORE_MODELS = {  # each is built, tied or named in a way of its own
     **dict.fromkeys(("GPTBigCodeForCausalLM", "BloomForCausalLM", "XGLMForCausalLM"), SIZES),
-    **dict.fromkeys(("RobertaForMaskedLM", "XLMRobertaForSequenceClassification"), SIZES | {"intermediate_size": 6}),
+    **dict.fromkeys(
+        ("RobertaForMaskedLM", "XLMRobertaForMaskedLM", "XLMRobertaForSequenceClassification"),
+        SIZES | {"intermediate_size": 6},
+    ),
     **dict.fromkeys(("LlamaForSequenceClassification", "MistralForCausalLM", "Qwen3ForCausalLM"), LLAMA),
     **dict.fromkeys(("GemmaForCausalLM", "Gemma2ForCausalLM", "Olmo2ForCausalLM"), LLAMA),
     "MixtralForCausalLM": LLAMA | {"num_local_experts": 2, "intermediate_size": 8},
@@ -170,6 +173,13 @@ def test_a_tie_that_is_stored_under_the_name_of_the_head(name, tmp_path):
     convert(save_whole(model, tmp_path / "run"), tmp_path / "model", format="transformers", exclude=exclude)
     assert_same_model(tmp_path / "model", model)
     assert "lm_head.weight" not in support.weights_in(tmp_path / "model")
+
+
+def test_a_tie_is_stored_under_the_embeddings_name_where_the_head_comes_first(tmp_path):
+    source = save_whole(trained("XLMRobertaForMaskedLM"), tmp_path / "run")
+    convert(source, tmp_path / "model", format="transformers")
+    names = support.weights_in(tmp_path / "model")
+    assert "roberta.embeddings.word_embeddings.weight" in names and "lm_head.decoder.weight" not in names
 
 
 def test_the_buffers_of_older_releases_are_left_out_and_named(tmp_path):

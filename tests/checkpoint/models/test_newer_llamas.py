@@ -136,3 +136,7 @@ def test_the_published_tokenizer_of_llama_4(tmp_path):
     text = Path(tokenizer.__file__).read_text() + "Grüße, 世界! 🦙 I'LL pay 1234567 €.\r\n\n\t camelCaseHTTP"
     assert ours(text).input_ids == theirs.encode(text, bos=True, eos=False, allowed_special="all")
     assert ours.added_tokens_encoder == theirs.special_tokens
+
+
+def test_metas_format_is_not_for_llama_4(tmp_path):
+    assert "is a Llama 4" in refusal(support.case("llama4", tmp_path), tmp_path, "meta", format="meta")

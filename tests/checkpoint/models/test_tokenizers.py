@@ -4,6 +4,7 @@ import argparse
 import collections
 import inspect
 import io
+import json
 import textwrap
 import unicodedata
 
@@ -71,6 +72,7 @@ def llama_with(tokenizer_file, folder, rows=600):
         pytest.param(AS_LLAMAS, id="Llama"),
         pytest.param(AS_LLAMAS | {"user_defined_symbols": ["[REF]", "self", "_chunks"]}, id="pieces of the user"),
         pytest.param(AS_LLAMAS | {"add_dummy_prefix": False}, id="no first space"),
+        pytest.param(AS_LLAMAS | {"remove_extra_whitespaces": True}, id="spaces squeezed, and nothing else"),
         pytest.param({"model_type": "bpe"}, id="normalised"),
         pytest.param({"model_type": "unigram"}, id="unigram"),
     ],
@@ -78,11 +80,18 @@ def llama_with(tokenizer_file, folder, rows=600):
 def test_sentencepiece(settings, tmp_path):
     data, original = trained_sentencepiece(**settings)
     tokenizer = converted_tokenizer(llama_with(data, tmp_path))
-    for text in (*texts_for(settings["model_type"]), "see [REF]self[REF] myself"):
+    for text in (*texts_for(settings["model_type"]), "see [REF]self[REF] myself", "\ta b\n"):
         ids = original.encode(text)
         assert tokenizer(text).input_ids == [original.bos_id(), *ids], text
         if original.unk_id() not in ids:
             assert tokenizer.decode(ids) == original.decode(ids)
+
+
+@pytest.mark.parametrize("algorithm", ["bpe", "unigram"])
+def test_the_text_of_a_special_token_can_stay_text(algorithm, tmp_path):
+    data, original = trained_sentencepiece(model_type=algorithm, byte_fallback=True, character_coverage=1.0)
+    tokenizer, text = converted_tokenizer(llama_with(data, tmp_path)), "<s>a </s> <unk> <0x00>"
+    assert tokenizer(text, split_special_tokens=True).input_ids == original.encode(text, add_bos=True)
 
 
 @pytest.mark.parametrize("rows", [592, 2000])
@@ -183,3 +192,35 @@ def test_a_tuned_mbart_decodes_from_its_target_language(tmp_path):
 def test_a_mask_takes_the_space_before_it(tmp_path):
     tokenizer = converted_tokenizer(support.case("fairseq-roberta", tmp_path))
     assert tokenizer("it is <mask>").input_ids == [*tokenizer("it is").input_ids[:-1], tokenizer.mask_token_id, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("fairseq-roberta", "vocab.bpe"),
+        ("fairseq-wmt", "bpecodes"),
+        ("opt-350m-form", "gpt2-merges.txt"),
+        ("opt-350m-form", "gpt2-vocab.json"),
+    ],
+)
+def test_a_file_of_the_bpe_that_is_cut_short_is_refused(name, file, tmp_path):
+    source = support.case(name, tmp_path)
+    data = (source / file).read_bytes()
+    half = data[: len(data) // 2]
+    (source / file).write_bytes(half.rpartition(b"\n")[0] or half)
+    assert file in refusal(source, tmp_path, "model", format="transformers")
+
+
+def test_gpt2s_own_vocabulary_is_not_opts(tmp_path):
+    source = support.case("opt-350m-form", tmp_path)
+    tokens = [token for token in support.read_json(source / "gpt2-vocab.json") if token not in ("<pad>", "</s>")]
+    (source / "gpt2-vocab.json").write_text(json.dumps({token: number for number, token in enumerate(tokens)}))
+    assert "cannot be this model's tokenizer" in refusal(source, tmp_path, "model", format="transformers")
+
+
+@pytest.mark.parametrize(("init_token", "start"), [(0, [0]), (None, [])])
+def test_a_classifiers_text_starts_as_in_its_training(init_token, start, tmp_path):
+    source = support.with_settings(
+        "fairseq-roberta", tmp_path, "task", _name="sentence_prediction", init_token=init_token
+    )
+    assert converted_tokenizer(source)("").input_ids == [*start, 2]

@@ -13,10 +13,11 @@ from compat.checkpoint.models.any_transformers.comparison import (
     ignored_by_transformers,
     stray_prefix,
 )
-from compat.checkpoint.models.config import Config, Entries
+from compat.checkpoint.models.config import Config, GivenConfig
 from compat.checkpoint.models.config_files import CONFIG
 from compat.checkpoint.models.export import HEAD, Export, exported, misfit
 from compat.checkpoint.models.llama import names as llama_names
+from compat.checkpoint.models.llama import tokenizer as llama_tokenizer
 from compat.checkpoint.models.llama import translation as llama
 from compat.checkpoint.options import option
 from compat.checkpoint.transforms import naming, ties
@@ -31,7 +32,7 @@ _RESPELLED = {r"(.+LayerNorm)\.gamma$": r"\1.weight", r"(.+LayerNorm)\.beta$": r
 _MOST_LAYERS = 10_000
 
 
-def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
+def to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
     config = _config_of(checkpoint, given)
     code, absent_code = carried_files.own_code(checkpoint, config)
     answer = _answer_for(checkpoint, config, has_own_code=bool(code) and config["auto_map"] is not None)
@@ -46,15 +47,14 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
         checkpoint.findings.unchecked(f"The names of the tensors were not checked, because {answer.unknown}.")
         checkpoint, rows, keys = embeddings.by_the_names(checkpoint, config), config["vocab_size"], None
     rows = rows if type(rows) is int else None
-    files = (
-        carried_files.tokenizer(checkpoint, config, rows, bool(code))
-        | carried_files.others(checkpoint, config, rows)
-        | code
-    )
-    return exported(checkpoint, config, files, keys)
+    if not code and rows is not None and llama_tokenizer.is_only_metas_file(checkpoint, config):
+        tokenizer = llama_tokenizer.rewritten(checkpoint, config, rows)
+    else:
+        tokenizer = carried_files.tokenizer(checkpoint, config, rows, has_own_code=bool(code))
+    return exported(checkpoint, config, tokenizer | carried_files.others(checkpoint, config, rows) | code, keys)
 
 
-def _config_of(checkpoint: Checkpoint, given: Entries) -> Config:
+def _config_of(checkpoint: Checkpoint, given: GivenConfig) -> Config:
     config, path = Config(given, checkpoint.findings), checkpoint.origin.side_files.get(CONFIG)
     if path is not None and ("architectures" not in given or "model_type" not in given):  # a whole config has both
         config.derive(**releases.for_both(config_files.read_object(config_files.taken(checkpoint.origin, path))))

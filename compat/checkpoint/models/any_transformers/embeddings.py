@@ -20,7 +20,8 @@ _SCALING_IF_TIED = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 def by_the_blueprint(checkpoint: Checkpoint, config: Config, comparison: Comparison) -> Checkpoint:
     """The checkpoint has some name of every tie of the blueprint."""
     blueprint, is_untied = comparison.blueprint, config["tie_word_embeddings"] is False
-    for group in blueprint.ties:
+    for tie in blueprint.ties:
+        group = sorted(tie, key=lambda name: name == blueprint.head)  # 4.57 finds no embedding under the head's name
         held = [comparison.held[name] for name in group if name in comparison.held]
         if not held:
             continue  # its files have other names

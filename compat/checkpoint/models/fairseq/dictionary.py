@@ -44,8 +44,11 @@ def task_of(settings: Settings, symbols: list[str]) -> Task | None:
     name = settings.get("_name")
     if name in ("translation", "translation_lev"):
         return Task(Frame(after=[END]))
-    if name in ("masked_lm", "multilingual_masked_lm", "sentence_prediction", "sentence_ranking", "denoising"):
+    if name in ("masked_lm", "multilingual_masked_lm", "denoising"):
         return Task(Frame([START], [END]), appended=(MASK,))
+    if name in ("sentence_prediction", "sentence_ranking") and settings.get("init_token") in (None, 0):
+        has_start = settings.get("init_token", 0) == 0  # it is None unless the training asked for it
+        return Task(Frame([START] if has_start else [], [END]), appended=(MASK,))
     if name in ("language_modeling", "multilingual_language_modeling") and not settings.get("add_bos_token"):
         return Task(Frame(before=[END]))
     if name == "translation_from_pretrained_bart" and settings.get("source_lang") in listed(settings.get("langs")):

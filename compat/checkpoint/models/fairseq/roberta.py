@@ -6,17 +6,17 @@ from dataclasses import replace
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import fairseq_settings as fairseq
 from compat.checkpoint.models import opt
-from compat.checkpoint.models.config import Config, Entries, unsupported
+from compat.checkpoint.models.config import Config, GivenConfig, unsupported
 from compat.checkpoint.models.export import (
     Export,
     Shapes,
-    exported,
     layer_norm,
     linear,
     require_shapes,
     require_tensors,
     rows_of,
     tie_head,
+    translated,
     with_new_tensors,
     within,
 )
@@ -58,7 +58,7 @@ _CLASSES = {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "xlm-roberta-xl":
 _CONFIG_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout", "position_embedding_type")
 
 
-def _to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
+def _to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
     settings, config = fairseq.settings_of(checkpoint), Config(given, checkpoint.findings)
     fairseq.refuse_settings(settings)
     checkpoint = fairseq.in_todays_form(naming.renamed(checkpoint, lambda name: naming.new_name(name, _PLAIN_NAMES)))
@@ -90,7 +90,7 @@ def _to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
     types = {
         "roberta.embeddings.token_type_embeddings.weight": Zeros(checkpoint.weights[_NEW_EMBEDDING].dtype, (1, width))
     }
-    return exported(
+    return translated(
         with_new_tensors(checkpoint, types, "zeros, since fairseq has no types of tokens"), config, files, _CONFIG_KEYS
     )
 

@@ -1,14 +1,15 @@
 """The tokenizer of transformers for a dictionary of fairseq with each kind of BPE."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from compat.checkpoint.contents.checkpoint import Findings
-from compat.checkpoint.errors import DamagedError, MismatchError
+from compat.checkpoint.errors import DamagedError
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.fairseq.dictionary import END, MASK, PADDING, SPECIAL, START, UNKNOWN, Task
-from compat.checkpoint.models.tokenizers import sentencepiece_json, sentencepiece_model, tokenizer_json
+from compat.checkpoint.models.tokenizers import gpt2_files, sentencepiece_json, sentencepiece_model, tokenizer_json
+from compat.checkpoint.models.tokenizers.gpt2_files import not_its_own
 from compat.checkpoint.models.tokenizers.sentencepiece_model import Kind
 from compat.checkpoint.models.tokenizers.tokenizer_json import BYTE_LEVEL, Frame, settings_file
 from compat.checkpoint.stores import Location
@@ -17,6 +18,7 @@ _NAMES = {"bos_token": START, "eos_token": END, "pad_token": PADDING, "unk_token
 _AS_IN_TRANSLATION = Frame(after=[END])
 _M2M_LANGUAGES, _FIRST_OF_M2M, _LAST_OF_M2M = 100, "__af__", "__zu__"
 _VERSION = "#version: 0.2"
+_LEAST_SHARE = 0.9  # of a dictionary's symbols that its BPE makes; a few may have been added since
 
 Files = dict[str, bytes]
 
@@ -58,19 +60,9 @@ def _as_json(ids: dict[str, int]) -> bytes:
     return json.dumps(ids, ensure_ascii=False).encode() + b"\n"
 
 
-def _lines(path: Location) -> list[str]:
-    text = config_files.read_bytes(path).decode("utf-8-sig", "replace")
-    return [line for line in text.replace("\r\n", "\n").split("\n") if line.strip(" ")]
-
-
-def _not_its_own(path: Location) -> MismatchError:
-    cause = "cannot be this model's tokenizer: it does not make the symbols of the dictionary"
-    return MismatchError(cause, file=path, advice="Put the model's own file in its place, or move it away.")
-
-
 def with_codes(vocabulary: Vocabulary, files: Sequence[Location]) -> Files:
     """subword-nmt's or fastBPE's codes. transformers marks the end of a word, where fairseq marks all other pieces."""
-    lines = _lines(files[0])
+    lines = gpt2_files.lines_of(files[0])
     if not lines or (lines[0].strip() != _VERSION and len(lines[0].split(" ")) != 3):
         raise InexpressibleError(f"{files[0].name} has the codes of subword-nmt 0.1, which transformers does not read")
     if vocabulary.task.frame != _AS_IN_TRANSLATION:
@@ -83,6 +75,7 @@ def with_codes(vocabulary: Vocabulary, files: Sequence[Location]) -> Files:
         )
 
     source, target = ({spelled(symbol): number for symbol, number in ids.items()} for ids in vocabulary[:2])
+    _require_codes_of(source, lines, files[0])
     return {
         "vocab-src.json": _as_json(source),
         "vocab-tgt.json": _as_json(target),
@@ -91,20 +84,27 @@ def with_codes(vocabulary: Vocabulary, files: Sequence[Location]) -> Files:
     }
 
 
+def _require_codes_of(symbols: Iterable[str], lines: list[str], path: Location) -> None:
+    """Refuse codes that are another model's, or are cut short: each symbol of several letters needs its merge."""
+    made = {"".join(line.split(" ")[:2]) for line in lines}
+    merged = [symbol for symbol in symbols if len(symbol.removesuffix("</w>")) > 1 and symbol not in SPECIAL]
+    merged = [symbol for symbol in merged if not symbol.startswith("madeupword")]
+    if sum(symbol in made for symbol in merged) < _LEAST_SHARE * len(merged):
+        raise not_its_own(path)
+
+
 def with_gpt2(vocabulary: Vocabulary, files: Sequence[Location]) -> Files:
     """The dictionary's symbols are GPT-2's own ids, in decimal."""
     vocabulary.require_one_dictionary()
-    spelling = {str(number): token for token, number in config_files.read_object(files[0]).items()}
+    gpt2_ids, merges = gpt2_files.read(files[0], files[1])
+    spelling = {str(number): token for token, number in gpt2_ids.items()}
     if any(symbol.isdecimal() and symbol not in spelling for symbol in vocabulary.source):
-        raise _not_its_own(files[0])
+        raise not_its_own(files[0])
     ids = {spelling.get(symbol, symbol): number for symbol, number in vocabulary.source.items()}
-    merges = [(left, right) for left, _, right in (line.partition(" ") for line in _lines(files[1])[1:])]
     if lacking := sum(token not in ids for token in spelling.values() if token != "<|endoftext|>"):
         raise InexpressibleError(
             f"the dictionary lacks {lacking:,} of GPT-2's tokens, which transformers cannot express"
         )
-    if not all(left in ids and right in ids and left + right in ids for left, right in merges):
-        raise _not_its_own(files[1])
     vocabulary.state_assumption()
     if vocabulary.task.frame == Frame([START], [END]):
         listed = "".join(f"{left} {right}\n" for left, right in merges)
@@ -127,8 +127,8 @@ def with_sentencepiece(vocabulary: Vocabulary, files: Sequence[Location]) -> Fil
         raise DamagedError("is no sentencepiece model, or is truncated", file=files[0])
     pieces = {piece.text for piece in model.pieces if piece.kind in (Kind.NORMAL, Kind.USER_DEFINED, Kind.BYTE)}
     words = [symbol for symbol in vocabulary.source if symbol.startswith(sentencepiece_json.SPACE)]
-    if sum(symbol in pieces for symbol in words) < 0.9 * len(words):  # a few may have been added since
-        raise _not_its_own(files[0])
+    if sum(symbol in pieces for symbol in words) < _LEAST_SHARE * len(words):
+        raise not_its_own(files[0])
     if (languages := _languages_of_m2m(vocabulary)) is not None:
         first = vocabulary.source[languages[0]]
         ids = {symbol: number for symbol, number in vocabulary.source.items() if number < first}

@@ -31,11 +31,16 @@ def files_for(checkpoint: Checkpoint, config: Config, rows: Rows, usual_task: st
     if (first := dictionary.first_of_an_answer(task, rows.target)) is not None:
         config.derive(decoder_start_token_id=first)
     others = carried_files.for_translated(checkpoint, config, rows.target)
-    if carried_files.has_tokenizer_of_transformers(checkpoint):
+    if carried_files.has_tokenizer_beside_the_weights(checkpoint):
         return carried_files.tokenizer(checkpoint, config, max(rows)) | others
     try:
         return _written(checkpoint, config, rows, task) | others
     except InexpressibleError as reason:
+        if carried_files.has_tokenizer_of_transformers(checkpoint):
+            checkpoint.findings.assume(
+                f"The tokenizer beside the config has this model's ids. None could be written, because {reason}."
+            )
+            return carried_files.tokenizer(checkpoint, config, max(rows)) | others
         checkpoint.findings.notice(f"The output has no tokenizer, because {reason}.")
         return others
 

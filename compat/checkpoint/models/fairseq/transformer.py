@@ -6,8 +6,8 @@ from dataclasses import replace
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import fairseq_settings as fairseq
 from compat.checkpoint.models import opt
-from compat.checkpoint.models.config import Config, Entries, unsupported
-from compat.checkpoint.models.export import Export, Shapes, exported, layer_norm, require_tensors, rows_of, within
+from compat.checkpoint.models.config import Config, GivenConfig, unsupported
+from compat.checkpoint.models.export import Export, Shapes, layer_norm, require_tensors, rows_of, translated, within
 from compat.checkpoint.models.fairseq import tokenizer
 from compat.checkpoint.models.fairseq_settings import Settings
 from compat.checkpoint.models.family import Family
@@ -28,7 +28,7 @@ Translate = Callable[[Checkpoint, Config, Settings], Checkpoint]
 def family(name: str, fits: Callable[[Checkpoint], bool], translate: Translate) -> Family:
     """A family that is split as OPT is. `translate` gets the tensors under fairseq's names, and fills the config."""
 
-    def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
+    def to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
         settings, config = fairseq.settings_of(checkpoint), Config(given, checkpoint.findings)
         fairseq.refuse_settings(settings)
         require_tensors(checkpoint, [EMBEDDING], "a transformer of fairseq")
@@ -37,7 +37,7 @@ def family(name: str, fits: Callable[[Checkpoint], bool], translate: Translate) 
         fairseq.require_stated_modules(checkpoint, settings)
         rows = tokenizer.Rows(rows_of(checkpoint, SOURCE_EMBEDDING) or config["vocab_size"], config["vocab_size"])
         checkpoint = translate(checkpoint, config, settings)
-        return exported(checkpoint, config, tokenizer.files_for(checkpoint, config, rows), _CONFIG_KEYS)
+        return translated(checkpoint, config, tokenizer.files_for(checkpoint, config, rows), _CONFIG_KEYS)
 
     return replace(
         opt.FAMILY,
@@ -51,7 +51,7 @@ def family(name: str, fits: Callable[[Checkpoint], bool], translate: Translate) 
 
 def _derive_what_all_have(config: Config, checkpoint: Checkpoint, settings: Settings) -> None:
     fairseq.derive_activation(config, settings)
-    if config["activation_function"] == "gelu" and "moe_freq" in settings:  # fairseq's moe and nllb branches
+    if config.derived["activation_function"] == "gelu" and "moe_freq" in settings:  # fairseq's moe and nllb branches
         config.assume("activation_function", "gelu", "the exact one; a fused kernel computes gelu_new")
     fairseq.derive_dropout(config, settings, "dropout", "attention_dropout", "activation_dropout")
     config.require(

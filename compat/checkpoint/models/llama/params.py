@@ -8,7 +8,7 @@ from typing import Any
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import CheckpointError, MismatchError, MissingError, UnsupportedError
 from compat.checkpoint.models import config_files
-from compat.checkpoint.models.config import Config, Entries, unsupported
+from compat.checkpoint.models.config import Config, Entries, GivenConfig, unsupported
 from compat.checkpoint.models.config_files import PARAMS
 from compat.checkpoint.models.export import require_tensors, rows_of
 from compat.checkpoint.models.family import shape_of
@@ -78,32 +78,36 @@ def read_params(checkpoint: Checkpoint) -> Entries | None:
     return None if path is None else config_files.read_object(config_files.taken(checkpoint.origin, path))
 
 
-def params_and_config(checkpoint: Checkpoint, given: Entries, known: Collection[str]) -> tuple[Entries | None, Config]:
+def params_and_config(
+    checkpoint: Checkpoint, given: GivenConfig, known: Collection[str]
+) -> tuple[Entries | None, Config]:
     """The model's params.json, and the beginning of its config. `known` are the keys that such a params.json has.
 
     The user's entries for a config of transformers may be a whole params.json, or some entries of one.
     """
     saved = read_params(checkpoint)
-    typed: frozenset[str] = getattr(given, "typed", frozenset())
     if "dim" in given and "n_heads" in given:
         for_config = {key for key in given if key.partition(".")[0] in _ONLY_IN_TRANSFORMERS}
-        for_config |= {key for key in typed & given.keys() if key not in known or key == "rope_theta"}
+        for_config |= {key for key in given.typed & given.keys() if key not in known or key == "rope_theta"}
         saved = {key: value for key, value in given.items() if key not in for_config or key == "rope_theta"}
     else:
         for_params = {key: given[key] for key in given if key in known and key not in _ALSO_IN_TRANSFORMERS}
         if for_params and saved is None:
             raise MismatchError(f"has no {PARAMS} in which to set {min(for_params)}", advice=ask_for_params())
         saved, for_config = saved and saved | for_params, given.keys() - for_params.keys()
-    config = Config({key: value for key, value in given.items() if key in for_config}, checkpoint.findings)
-    config.typed = typed
-    return saved, config
+    return saved, Config(given.only(for_config), checkpoint.findings)
 
 
-def theta_of(config: Config, checkpoint: Checkpoint, params: Entries | None, default: float) -> Any:
-    """The theta of the files. The user's own settles any doubt, unless it only came with a whole config."""
-    stated = config["rope_theta"] if config.is_given("rope_theta") else (params or {}).get("rope_theta")
-    theta = stated if "rope_theta" in config.typed else frequencies.agreed_theta(checkpoint, stated)
-    return default if theta is None and params is not None else theta
+def _derive_theta(config: Config, checkpoint: Checkpoint, params: Entries | None, usual_theta: float) -> None:
+    """A theta that the user typed settles any doubt. Any other has to agree with the saved frequencies."""
+    theta = (params or {}).get("rope_theta")
+    if config.is_given("rope_theta") and (theta is None or "rope_theta" not in config.incidental):
+        theta = config["rope_theta"]
+    if "rope_theta" not in config.typed:
+        theta = frequencies.agreed_theta(checkpoint, theta)
+    if theta is None and params is not None:
+        theta = usual_theta
+    config.require("rope_theta", theta, f"rope_theta, in a {PARAMS} beside it")
 
 
 def derive_architecture(
@@ -120,9 +124,7 @@ def derive_architecture(
             advice=f"{ask_for_params()} Without one, pass num_attention_heads and rope_theta there.",
         )
     config.require("num_attention_heads", known.get("n_heads"), f"n_heads, in a {PARAMS} beside it")
-    config.require(
-        "rope_theta", theta_of(config, checkpoint, params, usual_theta), f"rope_theta, in a {PARAMS} beside it"
-    )
+    _derive_theta(config, checkpoint, params, usual_theta)
     vocabulary = known.get("vocab_size")
     config.derive(
         model_type="llama",
@@ -213,7 +215,7 @@ def is_before_llama_3(theta: Any, is_scaled: Any) -> bool:
     return theta in (LLAMA_2_THETA, _CODE_LLAMA_THETA) and not is_scaled
 
 
-def params_for(config: Config, given: Entries) -> Entries:
+def params_for(config: Config, given: GivenConfig) -> Entries:
     """The params.json of a transformers config. `given` are the user's entries for it."""
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     neutral = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "head_dim": width / heads}
@@ -248,7 +250,7 @@ def with_the_tensors_sizes(params: Entries, config: Config) -> Entries:
     return kept | _giving_feed_forward_size(width, hidden)
 
 
-def require_fitting(given: Entries, params: Entries, config: Config) -> None:
+def require_fitting(given: GivenConfig, params: Entries, config: Config) -> None:
     """Refuse the user's entries for params.json that Meta's code would ignore, or that give other shapes."""
     for key in sorted(given.keys() & _META_KEYS.keys()):
         cause = f"gets a {PARAMS}, which has no {key}"

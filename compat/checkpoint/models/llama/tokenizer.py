@@ -7,11 +7,11 @@ from typing import NamedTuple
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import DamagedError, UnsupportedError
 from compat.checkpoint.models import carried_files, config_files
-from compat.checkpoint.models.config import Config
+from compat.checkpoint.models.config import Config, GivenConfig
 from compat.checkpoint.models.config_files import SENTENCEPIECE as NAME
 from compat.checkpoint.models.llama import params
 from compat.checkpoint.models.tokenizers import sentencepiece_json, sentencepiece_model, tiktoken_file, tokenizer_json
-from compat.checkpoint.models.tokenizers.files import TIKTOKEN, count_lines
+from compat.checkpoint.models.tokenizers.files import TIKTOKEN, TOKENIZER_FILES, count_lines
 from compat.checkpoint.models.tokenizers.sentencepiece_model import Kind
 from compat.checkpoint.stores import Location
 
@@ -119,6 +119,22 @@ def for_transformers(checkpoint: Checkpoint, config: Config, release: Tiktoken |
     else:
         files = _from_tiktoken(found, config, release) if found.is_tiktoken else _from_sentencepiece(found, config)
     return files | carried_files.for_translated(checkpoint, config, rows)
+
+
+def is_only_metas_file(checkpoint: Checkpoint, config: Config) -> bool:
+    """Whether a Llama under transformers' names has a tokenizer.model alone, which transformers would misread."""
+    names = checkpoint.origin.side_files.keys() & TOKENIZER_FILES
+    return config["model_type"] in carried_files.LLAMA_TYPES and names == {NAME}
+
+
+def rewritten(checkpoint: Checkpoint, config: Config, rows: int) -> dict[str, bytes]:
+    """The tokenizer's files for such a model. Its config has the special tokens already, and stays as it is."""
+    scratch = Config(GivenConfig(), checkpoint.findings)
+    scratch.derive(max_position_embeddings=config["max_position_embeddings"])
+    release = LLAMA_3_1 if config["rope_scaling"] else LLAMA_3
+    found = _checked(checkpoint, rows, release)
+    assert found is not None
+    return _from_tiktoken(found, scratch, release) if found.is_tiktoken else _from_sentencepiece(found, scratch)
 
 
 def _from_tiktoken(found: Tokenizer, config: Config, release: Tiktoken) -> dict[str, bytes]:

@@ -9,8 +9,8 @@ from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError, UnsupportedError
 from compat.checkpoint.layouts.splits import Rule, Split
 from compat.checkpoint.models import config_files, config_keys, releases
-from compat.checkpoint.models.config import Config, Entries, unsupported
-from compat.checkpoint.models.export import HEAD, Export, exported, require_shapes, rows_of, tie_head
+from compat.checkpoint.models.config import Config, Entries, GivenConfig, unsupported
+from compat.checkpoint.models.export import HEAD, Export, require_shapes, rows_of, tie_head, translated
 from compat.checkpoint.models.llama import frequencies, names, params, tokenizer
 from compat.checkpoint.options import option
 from compat.checkpoint.transforms import heads, naming, ties
@@ -27,7 +27,7 @@ DERIVED_KEYS = (
 CONFIG_KEYS = (*config_keys.OF_ROTARY_MODELS, "attention_dropout", "pretraining_tp")  # besides those that are derived
 
 
-def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
+def to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
     saved, config = params.params_and_config(checkpoint, given, params.KNOWN)
     if config["tie_word_embeddings"] and _META_EMBEDDING in checkpoint.weights:
         checkpoint = ties.with_alias(checkpoint, "output.weight", _META_EMBEDDING)
@@ -54,7 +54,9 @@ def finished(checkpoint: Checkpoint, config: Config, keys_of_params: Iterable[st
     checkpoint = _without_repeated_heads(checkpoint, config)
     checkpoint = heads.pairs_to_halves(checkpoint, names.is_rotated, config["head_dim"])
     checkpoint = tie_head(naming.renamed(checkpoint, names.to_transformers), config, names.EMBEDDING)
-    return exported(checkpoint, config, tokenizer.for_transformers(checkpoint, config), [*CONFIG_KEYS, *keys_of_params])
+    return translated(
+        checkpoint, config, tokenizer.for_transformers(checkpoint, config), [*CONFIG_KEYS, *keys_of_params]
+    )
 
 
 def _without_repeated_heads(checkpoint: Checkpoint, config: Config) -> Checkpoint:
@@ -74,7 +76,7 @@ def _without_repeated_heads(checkpoint: Checkpoint, config: Config) -> Checkpoin
 
 def config_of_transformers(checkpoint: Checkpoint, entries: Entries) -> Config:
     """A LlamaConfig, with the defaults that transformers has for what its file leaves out."""
-    config = Config({}, checkpoint.findings)
+    config = Config(GivenConfig(), checkpoint.findings)
     stated = {key: value for key, value in releases.for_both(entries).items() if value is not None}
     config.derive(**({"rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False} | stated))
     count = config.size("num_attention_heads")
@@ -93,7 +95,7 @@ def _as_transformers_has_it(checkpoint: Checkpoint, config: Config) -> Checkpoin
     return checkpoint
 
 
-def to_meta(checkpoint: Checkpoint, given: Entries, parts: int) -> Export:
+def to_meta(checkpoint: Checkpoint, given: GivenConfig, parts: int) -> Export:
     """The whole model that is cut into `parts`, with its params.json as the config."""
     embedding = names.EMBEDDING if names.EMBEDDING in checkpoint.weights else _META_EMBEDDING
     if embedding == names.EMBEDDING:
@@ -135,14 +137,19 @@ def to_meta(checkpoint: Checkpoint, given: Entries, parts: int) -> Export:
     return Export(replace(checkpoint, extra={}), entries, files, dict.fromkeys(params.KNOWN) | known_before)
 
 
-def _from_meta(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Config, Entries]:
+def _from_meta(checkpoint: Checkpoint, given: GivenConfig) -> tuple[Checkpoint, Config, Entries]:
     saved = params.read_params(checkpoint)
     if saved is None and "n_heads" not in given:
         raise MismatchError(
             f"has no {config_files.PARAMS}, which says how many heads there are", advice=params.ask_for_params()
         )
-    entries, config = {**(saved or {}), **given}, Config({}, checkpoint.findings)
-    config.typed = getattr(given, "typed", ())
+    if "architectures" in given.incidental:
+        cause = f"has Meta's names, so it needs a {config_files.PARAMS} and no config of transformers"
+        raise MismatchError(cause, advice="Leave that config out.")
+    entries, config = {**(saved or {}), **given}, Config(given.only(()), checkpoint.findings)
+    for key in given.keys() - params.KNOWN:
+        if given[key] is None:  # the user says that it changes nothing, and Meta's code rejects what it does not know
+            del entries[key]
     if {
         "head_dim",
         "hidden_dim",
@@ -159,12 +166,12 @@ def _from_meta(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Conf
     return _without_repeated_heads(checkpoint, config), config, params.with_the_tensors_sizes(entries, config)
 
 
-def _from_transformers(checkpoint: Checkpoint, given: Entries) -> tuple[Checkpoint, Config, Entries]:
+def _from_transformers(checkpoint: Checkpoint, given: GivenConfig) -> tuple[Checkpoint, Config, Entries]:
     """The user's entries are for params.json, or are the source's config where that is not beside it."""
     path = checkpoint.origin.side_files.get("config.json")
     if "model_type" in given:
-        for_params = set(getattr(given, "typed", ())) & params.KNOWN - {"rope_theta"}
-        stated, given = given, {key: value for key, value in given.items() if key in for_params}
+        stated: Entries = given
+        given = given.only(given.typed & params.KNOWN - {"rope_theta"})
     elif path is not None:
         stated = config_files.read_object(config_files.taken(checkpoint.origin, path))
     else:

@@ -4,20 +4,20 @@ from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.models import carried_files, config_files
 from compat.checkpoint.models import fairseq_settings as fairseq
-from compat.checkpoint.models.config import Config, Entries, unsupported
+from compat.checkpoint.models.config import Config, GivenConfig, unsupported
 from compat.checkpoint.models.export import (
     HEAD,
     Export,
     Shapes,
-    exported,
     layer_norm,
     require_shapes,
     require_tensors,
     rows_of,
     tie_head,
+    translated,
     within,
 )
-from compat.checkpoint.models.tokenizers.files import token_count
+from compat.checkpoint.models.tokenizers import gpt2_files
 from compat.checkpoint.models.tokenizers.tokenizer_json import settings_file
 from compat.checkpoint.options import option
 from compat.checkpoint.transforms import naming
@@ -33,7 +33,7 @@ _RENAMES = {
 _TOKENIZER_FILES = {"vocab.json": "gpt2-vocab.json", "merges.txt": "gpt2-merges.txt"}
 
 
-def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
+def to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
     settings, config = fairseq.settings_of(checkpoint), Config(given, checkpoint.findings)
     _refuse_settings(checkpoint, settings, config)
     _derive(config, checkpoint, settings)
@@ -43,7 +43,7 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
     require_shapes(checkpoint, _shapes(config, needs_head), _MODEL, _new_name)
     checkpoint = tie_head(naming.renamed(checkpoint, _new_name), config, _EMBEDDING)
     files = _tokenizer(checkpoint, config) | carried_files.for_translated(checkpoint, config, config["vocab_size"])
-    return exported(checkpoint, config, files, ("dropout", "attention_dropout", "layerdrop", "self_attn_doc_sep"))
+    return translated(checkpoint, config, files, ("dropout", "attention_dropout", "layerdrop", "self_attn_doc_sep"))
 
 
 def _new_name(name: str) -> str:
@@ -77,7 +77,7 @@ def _derive(config: Config, checkpoint: Checkpoint, settings: fairseq.Settings) 
     config.require("num_attention_heads", settings.get("decoder_attention_heads"), "decoder_attention_heads")
     config.require("do_layer_norm_before", is_norm_first, "decoder_normalize_before")
     fairseq.derive_activation(config, settings)
-    if config["activation_function"] == "gelu":
+    if config.derived["activation_function"] == "gelu":
         config.assume("activation_function", "gelu", "the exact one; metaseq's fused kernel computes gelu_new")
     config.derive(
         model_type="opt",
@@ -119,20 +119,26 @@ def _shapes(config: Config, has_head: bool) -> Shapes:
 
 
 def _tokenizer(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
-    if carried_files.has_tokenizer_of_transformers(checkpoint):
-        return carried_files.tokenizer(checkpoint, config, config["vocab_size"])
     side_files = checkpoint.origin.side_files
-    paths = {name: side_files.get(own) or side_files.get(name) for name, own in _TOKENIZER_FILES.items()}
-    if None in paths.values():
+    has_metaseqs_files = side_files.keys() >= set(_TOKENIZER_FILES.values())
+    if carried_files.has_tokenizer_beside_the_weights(checkpoint) or (
+        carried_files.has_tokenizer_of_transformers(checkpoint) and not has_metaseqs_files
+    ):
+        return carried_files.tokenizer(checkpoint, config, config["vocab_size"])
+    paths = {name: side_files.get(in_metaseq) or side_files.get(name) for name, in_metaseq in _TOKENIZER_FILES.items()}
+    vocabulary, merges = paths["vocab.json"], paths["merges.txt"]
+    if vocabulary is None or merges is None:
         checkpoint.findings.notice(
             f"The output has no tokenizer. For one, put {' and '.join(_TOKENIZER_FILES.values())} beside the weights: "
             "they are in metaseq's projects/OPT/assets."
         )
         return {}
+    ids, _ = gpt2_files.read(vocabulary, merges)
+    if (count := max(ids.values(), default=-1) + 1) > config["vocab_size"]:
+        raise carried_files.wrong_size(vocabulary, count, config["vocab_size"])
+    if (ids.get("<pad>"), ids.get("</s>")) != (1, 2):  # GPT-2's own file has the same tokens under other ids
+        raise gpt2_files.not_its_own(vocabulary)
     files = config_files.copied(checkpoint.origin, paths)
-    count = token_count("vocab.json", files["vocab.json"])
-    if count is not None and count > config["vocab_size"]:
-        raise carried_files.wrong_size(paths["vocab.json"] or checkpoint.origin.files[0], count, config["vocab_size"])
     names = {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
     usage = {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True, "add_prefix_space": False}
     return files | settings_file(config["max_position_embeddings"], **names, **usage)

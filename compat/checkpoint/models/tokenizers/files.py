@@ -7,11 +7,16 @@ from typing import Any
 
 from compat.checkpoint.models.tokenizers import sentencepiece_model
 
+VOCABULARY_FILES = (
+    *("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", "spm.model"),
+    *("sentencepiece.bpe.model", "sentencepiece.model", "spm_char.model", "source.spm", "target.spm", "bpe.codes"),
+    *("vocab-src.json", "vocab-tgt.json", "target_vocab.json", "entity_vocab.json", "prophetnet.tokenizer"),
+    *("emoji.json", "word_shape.json", "word_pronunciation.json", "byte_maps.json"),
+)
 TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
-    *("source.spm", "target.spm", "spm.model", "bpe.codes", "normalizer.json", "vocab-src.json", "vocab-tgt.json"),
-    *("target_vocab.json", "tekken.json", "entity_vocab.json", "sentencepiece.model", "spm_char.model"),
+    *VOCABULARY_FILES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+    "tekken.json",  # a vocabulary, but one that only Mistral's own library reads
 )
 TIKTOKEN = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ 0\r?\n")
 

@@ -45,7 +45,10 @@ def as_tokenizer_json(
         return tokenizer_json.with_merges(outer, settings, ids, _merges(model))
     scores = {piece.text: piece.score for piece in model.pieces if piece.kind in (Kind.NORMAL, Kind.USER_DEFINED)}
     lowest = min(scores.values(), default=0.0)
-    # An unknown character scores a little below the lowest of all, so no symbol may be far below the real pieces.
+    # Text must not become a special token or a byte, so each scores below the sum of its characters.
+    for text in (*special, *(piece.text for piece in model.pieces if piece.kind is Kind.BYTE)):
+        scores[text] = lowest * len(text) - 1
+    # The dictionary's other symbols are characters that sentencepiece does not know.
     symbols = [[text, scores.get(text, lowest)] for text in sorted(ids, key=ids.__getitem__)]
     unigram = {"type": "Unigram", "unk_id": ids[unknown], "byte_fallback": model.has_byte_fallback, "vocab": symbols}
     return json.dumps({"version": "1.0", **outer, "model": unigram}, ensure_ascii=False).encode() + b"\n"
@@ -62,7 +65,7 @@ def _normalizers(model: SentencePieceModel) -> Iterator[Json]:
         yield from [{"type": "NFC"}, table, {"type": "NFC"}] if model.composes else [table]
     if model.squeezes_spaces:
         yield _replacing({"Regex": " {2,}"}, " ")
-        yield {"type": "Strip", "strip_left": True, "strip_right": True}
+        yield _replacing({"Regex": rf"\A |[ {SPACE}]+\z"}, "")  # the library's Strip would take tabs and line ends too
     if model.adds_first_space:
         yield {"type": "Prepend", "prepend": SPACE}
     yield _replacing({"String": " "}, SPACE)

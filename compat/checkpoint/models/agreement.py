@@ -1,0 +1,86 @@
+"""Check the user's config against what the files of a translated model say.
+
+A published folder in `--config` brings a whole config, which may be that of a relative. Its entries would win in
+silence, and no shape would show it.
+"""
+
+import json
+from typing import Any
+
+from compat.checkpoint.errors import MismatchError
+from compat.checkpoint.models.config import Config
+from compat.checkpoint.options import option
+
+# Each changes the logits, and no shape.
+_DECISIVE = (
+    *("num_attention_heads", "attention_heads", "encoder_attention_heads", "decoder_attention_heads"),
+    *("rope_theta", "rope_scaling", "sliding_window", "use_qk_norm", "rms_norm_eps", "layer_norm_eps"),
+    *("hidden_act", "activation_function", "scale_embedding", "do_layer_norm_before", "pad_token_id"),
+    *("num_experts_per_tok", "moe_token_dropout"),
+)
+# By the model_type that was derived: the types that run the same tensors alike, and how their classes' names start.
+_ROBERTAS = {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
+_ALIKE = {"roberta": _ROBERTAS, "xlm-roberta": _ROBERTAS, "llama": {"llama": "Llama", "mistral": "Mistral"}}
+
+
+def settle(config: Config) -> None:
+    """Give the config the class that has the tensors, and refuse the user's entries that the files contradict."""
+    _settle_class(config)
+    _require_shapes_of_the_tensors(config)
+    for key in _DECISIVE:
+        stated, is_stated = config.derived.get(key), key in config.derived and key not in config.assumed
+        if is_stated and key in config.incidental and _comparable(config[key]) != _comparable(stated):
+            raise MismatchError(
+                f"has {key}={_shown(stated)} by its own files, and the given config says {_shown(config[key])}",
+                advice="Check that the config is this model's. Then add the value that it was trained with, as in "
+                f"{option('config', {key: stated})}.",
+            )
+
+
+def _settle_class(config: Config) -> None:
+    """A whole config may name any head of its type, as the published BART's does. The tensors decide."""
+    derived_type, given_type = config.derived["model_type"], config["model_type"]
+    [class_name] = config.derived["architectures"]
+    if given_type != derived_type:
+        beginnings = _ALIKE.get(derived_type, {})
+        if not isinstance(given_type, str) or given_type not in beginnings:
+            raise MismatchError(
+                f"is a model of type {derived_type}, and the given config says {_shown(given_type)}",
+                advice="Leave that config out. To bring its tokenizer along, put those files beside the weights.",
+            )
+        class_name = beginnings[given_type] + class_name.removeprefix(beginnings[derived_type])
+    if "architectures" not in config.incidental and config.given.get("architectures", [class_name]) != [class_name]:
+        raise _unlike_the_tensors(config, "architectures", [class_name])
+    config.given["architectures"] = [class_name]
+
+
+def _require_shapes_of_the_tensors(config: Config) -> None:
+    """transformers builds tensors from these entries too, and the families' own checks of shapes do not read them."""
+    derived = config.derived
+    if "type_vocab_size" in derived and config["type_vocab_size"] != derived["type_vocab_size"]:
+        raise _unlike_the_tensors(config, "type_vocab_size", derived["type_vocab_size"])
+    if labels := derived.get("id2label"):
+        given_labels = config.entries["id2label"]
+        if not isinstance(given_labels, dict) or len(given_labels) != len(labels):
+            raise _unlike_the_tensors(config, "id2label", labels)
+        if config["num_labels"] not in (None, len(labels)):
+            raise _unlike_the_tensors(config, "num_labels", len(labels))
+    if type(config["pad_token_id"]) is int and config["pad_token_id"] >= config["vocab_size"]:
+        raise _unlike_the_tensors(config, "pad_token_id", derived.get("pad_token_id"))
+
+
+def _unlike_the_tensors(config: Config, key: str, fitting: Any) -> MismatchError:
+    cause = f"has tensors that do not fit {key}={_shown(config[key])} of the given config"
+    return MismatchError(cause, advice=f"Add {option('config', {key: fitting})}.")
+
+
+def _comparable(value: Any) -> Any:
+    """Of a rope scaling, the files tell only the kind."""
+    if not isinstance(value, dict):
+        return value
+    kind = value.get("rope_type") or value.get("type")
+    return None if kind == "default" else kind
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value)[:160]

@@ -1,0 +1,80 @@
+"""Which tokenizer and chat template a folder gets, where the source and the folder of its config both have files."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from compat.checkpoint import convert, verify
+from tests.checkpoint.models import support
+from tests.checkpoint.models.support import CASES, to_transformers
+
+
+def assert_original_ids(folder, name):
+    want = torch.load(CASES / name / "expected.pt")
+    assert transformers.AutoTokenizer.from_pretrained(folder)(want["text"]).input_ids == want["ids"]
+
+
+def chat_template_of(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder).chat_template
+
+
+@pytest.mark.parametrize("name", ["fairseq-roberta", "opt-350m-form"])
+def test_the_sources_vocabulary_comes_before_that_of_the_config(name, tmp_path):
+    published = support.published(name, tmp_path)
+    ids = support.read_json(published / "vocab.json")
+    (published / "vocab.json").write_text(json.dumps(dict(zip(ids, reversed(ids.values()), strict=True))))
+    to_transformers(support.case(name, tmp_path), config=published)
+    assert_original_ids(tmp_path / "model", name)
+
+
+def test_a_dictionary_without_its_bpe_takes_the_tokenizer_of_the_config(tmp_path):
+    source = support.case("fairseq-roberta", tmp_path)
+    (source / "encoder.json").unlink()
+    _, report = to_transformers(source, config=support.published("fairseq-roberta", tmp_path))
+    assert "no encoder.json" in " ".join(report.assumed)
+    assert_original_ids(tmp_path / "model", "fairseq-roberta")
+
+
+def test_tekken_does_not_keep_out_the_tokenizer_of_the_config(tmp_path):
+    source = support.case("mistral", tmp_path)
+    (source / "tokenizer.model.v3").unlink()
+    (source / "tekken.json").write_text("{}")
+    to_transformers(source, config=support.published("mistral", tmp_path))
+    assert_original_ids(tmp_path / "model", "mistral")
+
+
+def test_settings_alone_are_no_tokenizer(tmp_path):
+    source = support.case("fairseq-roberta", tmp_path)
+    (source / "tokenizer_config.json").write_text('{"tokenizer_class": "RobertaTokenizer"}')
+    to_transformers(source)
+    assert_original_ids(tmp_path / "model", "fairseq-roberta")
+
+
+def test_the_chat_template_of_the_config_joins_metas_tokenizer(tmp_path):
+    source, published = support.case("llama2", tmp_path), support.published("llama2", tmp_path)
+    support.edit_json(published / "tokenizer_config.json", chat_template="{{ bos_token }}")
+    to_transformers(source, config=published)
+    assert chat_template_of(tmp_path / "model") == "{{ bos_token }}"
+    assert verify(source, tmp_path / "model", config=published)
+
+
+def test_the_trainers_chat_template_comes_before_that_of_the_config(tmp_path):
+    source, published = support.published("llama2", tmp_path / "run"), support.published("llama2", tmp_path)
+    support.edit_json(source / "tokenizer_config.json", chat_template="tuned")
+    (published / "chat_template.jinja").write_text("base")
+    convert(source, tmp_path / "model", format="transformers", config=published)
+    assert chat_template_of(tmp_path / "model") == "tuned"
+
+
+@pytest.mark.parametrize("name", ["llama2-runs-of-spaces", "llama3.1"])
+def test_metas_tokenizer_beside_the_names_of_transformers_is_rewritten(name, tmp_path):
+    source = support.published(name, tmp_path)
+    want = (source / "tokenizer.json").read_bytes()
+    (source / "tokenizer.json").unlink()
+    (source / "tokenizer.model").write_bytes((CASES / name / "input/tokenizer.model").read_bytes())
+    assert "leave only tokenizer.model" in " ".join(to_transformers(source)[1].notices)
+    (source / "tokenizer_config.json").unlink()
+    to_transformers(source)
+    assert (tmp_path / "model/tokenizer.json").read_bytes() == want
