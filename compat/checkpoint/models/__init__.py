@@ -1,4 +1,15 @@
-"""Architectures. To add one, write a module with a `Family`, and list it here."""
+"""What the converter knows about architectures: how their parts are split, and how another tool wants them.
+
+To add a family, write a module with a `Family`, and list it in `_ALL` below. `family.py` has the steps and an example.
+
+    family.py            the description of one architecture
+    llama/, llama4.py, mistral.py, opt/, fairseq/     the families; `fairseq/xglm.py` is the shortest whole one
+    any_transformers/    a model of no family, which has the names of transformers already
+    export.py            the steps that all translations share, and their result
+    config*.py           the user's entries and the config that is written; `agreement.py` compares the two
+    carried_files.py     side files that are only copied; `tokenizers/` rewrites the others
+    *_rules.py           how each tensor is split over tensor-parallel parts; `new_parts.py` cuts anew
+"""
 
 from collections.abc import Mapping
 
@@ -25,7 +36,8 @@ from compat.checkpoint.options import option
 from compat.checkpoint.policy import assumptions
 from compat.checkpoint.stores import Location
 
-# The first that fits counts. Those with the same names are split alike, and the most general of them comes last.
+# A translation takes the first family that recognises the names and fits the settings. So where several have the
+# same names, the most general comes last. They are split alike, and that last one stands for all while reading.
 _ALL = (
     llama4.FAMILY,
     mistral.FAMILY,
@@ -41,7 +53,7 @@ FAMILIES = {family.name: family for family in reversed(_ALL)}
 
 
 def recognise(shapes: Shapes) -> Family | None:
-    """The most general family with these names. That is enough for all but a translation."""
+    """The most general family that has these names. Only a translation needs to know more."""
     return next((family for family in FAMILIES.values() if family.recognise(shapes)), None)
 
 
@@ -58,15 +70,17 @@ def translator(checkpoint: Checkpoint, given: GivenConfig) -> Family | None:
 
 
 def to_transformers(checkpoint: Checkpoint, given: GivenConfig, beside_config: Mapping[str, Location]) -> Export:
-    """`beside_config` are the files in the folder of a config that the user gave."""
+    """The model for `from_pretrained`. `beside_config` are the files in the folder of the user's config."""
     _refuse_adapters(checkpoint)
     checkpoint = carried_files.with_files_of_the_config(checkpoint, beside_config)
     family = translator(checkpoint, given)
-    export = (any_transformers.to_transformers if family is None else family.to_transformers)(checkpoint, given)
+    translate = any_transformers.to_transformers if family is None else family.to_transformers
+    export = translate(checkpoint, given)
     return _with_known_keys(export, given, f"a model of type {export.config['model_type']}")
 
 
 def to_meta(checkpoint: Checkpoint, given: GivenConfig, parts: int) -> Export:
+    """A whole Llama for Meta's code, ready to be cut into so many parts."""
     _refuse_adapters(checkpoint)
     if llama4.FAMILY.recognise(checkpoint.shapes):
         advice = f"Pass {option('format', 'transformers')}, or convert to safetensors."
@@ -84,6 +98,7 @@ def _refuse_adapters(checkpoint: Checkpoint) -> None:
 
 
 def _with_known_keys(export: Export, given: GivenConfig, owner: str) -> Export:
+    """Refuse a typed entry that the architecture does not have, or that has a value of the wrong kind."""
     if export.settings is not None:
         config_keys.require_known(given, export.settings, owner)
         config_keys.require_same_kinds(given, export.settings)

@@ -19,7 +19,7 @@ LLAMA_TYPES = ("llama", "mistral")  # whose tokenizer.model is as Meta's
 _MOVE_IT = "Put this model's file in its place, or move it away to convert without it."
 _SPARE_TOKENS = {"gemma3_text": 1}  # by model_type; the published tokenizer has the image's token too
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+([\w, ]+))", re.MULTILINE)
-_STARTING_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
 def with_files_of_the_config(checkpoint: Checkpoint, beside_config: Mapping[str, Location]) -> Checkpoint:
@@ -60,20 +60,15 @@ def has_tokenizer_beside_the_weights(checkpoint: Checkpoint) -> bool:
 
 
 def tokenizer(checkpoint: Checkpoint, config: Config, rows: int | None, has_own_code: bool = False) -> dict[str, bytes]:
-    """The files of the tokenizer beside the weights. `rows` are those of the embedding."""
+    """The files of a tokenizer of transformers, to be copied. `rows` are those of the embedding, if known."""
     origin = checkpoint.origin
-    names = [
-        name for name in origin.side_files if name in TOKENIZER_FILES or (has_own_code and name.endswith(".tiktoken"))
-    ]
-    files = {
-        name: config_files.read_bytes(config_files.taken(origin, origin.side_files[name])) for name in sorted(names)
-    }
-    for name, data in files.items() if not has_own_code else ():
-        count, path = token_count(name, data), origin.side_files[name]
-        if count is None:
-            raise DamagedError("is no file that a tokenizer can read, or is truncated", file=path, advice=_MOVE_IT)
-        if rows is not None and count > rows + _SPARE_TOKENS.get(config["model_type"], 0):
-            raise wrong_size(path, count, rows)
+    paths = {}
+    for name, path in sorted(origin.side_files.items()):
+        if name in TOKENIZER_FILES or (has_own_code and name.endswith(".tiktoken")):
+            paths[name] = path
+    files = config_files.copied(origin, paths)
+    if not has_own_code:  # its own code may read any form
+        _require_fitting(files, paths, config, rows)
     if TIKTOKEN.match(files.get(config_files.SENTENCEPIECE, b"")) and "tokenizer.json" in files:
         del files[config_files.SENTENCEPIECE]
         why = "other tools take this name for a sentencepiece model, and tokenizer.json has the same tokens"
@@ -83,6 +78,19 @@ def tokenizer(checkpoint: Checkpoint, config: Config, rows: int | None, has_own_
     elif not has_own_code:
         _notice_lacking_files(checkpoint, config, files)
     return files
+
+
+def _require_fitting(
+    files: Mapping[str, bytes], paths: Mapping[str, Location], config: Config, rows: int | None
+) -> None:
+    for name, data in files.items():
+        count = token_count(name, data)
+        if count is None:
+            raise DamagedError(
+                "is no file that a tokenizer can read, or is truncated", file=paths[name], advice=_MOVE_IT
+            )
+        if rows is not None and count > rows + _SPARE_TOKENS.get(config["model_type"], 0):
+            raise wrong_size(paths[name], count, rows)
 
 
 def _notice_lacking_files(checkpoint: Checkpoint, config: Config, files: Mapping[str, bytes]) -> None:
@@ -103,15 +111,15 @@ def wrong_size(path: Location, count: int, rows: int) -> MismatchError:
 
 
 def others(checkpoint: Checkpoint, config: Config, rows: int | None) -> dict[str, bytes]:
-    """The settings for generating, the chat template, and those of a processor."""
+    """The other files to be copied: the settings for generating, the chat template, and those of a processor."""
     origin = checkpoint.origin
     files = config_files.copied(origin, {name: origin.side_files.get(name) for name in config_files.OTHER_FILES})
-    if (path := origin.side_files.get(config_files.GENERATION)) is not None and rows is not None:
-        for problem in tokens_past(config_files.read_object(path), rows):
-            raise MismatchError(f"cannot be this model's: {problem}", file=path, advice=_MOVE_IT)
-    if path is not None:  # `generate` prefers this file to the config
+    if (path := origin.side_files.get(config_files.GENERATION)) is not None:
         settings = config_files.read_object(path)
-        if typed := {key: config[key] for key in sorted(config.typed) if key in settings or key in _STARTING_TOKENS}:
+        if rows is not None and (problem := next(tokens_past(settings, rows), None)):
+            raise MismatchError(f"cannot be this model's: {problem}", file=path, advice=_MOVE_IT)
+        # `generate` prefers this file to the config, so what the user typed goes into both.
+        if typed := {key: config[key] for key in sorted(config.typed) if key in settings or key in _SPECIAL_TOKENS}:
             files[config_files.GENERATION] = config_files.as_json(settings | typed)
     if files.keys().isdisjoint(config_files.CHAT_TEMPLATES):
         template = _template_in(origin.side_files.get(_UNUSED_TOKENIZER_CONFIG))
@@ -131,16 +139,16 @@ def for_translated(checkpoint: Checkpoint, config: Config, rows: int) -> dict[st
     files = others(checkpoint, config, rows)
     if config_files.GENERATION in files:
         settings = json.loads(files[config_files.GENERATION])
-        if lacking := {key: config[key] for key in _STARTING_TOKENS if key not in settings and config[key] is not None}:
+        if lacking := {key: config[key] for key in _SPECIAL_TOKENS if key not in settings and config[key] is not None}:
             files[config_files.GENERATION] = config_files.as_json(settings | lacking)
     return files
 
 
 def tokens_past(settings: Mapping[str, Any], rows: int) -> Iterator[str]:
-    """The special tokens in the settings for generating that a model with so many tokens does not have."""
+    """Describe each token in the settings for generating that a model with so many rows does not have."""
     for key, value in settings.items():
         ids = value if isinstance(value, list) else [value]
-        if key in _STARTING_TOKENS[:2] and any(type(number) is int and number >= rows for number in ids):
+        if key in ("bos_token_id", "eos_token_id") and any(type(number) is int and number >= rows for number in ids):
             yield f"its {key} is {value}, and the model has {rows:,} tokens"
 
 
@@ -166,6 +174,7 @@ def own_code(checkpoint: Checkpoint, config: Config) -> tuple[dict[str, bytes], 
 
 
 def _texts_in(value: Any, depth: int = 4) -> Iterator[str]:
+    """The strings in nested lists and dicts."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list) and depth:

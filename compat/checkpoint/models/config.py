@@ -18,6 +18,8 @@ from compat.checkpoint.stores.tar import through_archive
 Entries = dict[str, Any]  # a key with dots leads into a nested dict
 Given = Mapping[str, Any] | str | os.PathLike[str]
 
+MOST_LAYERS = 10_000  # far above real use; a table of shapes is built for each
+
 _YES_OR_NO = ("true", "false", "yes", "no", "on", "off", "y", "n")
 _ENTRY = re.compile(r"([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
 
@@ -50,17 +52,28 @@ def entries_of(given: Given | Iterable[Given] | None, storage_options: StorageOp
         if file is not None and is_whole:
             merged.folder = file.parent
         entries = releases.for_both(entries)
-        outdated = [key for key in merged if key.partition(".")[0] in entries and "." in key]
-        if "rope_parameters" not in entries and any(map(releases.is_older_rope_key, entries)):
-            outdated.append("rope_parameters")  # transformers 5 would prefer it
-        for key in (*outdated, *entries):
+        for key in (*_outdated_by(entries, merged), *entries):
             merged.pop(key, None)
         merged.update(entries)
         merged.incidental = merged.incidental.union(entries) if is_whole else merged.incidental.difference(entries)
     return merged
 
 
+def _outdated_by(later: Entries, earlier: Entries) -> list[str]:
+    """The earlier keys that later entries replace, although those are spelled differently."""
+    outdated = [key for key in earlier if "." in key and key.partition(".")[0] in later]
+    if _sets_rope_in_the_older_form(later):
+        outdated.append("rope_parameters")
+    return outdated
+
+
+def _sets_rope_in_the_older_form(entries: Entries) -> bool:
+    """transformers 5 would prefer any `rope_parameters` to such entries, so that key has to go."""
+    return "rope_parameters" not in entries and any(map(releases.is_older_rope_key, entries))
+
+
 def _read(item: Given, storage_options: StorageOptions) -> tuple[Entries, Location | None]:
+    """The entries of one item, and the file that they are from, if any."""
     if isinstance(item, Mapping):
         return json.loads(json.dumps(dict(item))), None  # it raises TypeError for what no config can hold
     match = _ENTRY.fullmatch(item) if isinstance(item, str) else None
@@ -74,7 +87,7 @@ def _read(item: Given, storage_options: StorageOptions) -> tuple[Entries, Locati
 
 
 def _value(text: str) -> Any:
-    """JSON, or else Python's spelling of it, or else text."""
+    """The value that follows KEY=, read as JSON, or else as Python spells it, or else as text."""
     try:
         return json.loads(text.lower() if text.lower() in ("true", "false", "null") else text)
     except ValueError:
@@ -85,14 +98,17 @@ def _value(text: str) -> Any:
 
 
 def _require_plain_words(entries: Entries) -> None:
-    """Any text counts as true, also one that means no."""
+    """Refuse words such as "no" and "off". As text, they would count as true."""
     for key, value in entries.items():
         if isinstance(value, str) and value.lower() in _YES_OR_NO:
             raise ValueError(f"{option('config')} has the text {value!r} for {key}: write true or false")
 
 
 class Config:
-    """A config in the making. `entries` always has the user's entries in place of the derived ones."""
+    """A config in the making: the entries that are derived from the files, under those that the user gave.
+
+    A family fills it with `derive`, `require` and `assume`. Reading a key gives the user's value, if there is one.
+    """
 
     def __init__(self, given: GivenConfig, findings: Findings) -> None:
         self.given, self._findings = releases.for_both(given), findings
@@ -102,6 +118,7 @@ class Config:
 
     @property
     def entries(self) -> Entries:
+        """The whole config, as it is written."""
         entries = copy.deepcopy(self._derived)
         for key, value in self.given.items():
             holder = entries
@@ -110,10 +127,11 @@ class Config:
                 holder[name] = dict(holder[name]) if isinstance(holder.get(name), dict) else {}
                 holder = holder[name]
             holder[inner] = value
-        if any(releases.is_older_rope_key(key) for key in self.given) and "rope_parameters" not in self.given:
-            entries.pop("rope_parameters", None)  # transformers 5 would prefer it to the user's entry
-        if entries.get("model_type") != self._derived.get("model_type", entries.get("model_type")):
-            entries = {key: own for key, own in entries.items() if key != "architectures" or key in self.given}
+        if _sets_rope_in_the_older_form(self.given):
+            entries.pop("rope_parameters", None)
+        has_other_type = "model_type" in self._derived and entries["model_type"] != self._derived["model_type"]
+        if has_other_type and "architectures" not in self.given:
+            entries.pop("architectures", None)
         return entries
 
     def __getitem__(self, key: str) -> Any:
@@ -127,10 +145,14 @@ class Config:
         return key in self.given or key.partition(".")[0] in self.given
 
     def derive(self, **entries: Any) -> None:
+        """Set entries that the files state, or that the architecture fixes."""
         self._derived |= entries
 
     def require(self, key: str, value: Any, saved_as: str) -> None:
-        """An entry that changes the logits, and that only the files or the user can tell."""
+        """Set an entry that changes the logits.
+
+        If the files lack it under the name `saved_as`, the user must give it.
+        """
         if value is None and not self.is_given(key):
             raise MissingError(f"does not say its {saved_as}", advice=f"Pass it with {option('config', {key: ...})}.")
         self._derived[key] = value
@@ -138,7 +160,7 @@ class Config:
             self.assumed.add(key)
 
     def assume(self, key: str, value: Any, why: str) -> None:
-        """An entry that the files cannot tell, with its published value."""
+        """Set an entry that the files cannot tell to its published value, and say so in the report."""
         self.assumed.add(key)
         if "." not in key:
             self._derived[key] = value
@@ -148,6 +170,7 @@ class Config:
             )
 
     def size(self, key: str, most: int = 2**40) -> int:
+        """An entry that has to be a positive whole number. Any other value is refused."""
         value = self[key]
         if type(value) is not int or not 0 < value <= most:
             cause = f"cannot have {json.dumps(value)[:40]} as its {key}"

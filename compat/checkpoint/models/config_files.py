@@ -1,6 +1,7 @@
 """The files that describe a model, beside its weights."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from compat.checkpoint.contents.checkpoint import Checkpoint, Origin
@@ -27,13 +28,13 @@ TOKENIZER_OF_ORIGINAL = f"original/{SENTENCEPIECE}"
 
 
 def taken(origin: Origin, path: Location) -> Location:
-    """The path of a file that the output is made from, and that the report therefore does not list as ignored."""
-    origin.ignored[:] = [own for own in origin.ignored if own.absolute() != path.absolute()]
+    """Record that the output is made from a file, so that the report does not call it ignored. Returns the path."""
+    origin.ignored[:] = [ignored for ignored in origin.ignored if ignored.absolute() != path.absolute()]
     return path
 
 
 def read_bytes(path: Location) -> bytes:
-    """A small file that goes into the output as it is."""
+    """The content of a side file. One that is huge, or only a Git LFS pointer, is refused."""
     file = SourceFile(path)
     if file.size > limits.PICKLE_BYTES:
         raise UnsupportedError(
@@ -45,7 +46,7 @@ def read_bytes(path: Location) -> bytes:
     return data
 
 
-def copied(origin: Origin, paths: dict[str, Location | None]) -> dict[str, bytes]:
+def copied(origin: Origin, paths: Mapping[str, Location | None]) -> dict[str, bytes]:
     """The content of those files that exist, by their names in the output."""
     return {name: read_bytes(taken(origin, path)) for name, path in paths.items() if path is not None}
 

@@ -30,9 +30,10 @@ _IN_ROPE_SCALING = {
 def require_known(given: GivenConfig, known: Collection[str], owner: str) -> None:
     """Refuse a key that the user typed, unless it is among the `known` ones of `owner`, such as "a Llama"."""
     for key in sorted(given.typed):
-        outer, _, inner = key.partition(".")
-        is_in_rope = outer in ("rope_scaling", "rope_parameters") and inner
-        name, names = (inner, _IN_ROPE_SCALING | OF_ROTARY_MODELS) if is_in_rope and outer in known else (outer, known)
+        name, _, inner = key.partition(".")
+        names = known
+        if inner and name in known and name in ("rope_scaling", "rope_parameters"):
+            name, names = inner, _IN_ROPE_SCALING | OF_ROTARY_MODELS
         if name not in names:
             similar = "".join(f"Spell it {word}. " for word in difflib.get_close_matches(name, names, 1))
             advice = f"{similar}To write such an entry all the same, put it into a JSON file for {option('config')}."

@@ -20,6 +20,8 @@ HEAD = "lm_head.weight"
 
 @dataclass
 class Export:
+    """What a format writes: the weights under the other tool's names, the config, and the other side files."""
+
     checkpoint: Checkpoint
     config: Entries
     files: dict[str, bytes] = field(default_factory=dict)  # the tokenizer and the other side files, by name
@@ -68,19 +70,22 @@ def with_new_tensors(checkpoint: Checkpoint, tensors: Mapping[str, LazyTensor], 
 
 
 def linear(name: str, rows: int, columns: int, has_bias: bool = True) -> Shapes:
+    """The shapes of a `torch.nn.Linear` with this name."""
     return {f"{name}.weight": (rows, columns), **({f"{name}.bias": (rows,)} if has_bias else {})}
 
 
 def layer_norm(name: str, width: int) -> Shapes:
+    """The shapes of a `torch.nn.LayerNorm` with this name."""
     return {f"{name}.weight": (width,), f"{name}.bias": (width,)}
 
 
 def within(prefix: str, shapes: Shapes) -> Shapes:
+    """The shapes of a submodule, under the names that they have in its parent."""
     return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
 
 
 def rows_of(checkpoint: Checkpoint, name: str, dim: int = 0) -> int | None:
-    """One size of a matrix, or None if there is no such matrix."""
+    """The rows of a matrix, or with `dim=1` its columns. None if there is no such matrix."""
     shape = checkpoint.weights[name].shape if name in checkpoint.weights else ()
     return shape[dim] if len(shape) == 2 else None
 
@@ -95,13 +100,15 @@ def require_shapes(
     checkpoint: Checkpoint, expected: Shapes, model: str, name_for: Callable[[str], str] = lambda name: name
 ) -> None:
     """Refuse a tensor that the architecture does not explain, or lacks. `name_for` gives a name in `expected`."""
-    held = {name_for(name): name for name in checkpoint.weights}
+    source_names = {name_for(name): name for name in checkpoint.weights}
     problems = []
-    if unexplained := [name for new, name in held.items() if new not in expected] + list(checkpoint.module_state):
+    unexplained = [name for new, name in source_names.items() if new not in expected]
+    unexplained += checkpoint.module_state
+    if unexplained:
         problems.append(f"the architecture does not explain {listing(unexplained, 8)}")
-    if lacking := [name for name in expected if name not in held]:
+    if lacking := [name for name in expected if name not in source_names]:
         problems.append(f"it lacks {listing(lacking, 8)}")
-    for new, name in held.items():
+    for new, name in source_names.items():
         shape = checkpoint.weights[name].shape
         if expected.get(new, shape) != shape:
             problems.append(f"{name} is {list(shape)}, and its settings give {list(expected[new])}")
@@ -110,6 +117,7 @@ def require_shapes(
 
 
 def misfit(model: str, problems: list[str]) -> MismatchError:
+    """The refusal of tensors that do not make the `model`, which is named as in "a Llama"."""
     return MismatchError(
         f"is not {model} as its settings describe it:",
         details=problems,

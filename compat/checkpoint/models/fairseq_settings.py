@@ -11,8 +11,6 @@ from compat.checkpoint.transforms import cutting, naming
 
 Settings = dict[Any, Any]
 
-MOST_LAYERS = 10_000
-
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_accurate": "gelu_new", "gelu_fast": "gelu_new", "tanh": "tanh"}
 _ACTIVATIONS |= {"relu_squared": "relu2", "swish": "silu", "linear": "linear"}
 # Each changes the logits, and no model of transformers has it.
@@ -30,20 +28,18 @@ _OLD_NAMES = {
     r"decoder\.embed_out$": "decoder.output_projection.weight",
     r"(.*_attn)\.in_proj_(weight|bias)$": r"\1.in_proj.\2",
 }
-_UNUSED_COPIES = re.compile(
-    r"encoder\.(sentence_encoder\.)?layers\.[0-9]+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)"
-)  # of fairseq 0.12.2
+# fairseq 0.12.2 saves these, and never reads them.
+_UNUSED_COPIES = re.compile(r"encoder\.(sentence_encoder\.)?layers\.[0-9]+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)")
 
 
 def settings_of(checkpoint: Checkpoint) -> Settings:
     """The model's settings over the task's, under flat names. An earlier output of ours has them in `extra`."""
     cfg = _dict_at(checkpoint.extra, "cfg")
     model = checkpoint.origin.settings or _dict_at(cfg, "model") or _dict_at(checkpoint.extra, "args")
-    nested = {
-        f"{side}_{key}": own
-        for side in ("encoder", "decoder", "quant_noise")
-        for key, own in _dict_at(model, side).items()
-    }
+    nested = {}
+    for group in ("encoder", "decoder", "quant_noise"):
+        for key, value in _dict_at(model, group).items():
+            nested[f"{group}_{key}"] = value
     stated = {key: value for key, value in {**model, **nested}.items() if value is not None}
     return {**_dict_at(cfg, "task"), **stated} if model else {}
 
@@ -66,21 +62,22 @@ def head_counts(checkpoint: Checkpoint) -> list[int]:
 
 
 def has_fairseqs_names(checkpoint: Checkpoint) -> bool:
-    """Some models of transformers have nearly the same names, and neither settings nor one of these."""
+    """Whether fairseq saved this model. Some models of transformers have nearly the same names."""
     signs = ("decoder.version", "decoder.output_projection.weight", "decoder.layers.0.self_attn.qkv_proj.weight")
     return bool(settings_of(checkpoint)) or any(name in checkpoint.weights for name in signs)
 
 
 def refuse_settings(settings: Settings, others: Iterable[str] = ()) -> None:
+    """Refuse any setting that is on and that transformers lacks. `others` are those of one family."""
     for key in (*_WITHOUT_COUNTERPART, *others):
         if settings.get(key):
             raise unsupported(key, settings[key], "transformers")
 
 
 def require_stated_modules(checkpoint: Checkpoint, settings: Settings) -> None:
-    """The tensors decide which model this is, so one that lost a module must not pass for another."""
-    held = {name.partition(".")[0] for name in checkpoint.weights}
-    for side in sorted(held & {"encoder", "decoder"}):
+    """Refuse a model that has other modules than its settings state. It would pass for one of another family."""
+    sides = {name.partition(".")[0] for name in checkpoint.weights}
+    for side in sorted(sides & {"encoder", "decoder"}):
         modules = {f"{side}_learned_pos": "embed_positions", "layernorm_embedding": "layernorm_embedding"}
         for key, module in modules.items():
             name = f"{side}.{module}.weight"
@@ -104,6 +101,7 @@ def in_todays_form(checkpoint: Checkpoint) -> Checkpoint:
 def derive_activation(
     config: Config, settings: Settings, key: str = "activation_function", usual: str = "relu"
 ) -> None:
+    """Set the activation under transformers' name for it. `usual` is the default of fairseq's architecture."""
     name = settings.get("activation_fn", usual if settings else None)
     if name is not None and str(name) not in _ACTIVATIONS and not config.is_given(key):
         raise unsupported("activation_fn", name, "transformers")
@@ -111,19 +109,20 @@ def derive_activation(
 
 
 def hidden_size(checkpoint: Checkpoint, settings: Settings, side: str) -> Any:
-    """The rows of `fc1`."""
-    held = (name for name in checkpoint.weights if name.startswith(f"{side}.") and name.endswith("fc1.weight"))
-    return settings.get(f"{side}_ffn_embed_dim", rows_of(checkpoint, next(held, "")))
+    """The width of one side's feed-forward layers: the stated one, or else the rows of `fc1`."""
+    names = (name for name in checkpoint.weights if name.startswith(f"{side}.") and name.endswith("fc1.weight"))
+    return settings.get(f"{side}_ffn_embed_dim", rows_of(checkpoint, next(names, "")))
 
 
 def is_norm_first(checkpoint: Checkpoint, side: str) -> bool:
-    """Only a stack that normalises before each block has a last norm."""
+    """Whether the encoder or the decoder normalises before each block. Only such a stack has a last norm."""
     return bool(
         settings_of(checkpoint).get(f"{side}_normalize_before", f"{side}.layer_norm.weight" in checkpoint.weights)
     )
 
 
 def derive_positions(config: Config, stated: Iterable[object], published: int) -> None:
+    """Set the context to the longest of the stated lengths, or else assume the published one."""
     if lengths := [length for length in stated if type(length) is int]:
         config.derive(max_position_embeddings=max(lengths))
     else:
@@ -135,8 +134,9 @@ def derive_dropout(config: Config, settings: Settings, *keys: str) -> None:
 
 
 def layer_count(checkpoint: Checkpoint, settings: Settings, side: str) -> Any:
-    held = {name.split(".")[2] for name in checkpoint.weights if name.startswith(f"{side}.layers.")}
-    return settings.get(f"{side}_layers", len(held))
+    """The stated number of one side's layers, or else the number that it has."""
+    numbers = {name.split(".")[2] for name in checkpoint.weights if name.startswith(f"{side}.layers.")}
+    return settings.get(f"{side}_layers", len(numbers))
 
 
 def require_whole_heads(config: Config, width_key: str, heads_key: str) -> None:
@@ -145,8 +145,11 @@ def require_whole_heads(config: Config, width_key: str, heads_key: str) -> None:
 
 
 def attention(name: str, width: int, has_bias: bool = True) -> Shapes:
-    projections = (linear(f"{name}.{own}_proj", width, width, has_bias) for own in ("k", "v", "q", "out"))
-    return {key: shape for shapes in projections for key, shape in shapes.items()}
+    """The shapes of one attention module, with its projections apart."""
+    shapes: Shapes = {}
+    for projection in ("k_proj", "v_proj", "q_proj", "out_proj"):
+        shapes |= linear(f"{name}.{projection}", width, width, has_bias)
+    return shapes
 
 
 def attention_with_norm(name: str, width: int) -> Shapes:

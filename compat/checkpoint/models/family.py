@@ -1,4 +1,39 @@
-"""What the converter knows about an architecture."""
+"""The description of one architecture, and how to write a new one.
+
+A family says how to recognise its tensors, how tensor-parallel parts split them, and how to translate the whole model
+for transformers. One that resembles another starts as `dataclasses.replace` of that, as in `mistral.py`. Otherwise:
+
+    def _to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
+        settings = checkpoint.origin.settings  # or a file among `checkpoint.origin.side_files`
+        config = Config(given, checkpoint.findings)
+        config.derive(model_type="tiny", architectures=["TinyForCausalLM"])
+        config.derive(vocab_size=rows_of(checkpoint, "tokens.weight"), hidden_size=settings.get("width"))
+        config.require("num_attention_heads", settings.get("heads"), "heads")  # refuses if nobody states it
+        config.assume("max_position_embeddings", 2048, "as in the published model")  # the report says so
+        vocabulary, width = config.size("vocab_size"), config.size("hidden_size")
+        require_shapes(checkpoint, {"tokens.weight": (vocabulary, width), **linear("mix", width, width)}, "a Tiny")
+        checkpoint = naming.renamed(checkpoint, lambda name: f"model.{name}")
+        files = carried_files.tokenizer(checkpoint, config, vocabulary)
+        files |= carried_files.for_translated(checkpoint, config, vocabulary)
+        return translated(checkpoint, config, files, more_keys=["dropout"])
+
+    FAMILY = Family(
+        name="tiny",
+        trained_by="tinyseq",
+        recognise=lambda shapes: "tokens.weight" in shapes and "mix.weight" in shapes,
+        split_rules=SplitRules("tiny", {"tokens.weight": Split(0), "mix.weight": Split(1), "*": REPLICATED}),
+        part_count=lambda shapes: parts_of_square(shape_of(shapes, "mix.weight")),
+        head_counts=lambda checkpoint: [],
+        to_transformers=_to_transformers,
+    )
+
+`Config` is in `config.py`, `naming` in `transforms`, `Split` in `layouts.splits`, and the other helpers are here and in
+`export.py`. Refuse a setting that transformers lacks with `config.unsupported`. If one changes the logits and no shape,
+list its key in `agreement.py`.
+
+Then list the family in `__init__.py`, and put a tiny checkpoint into `tests/fixtures/architectures/`, with the logits
+and token ids that its own code gives. `test_original_logits.py` opens every one of those in transformers.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -26,26 +61,43 @@ class FlatPart(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """An architecture under the names of the code that trained it."""
+    """An architecture under the names of the code that trained it. A field with a default is seldom needed."""
 
-    name: str
+    name: str  # which `--tensor-parallel` takes
+    trained_by: str  # whose names these are, for messages
+
+    # For reading. `Shapes` maps each name to its shape, in one part or in the whole model.
+
+    # Whether tensors with these names are this family's.
     recognise: Callable[[Shapes], bool]
+    # How the parts hold each tensor, by patterns of names. Parts with a tensor that has no rule are refused.
     split_rules: SplitRules
-    part_count: Callable[[Shapes], int | None]  # where one part's shapes show it
-    trained_by: str  # whose names these are
+    # The number of parts that one part's shapes show, so that a missing file is noticed. None if they do not.
+    part_count: Callable[[Shapes], int | None]
+    # The same, as far as the side files state it.
     stated_part_count: Callable[[Shapes, Mapping[str, Location]], int | None] = lambda shapes, side_files: None
-    review: Callable[[Checkpoint], None] = lambda checkpoint: None  # refuses weights that are not what they seem
+    # Refuses a first part whose weights are not what they seem, such as quantised ones without their scales.
+    review: Callable[[Checkpoint], None] = lambda checkpoint: None
     # The model of a flat part, from the saved settings. None if those are not this family's.
     model_of_flat: Callable[[FlatPart], PlainModel | None] = lambda part: None
     # Why a model that the user gave cannot be the one of these saved settings. None if nothing shows that.
     contradiction: Callable[[dict[Any, Any], PlainModel], str | None] = lambda settings, model: None
-    # Whether a model with such names is of this family, by its settings and by the user's entries for its config.
+    # How the names end of tensors that old files hold, and that a running model computes for itself.
+    derived: tuple[str, ...] = ()
+
+    # For cutting a whole model into new parts.
+
+    # The numbers of attention heads that the files state. No part may cut inside a head.
+    head_counts: Callable[[Checkpoint], list[int]]
+    # The rules, by name, that depend on more than shapes, for a source that was never split.
+    rules_for_whole: Callable[[Checkpoint], dict[str, Rule]] = lambda checkpoint: {}
+
+    # For `--format transformers`.
+
+    # Tells apart families that have the same names, by the saved settings and the user's entries.
     fits: Callable[[Checkpoint, GivenConfig], bool] = lambda checkpoint, given: True
-    # The model under transformers' names, with the user's entries in its config.
+    # The whole model under transformers' names, with its config and tokenizer. It ends in `export.translated`.
     to_transformers: Callable[[Checkpoint, GivenConfig], Export]
-    head_counts: Callable[[Checkpoint], list[int]]  # of its attention, as far as the files state them
-    rules_for_whole: Callable[[Checkpoint], dict[str, Rule]] = lambda checkpoint: {}  # those that shapes cannot tell
-    derived: tuple[str, ...] = ()  # the last components of tensors that the model computes, and that old files hold
 
 
 def shape_of(shapes: Shapes, suffix: str) -> tuple[int, ...] | None:

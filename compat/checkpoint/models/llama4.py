@@ -7,7 +7,7 @@ from typing import Any
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MissingError
 from compat.checkpoint.layouts.splits import REPLICATED, Rule, Split
-from compat.checkpoint.models.config import Config, Entries, GivenConfig, unsupported
+from compat.checkpoint.models.config import MOST_LAYERS, Config, Entries, GivenConfig, unsupported
 from compat.checkpoint.models.config_files import PARAMS
 from compat.checkpoint.models.export import Export, Shapes, require_shapes, rows_of, tie_head, translated, within
 from compat.checkpoint.models.family import Family, parts_of_square, shape_of
@@ -18,13 +18,12 @@ from compat.checkpoint.tensors.lazy import LazyTensor, Span, Transposed, concate
 from compat.checkpoint.transforms import naming
 
 _MODEL = "a Llama 4"
-_MOST_LAYERS = 10_000
 _EXPERTS_IN, _EXPERTS_GATED = "feed_forward.experts.moe_w_in_eD_F", "feed_forward.experts.moe_w_swiglu_eD_F"
 _EXPERTS_OUT, _ROUTER = "feed_forward.experts.moe_w_out_eF_D", "feed_forward.router_DE"
 
 
 def _fused_attention(shapes: PartShapes) -> Rule | None:
-    """Q has as many rows as `wo` has columns, and K and V share the rest."""
+    """The split of `wqkv`. Q has as many rows as `wo` has columns, and K and V share the rest."""
     fused, out = shape_of(shapes, "attention.wqkv.weight"), shape_of(shapes, "attention.wo.weight")
     if fused is None or out is None or len(out) != 2 or not 0 < 2 * out[1] < 2 * fused[0]:
         return None
@@ -32,6 +31,7 @@ def _fused_attention(shapes: PartShapes) -> Rule | None:
 
 
 def _experts_output(shapes: PartShapes) -> Rule | None:
+    """The split of the experts' output, whose rows are one block for each expert."""
     router = shape_of(shapes, _ROUTER)
     return Split(0, router[1]) if router and len(router) == 2 and router[1] else None
 
@@ -116,16 +116,25 @@ def _to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
     _derive_sizes(config, checkpoint, saved)
     _derive_attention(config, saved)
     require_shapes(checkpoint, _shapes(config), _MODEL)
-    weights = {
-        names.to_transformers(name): t for name, t in checkpoint.weights.items() if not name.startswith("layers.")
-    }
-    for number in range(config["num_hidden_layers"]):
-        start = f"layers.{number}."
-        layer = {name.removeprefix(start): t for name, t in checkpoint.weights.items() if name.startswith(start)}
-        weights |= {f"model.{start}{name}": tensor for name, tensor in _translated_layer(layer, config).items()}
+    weights = _translated_weights(checkpoint, config)
     checkpoint = tie_head(replace(checkpoint, weights=weights, ties={}, module_versions={}), config, names.EMBEDDING)
     files = tokenizer.for_transformers(checkpoint, config, TIKTOKEN)
     return translated(checkpoint, config, files, [*translation.CONFIG_KEYS, *_CONFIG_KEYS, *_KNOWN, *saved])
+
+
+def _translated_weights(checkpoint: Checkpoint, config: Config) -> dict[str, LazyTensor]:
+    weights = {}
+    for name, tensor in checkpoint.weights.items():
+        if not name.startswith("layers."):
+            weights[names.to_transformers(name)] = tensor
+    for number in range(config["num_hidden_layers"]):
+        prefix = f"layers.{number}."
+        layer = {
+            name.removeprefix(prefix): tensor for name, tensor in checkpoint.weights.items() if name.startswith(prefix)
+        }
+        for name, tensor in _translated_layer(layer, config).items():
+            weights[f"model.{prefix}{name}"] = tensor
+    return weights
 
 
 def _derive_sizes(config: Config, checkpoint: Checkpoint, saved: Entries) -> None:
@@ -133,6 +142,7 @@ def _derive_sizes(config: Config, checkpoint: Checkpoint, saved: Entries) -> Non
     if not isinstance(experts, dict):
         raise unsupported("moe_args", experts, "this conversion")
     expert_width = (shape_of(shapes, "w_in_shared_FD.weight") or [None])[0]
+    vocabulary = saved.get("vocab_size", -1)
     dense_width = (shape_of(shapes, "mlp.fc2_weight") or [expert_width])[-1]
     config.derive(
         model_type="llama4_text",
@@ -142,9 +152,7 @@ def _derive_sizes(config: Config, checkpoint: Checkpoint, saved: Entries) -> Non
         num_hidden_layers=saved.get("n_layers"),
         num_attention_heads=saved.get("n_heads"),
         num_key_value_heads=saved.get("n_kv_heads") or saved.get("n_heads"),
-        vocab_size=rows_of(checkpoint, "tok_embeddings.weight")
-        if saved.get("vocab_size", -1) == -1
-        else saved["vocab_size"],
+        vocab_size=rows_of(checkpoint, "tok_embeddings.weight") if vocabulary == -1 else vocabulary,
         rms_norm_eps=saved.get("norm_eps", 1e-5),
         intermediate_size=expert_width,
         intermediate_size_mlp=dense_width,
@@ -157,7 +165,7 @@ def _derive_sizes(config: Config, checkpoint: Checkpoint, saved: Entries) -> Non
 
 
 def _derive_attention(config: Config, saved: Entries) -> None:
-    """Every entry is written, since transformers has other defaults than Meta's code."""
+    """Set how the layers attend. Every entry is written, since transformers has other defaults than Meta's code."""
     scaling = None
     if params.switch(saved, "use_scaled_rope"):
         factors = {
@@ -169,13 +177,12 @@ def _derive_attention(config: Config, saved: Entries) -> None:
     for key, value in (("nope_layer_interval", interval), ("floor_scale", floor)):
         if not isinstance(value, int | float) or (value != math.inf and value != int(value)):
             raise unsupported(key, value, "transformers")
+    layers = config.size("num_hidden_layers", MOST_LAYERS)
     config.assume("max_position_embeddings", 262144, "as in the base models of Llama 4")
     config.derive(
         rope_theta=saved.get("rope_theta", 500000.0),
         rope_scaling=scaling,
-        no_rope_layers=[
-            int((number + 1) % interval != 0) for number in range(config.size("num_hidden_layers", _MOST_LAYERS))
-        ],
+        no_rope_layers=[int(layer % interval != 0) for layer in range(1, layers + 1)],  # despite its name, 1 has rope
         use_qk_norm=params.switch(saved, "use_qk_norm"),
         attn_temperature_tuning=params.switch(saved, "attn_temperature_tuning"),
         # transformers needs a size, and one chunk for all positions is no chunking.
@@ -186,7 +193,7 @@ def _derive_attention(config: Config, saved: Entries) -> None:
 
 
 def _attention_rows(config: Config) -> list[int]:
-    """Of Q, K and V."""
+    """The numbers of rows of Q, K and V."""
     heads, shared = config.size("num_attention_heads"), config.size("num_key_value_heads")
     return [count * config.size("head_dim") for count in (heads, shared, shared)]
 
@@ -220,7 +227,7 @@ def _shapes(config: Config) -> Shapes:
         "norm.weight": (width,),
         "output.weight": (vocabulary, width),
     }
-    for number in range(config.size("num_hidden_layers", _MOST_LAYERS)):
+    for number in range(config.size("num_hidden_layers", MOST_LAYERS)):
         is_sparse = (number + 1) % config.size("interleave_moe_layer_step") == 0
         shapes |= within(f"layers.{number}", attention | (sparse if is_sparse else within("feed_forward.mlp", dense)))
     return shapes
@@ -245,9 +252,12 @@ def _translated_layer(layer: dict[str, LazyTensor], config: Config) -> dict[str,
 
 
 def _cut(fused: LazyTensor, modules: list[str], rows: list[int]) -> dict[str, LazyTensor]:
-    starts = [sum(rows[:index]) for index in range(len(rows))]
-    blocks = (narrow(fused, 0, range(start, start + count)) for start, count in zip(starts, rows, strict=True))
-    return {f"{module}.weight": block for module, block in zip(modules, blocks, strict=True)}
+    """The weights of the modules that a fused matrix holds, each with so many rows."""
+    weights, start = {}, 0
+    for module, count in zip(modules, rows, strict=True):
+        weights[f"{module}.weight"] = narrow(fused, 0, range(start, start + count))
+        start += count
+    return weights
 
 
 FAMILY = Family(

@@ -31,7 +31,7 @@ def _to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
     window = stated.get("sliding_window")
     if window is not None and type(window) is not int:
         raise unsupported("sliding_window", window, "transformers' Mistral")
-    is_first = _FIRST_RELEASE.items() <= {key: stated.get(key) for key in _FIRST_RELEASE}.items()
+    is_first = all(stated.get(key) == value for key, value in _FIRST_RELEASE.items())
     params.derive_architecture(config, checkpoint, stated, params.LLAMA_2_THETA if is_first else _THETA)
     if "rope_theta" not in stated:
         config.assume("rope_theta", config["rope_theta"], f"as in Mistral {'7B v0.1' if is_first else 'from v0.2 on'}")

@@ -17,11 +17,12 @@ def rules_for(checkpoint: Checkpoint, count: int) -> dict[str, Rule]:
     """The source's own split of each tensor, or else that of the user's plan or the model's family."""
     family = models.recognise(checkpoint.shapes)
     known = (family.rules_for_whole(checkpoint) if family and count > 1 else {}) | checkpoint.origin.splits
-    own = SplitRules("the plan", {glob.escape(name): rule for name, rule in known.items()}) if known else None
-    return PartRules(own, family).for_each(checkpoint.shapes, checkpoint.ties, f"is to be cut into {count} parts")
+    plan = SplitRules("the plan", {glob.escape(name): rule for name, rule in known.items()}) if known else None
+    return PartRules(plan, family).for_each(checkpoint.shapes, checkpoint.ties, f"is to be cut into {count} parts")
 
 
 def require_whole_heads(checkpoint: Checkpoint, count: int) -> None:
+    """Refuse a number of parts that would cut inside an attention head."""
     if checkpoint.origin.parts % count == 0:
         return  # each new part is some of the old ones
     family = models.recognise(checkpoint.shapes)

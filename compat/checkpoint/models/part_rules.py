@@ -25,12 +25,12 @@ _PLAN_FORM = (
 class PartRules:
     """What is known about the split of one model. The user's own rules come first, and a family's fill the rest."""
 
-    own: SplitRules | None
+    plan: SplitRules | None
     family: Family | None
 
     @classmethod
     def find(cls, given: str | os.PathLike[str] | dict[str, Any] | None, shapes: Shapes) -> "PartRules":
-        """`given` is the value of `--tensor-parallel`."""
+        """The rules for a model. `given` is the value of `--tensor-parallel`: a family's name, or a plan."""
         if isinstance(given, str) and given.lower() in models.FAMILIES:
             return cls(None, models.FAMILIES[given.lower()])
         return cls(None if given is None else _read_plan(given), models.recognise(shapes))
@@ -46,7 +46,7 @@ class PartRules:
 
     def own_rules_for(self, shapes: Shapes) -> dict[str, Rule]:
         """The user's rules, for the names that they cover."""
-        rules = {name: self.own.rule_for(name, shapes) for name in shapes} if self.own else {}
+        rules = {name: self.plan.rule_for(name, shapes) for name in shapes} if self.plan else {}
         return {name: rule for name, rule in rules.items() if rule is not None}
 
     def own_rules_suffice(self, shapes: Shapes) -> bool:
@@ -54,20 +54,21 @@ class PartRules:
         return len(self.own_rules_for(shapes)) == len(shapes)
 
     def rule_for(self, name: str, shapes: Shapes) -> Rule | None:
-        rule = self.own.rule_for(name, shapes) if self.own else None
+        rule = self.plan.rule_for(name, shapes) if self.plan else None
         if rule is None and self.family is not None:
             return self.family.split_rules.rule_for(name, shapes)
         return rule
 
     def _no_rule(self, lacking: list[str], shapes: Shapes, situation: str) -> CheckpointError:
-        entries = (
-            {pattern: json.dumps(_as_json(rule)) for pattern, rule in self.own.by_pattern.items()} if self.own else {}
-        )
+        """The refusal of tensors without a rule, with a plan for the user to complete."""
+        entries = {}
+        if self.plan is not None:
+            entries = {pattern: json.dumps(_as_json(rule)) for pattern, rule in self.plan.by_pattern.items()}
         for name in lacking:
             pattern = re.sub(r"(?<=\.)[0-9]+(?=\.)", "*", glob.escape(name))
             entries.setdefault(pattern, f'"? of {list(shapes[name])}"')
         lines = [f"  {json.dumps(pattern)}: {rule}," for pattern, rule in entries.items()]
-        known = self.own or self.family
+        known = self.plan or self.family
         why = "nothing says which dim was split" if known is None else f"{known.name} has no rule"
         return AmbiguousError(
             f"{situation}, and {why} for {listing(lacking)}. A plan to start from:",

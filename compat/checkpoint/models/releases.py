@@ -1,5 +1,6 @@
 """transformers 5 writes some settings in a form that 4.57 ignores in silence. Both read the older form."""
 
+import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ _TWO_THETAS = {
 
 
 def is_from_5(config: Entries) -> bool:
+    """Whether transformers 5 or later wrote this config."""
     major = str(config.get("transformers_version")).partition(".")[0]
     return major.isdecimal() and major not in ("2", "3", "4")
 
@@ -37,11 +39,11 @@ def doubts_about_4(config: Entries, names: Collection[str]) -> Iterator[str]:
 
 
 def for_both(config: Entries, depth: int = 0) -> Entries:
-    """The config as both releases read it, and so those of its submodels."""
-    config = {
-        _older_key(key): for_both(own, depth + 1) if depth < _DEEPEST and _is_config(own) else own
-        for key, own in config.items()
-    }
+    """The config in a form that both releases read, with those of its submodels."""
+    saved, config = config, {}
+    for key, value in saved.items():
+        is_submodel = depth < _DEEPEST and _is_config(value)
+        config[_older_key(key)] = for_both(value, depth + 1) if is_submodel else value
     kind = str(config.get("model_type"))
     if config.get("scale_decoder_outputs") is False or (kind == "mt5" and is_from_5(config)):
         config["tie_word_embeddings"] = False  # 4.57 scales the outputs of a tied T5, and 5 calls every T5 tied
@@ -52,7 +54,7 @@ def for_both(config: Entries, depth: int = 0) -> Entries:
 
 
 def is_older_rope_key(key: str) -> bool:
-    thetas = (own for pair in _TWO_THETAS.values() for own in pair)
+    thetas = itertools.chain(*_TWO_THETAS.values())
     return key.partition(".")[0] in ("rope_scaling", *_BESIDE_THE_SCALING, *_NEOX_KEYS.values(), *thetas)
 
 
@@ -61,6 +63,7 @@ def _is_config(value: Any) -> bool:
 
 
 def _older_key(key: str) -> str:
+    """The key under which 4.57 reads an entry such as `rope_parameters.factor`."""
     holder, _, inner = key.partition(".")
     if holder != "rope_parameters" or not inner:
         return key
@@ -72,13 +75,7 @@ def _older_rope(rope: Any, kind: str) -> Entries | None:
     if not isinstance(rope, dict):
         return None
     if kind in _TWO_THETAS:
-        full, sliding = (_older_rope(rope.get(f"{own}_attention"), "") for own in ("full", "sliding"))
-        if full is None or sliding is None or sliding["rope_scaling"]:
-            return None
-        thetas = dict(zip(_TWO_THETAS[kind], (full["rope_theta"], sliding["rope_theta"]), strict=True))
-        if thetas[_TWO_THETAS[kind][0]] != full["rope_theta"]:  # one key cannot hold two values
-            return None
-        return thetas | ({"rope_scaling": full["rope_scaling"]} if full["rope_scaling"] else {})
+        return _older_rope_of_two_attentions(rope, *_TWO_THETAS[kind])
     if "rope_theta" not in rope:
         return None
     keys = _NEOX_KEYS if kind.startswith("gpt_neox") else {}
@@ -86,3 +83,16 @@ def _older_rope(rope: Any, kind: str) -> Entries | None:
     scaling = {key: value for key, value in rope.items() if key not in _BESIDE_THE_SCALING}
     is_plain = all(key in ("rope_type", "type") and value == "default" for key, value in scaling.items())
     return {**outer, "rope_scaling": None if is_plain else scaling}
+
+
+def _older_rope_of_two_attentions(rope: Entries, full_key: str, sliding_key: str) -> Entries | None:
+    """The same for a model whose full and sliding attention each have a theta. Only the full one can be scaled."""
+    full, sliding = _older_rope(rope.get("full_attention"), ""), _older_rope(rope.get("sliding_attention"), "")
+    if full is None or sliding is None or sliding["rope_scaling"]:
+        return None
+    if full_key == sliding_key and full["rope_theta"] != sliding["rope_theta"]:
+        return None
+    entries = {full_key: full["rope_theta"], sliding_key: sliding["rope_theta"]}
+    if full["rope_scaling"]:
+        entries["rope_scaling"] = full["rope_scaling"]
+    return entries

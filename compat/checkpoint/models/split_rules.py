@@ -19,6 +19,7 @@ class SplitRules:
     by_pattern: Mapping[str, Rule | Callable[[Shapes], Rule | None]]
 
     def rule_for(self, name: str, shapes: Shapes) -> Rule | None:
+        """The rule of the first pattern that matches the name. None if none does."""
         literals, globs = self._patterns
         position = literals.get(name, len(literals))
         earlier = (pattern for at, pattern in globs if at < position and fnmatch.fnmatchcase(name, pattern))

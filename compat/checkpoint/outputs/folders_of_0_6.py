@@ -22,7 +22,7 @@ _OF_SENTENCEPIECE = {
 
 
 def expected_files(folder: Location, todays: dict[str, bytes], findings: Findings) -> dict[str, bytes]:
-    """For a folder whose weights have no notes. What is in today's form there is expected in that."""
+    """The side files to expect beside weights without notes: 0.6.0's where the folder has those, and else today's."""
     files = dict(todays)
     with contextlib.suppress(CheckpointError):  # the comparison names a file that cannot be read
         if CONFIG in files:
@@ -33,6 +33,7 @@ def expected_files(folder: Location, todays: dict[str, bytes], findings: Finding
 
 
 def _for_transformers(folder: Location, files: dict[str, bytes], findings: Findings) -> None:
+    """Change `files` into those that 0.6.0 wrote for transformers, as far as the folder shows that form."""
     config = json.loads(files[CONFIG])
     if "architectures" not in config_files.read_object(folder / CONFIG):
         config.pop("architectures", None)

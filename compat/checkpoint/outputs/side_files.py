@@ -29,7 +29,7 @@ def of_export(export: Export, config_name: str) -> dict[str, bytes]:
 
 
 def added_to(plan: OutputPlan, files: dict[str, bytes]) -> OutputPlan:
-    """The config appears after all else, because a model's tool opens no folder without it."""
+    """The plan with its side files. The config comes last, because a model's tool opens no folder without it."""
     *others, config = (PlannedFile.of_bytes(name, data) for name, data in files.items())
     return replace(plan, files=[*others, *plan.files, config], side_files=files)
 
@@ -39,49 +39,63 @@ def _tokenizer_names(plan: OutputPlan) -> Sequence[str]:
     return TOKENIZER_FILES if "config.json" in plan.side_files else ("tokenizer.model",)
 
 
+def _has_tokenizer(plan: OutputPlan) -> bool:
+    return not plan.side_files.keys().isdisjoint(_tokenizer_names(plan))
+
+
 def replaced(folder: Location, names: Sequence[str], plan: OutputPlan, old_notes: Notes, rivals: Notes) -> list[str]:
     """Of the side files in a folder, those that go when the plan's come. Refuses where the user's cannot stay.
 
     `rivals` are the notes of an output of another format in the same folder, which needs its own files.
     """
-    *written, _config = plan.side_files
+    *written, config_name = plan.side_files
     tokenizer = [name for name in _tokenizer_names(plan) if name in names]
-    known = [name for name in names if name in {*written, *tokenizer, *old_notes.side_files} and name != _config]
-    contents = {name: config_files.read_bytes(folder / name) for name in known if (folder / name).is_file()}
-    users = []
-    are_of_0_6 = _are_of_0_6(contents, old_notes)
-    for name, data in contents.items():
-        is_ours = data == plan.side_files.get(name) or digest_of(data) in (
-            old_notes.side_files.get(name),
-            rivals.side_files.get(name),
-        )
-        is_junk = name in written and token_count(name, data) is None and not _may_be_edited(name, data, plan)
-        if not (is_ours or is_junk or (are_of_0_6 and name in _OF_0_6)):
-            users.append(name)
-    if set(users) & set(tokenizer):  # the files of a tokenizer work only together
-        users = list(dict.fromkeys([*users, *tokenizer]))
-    has_tokenizer = not set(written).isdisjoint(_tokenizer_names(plan))
-    for name in users:
-        if name in written or (has_tokenizer and name in tokenizer):
+    concerned = {*written, *tokenizer, *old_notes.side_files} - {config_name}
+    contents = {}
+    for name in names:
+        if name in concerned and (folder / name).is_file():
+            contents[name] = config_files.read_bytes(folder / name)
+    of_the_user = _of_the_user(contents, plan, old_notes, rivals)
+    if set(of_the_user) & set(tokenizer):  # the files of a tokenizer work only together
+        of_the_user = list(dict.fromkeys([*of_the_user, *tokenizer]))
+    for name in of_the_user:
+        if name in written or (name in tokenizer and _has_tokenizer(plan)):
             raise DestinationError(
                 f"has {name} of a tokenizer or a model that this command did not write, and the source brings its own",
-                advice=f"Move {listing(users, None)} out of the folder, or choose another path.",
+                advice=f"Move {listing(of_the_user, None)} out of the folder, or choose another path.",
             )
-    going = [name for name in contents if name not in users]
-    for name in [name for name in going if name in rivals.side_files]:
-        if name not in written:
-            going.remove(name)
-        elif digest_of(plan.side_files[name]) != rivals.side_files[name]:
-            cause = f"holds another model, which needs its own {name}"
-            raise DestinationError(cause, advice="Choose another path.")
-    for problem in _tokenizer_problems({name: contents[name] for name in tokenizer if name not in going}, plan):
+    going = _not_needed_by(rivals, [name for name in contents if name not in of_the_user], plan)
+    staying = {name: contents[name] for name in tokenizer if name not in going}
+    if problem := next(_tokenizer_problems(staying, plan), None):
         advice = "Move the tokenizer's files out of the folder, or choose another path."
         raise DestinationError(f"has a tokenizer that would stay, and cannot be this model's: {problem}", advice=advice)
-    if GENERATION in names and GENERATION not in going and config_files.CONFIG in plan.side_files:
-        for problem in _generation_problems(folder, plan):
-            cause = f"has a {GENERATION} that would stay, and cannot be this model's: {problem}"
-            raise DestinationError(cause, advice="Move that file out of the folder, or choose another path.")
+    has_old_generation = GENERATION in names and GENERATION not in going and config_files.CONFIG in plan.side_files
+    if has_old_generation and (problem := _generation_problem(folder, plan)):
+        cause = f"has a {GENERATION} that would stay, and cannot be this model's: {problem}"
+        raise DestinationError(cause, advice="Move that file out of the folder, or choose another path.")
     return going
+
+
+def _of_the_user(contents: Mapping[str, bytes], plan: OutputPlan, old_notes: Notes, rivals: Notes) -> list[str]:
+    """The files whose content would be lost: no conversion wrote them so, and they are not merely damaged."""
+    are_of_0_6 = _are_of_0_6(contents, old_notes)
+    names = []
+    for name, data in contents.items():
+        is_noted = digest_of(data) in (old_notes.side_files.get(name), rivals.side_files.get(name))
+        is_ours = is_noted or data == plan.side_files.get(name) or (are_of_0_6 and name in _OF_0_6)
+        is_junk = name in plan.side_files and token_count(name, data) is None and not _may_be_edited(name, data, plan)
+        if not is_ours and not is_junk:
+            names.append(name)
+    return names
+
+
+def _not_needed_by(rivals: Notes, names: list[str], plan: OutputPlan) -> list[str]:
+    """Those of the files that another output in the folder can spare, or gets again with the same content."""
+    for name in names:
+        is_shared = name in rivals.side_files and name in plan.side_files
+        if is_shared and digest_of(plan.side_files[name]) != rivals.side_files[name]:
+            raise DestinationError(f"holds another model, which needs its own {name}", advice="Choose another path.")
+    return [name for name in names if name in plan.side_files or name not in rivals.side_files]
 
 
 def _may_be_edited(name: str, data: bytes, plan: OutputPlan) -> bool:
@@ -90,7 +104,7 @@ def _may_be_edited(name: str, data: bytes, plan: OutputPlan) -> bool:
 
 
 def require_a_models_config(config: Location) -> None:
-    """In a folder without weights, a file of this name may be anything, such as a project's settings."""
+    """Refuse to replace a file that only has a config's name, such as a project's settings."""
     with contextlib.suppress(CheckpointError):
         if not {"model_type", "dim"}.isdisjoint(config_files.read_object(config)):
             return
@@ -98,12 +112,12 @@ def require_a_models_config(config: Location) -> None:
     raise DestinationError(cause, advice="Move it out of the folder, or choose another path.")
 
 
-def _generation_problems(folder: Location, plan: OutputPlan) -> list[str]:
-    """For a file that does not come with the output. Its tokens must be the model's."""
+def _generation_problem(folder: Location, plan: OutputPlan) -> str | None:
+    """Why the folder's settings for generating cannot be those of the plan's model. None if they can."""
     with contextlib.suppress(CheckpointError):
         if (rows := _vocabulary_of(plan)) is not None:
-            return list(tokens_past(config_files.read_object(folder / GENERATION), rows))
-    return []
+            return next(tokens_past(config_files.read_object(folder / GENERATION), rows), None)
+    return None
 
 
 def _are_of_0_6(contents: Mapping[str, bytes], old_notes: Notes) -> bool:
@@ -116,6 +130,7 @@ def _are_of_0_6(contents: Mapping[str, bytes], old_notes: Notes) -> bool:
 
 
 def _tokenizer_problems(contents: Mapping[str, bytes], plan: OutputPlan) -> Iterator[str]:
+    """Why these files cannot be the tokenizer of the plan's model."""
     rows = _vocabulary_of(plan)
     for name, data in contents.items():
         count = token_count(name, data)
@@ -126,6 +141,7 @@ def _tokenizer_problems(contents: Mapping[str, bytes], plan: OutputPlan) -> Iter
 
 
 def _vocabulary_of(plan: OutputPlan) -> int | None:
+    """The number of tokens that the plan's model has, if its config or its embedding tells."""
     config = json.loads(list(plan.side_files.values())[-1])
     size = config.get("vocab_size", config.get("src_vocab_size"))
     if size == -1 and plan.content is not None:  # Meta's code then asks the tokenizer
@@ -142,7 +158,6 @@ def differences(folder: Location, plan: OutputPlan, notes: Notes) -> Iterator[st
             contents[name] = config_files.read_bytes(folder / name)
         except CheckpointError as error:
             yield f"{name} {error.cause}"
-    has_tokenizer = not set(plan.side_files).isdisjoint(_tokenizer_names(plan))
     for name, data in contents.items():
         if name in plan.side_files:
             texts = list(file_differences(name, plan.side_files[name], data))
@@ -154,14 +169,14 @@ def differences(folder: Location, plan: OutputPlan, notes: Notes) -> Iterator[st
                 yield f"{name} has changed since it was written"
         elif name == config_files.SENTENCEPIECE and TIKTOKEN.match(data) and _are_of_0_6(contents, notes):
             continue  # transformers passes it over
-        elif has_tokenizer:
+        elif _has_tokenizer(plan):
             yield f"{name} is not expected, and would be part of the tokenizer"
         else:
             yield from _tokenizer_problems({name: data}, plan)
 
 
 def file_differences(name: str, expected: bytes, actual: bytes) -> Iterator[str]:
-    """JSON is compared entry by entry, and any other file as bytes."""
+    """How a file differs from what is expected. JSON is compared entry by entry, and any other file as bytes."""
     if expected == actual:
         return
     try:

@@ -23,28 +23,32 @@ _SHARD_BYTES = 5 * 10**9
 
 
 def export_of(checkpoint: Checkpoint, given: GivenConfig) -> Export:
+    """The model as this format holds it, with the files from the folder of the user's config."""
     beside_config = {} if given.folder is None else SideFiles(Folders()).in_folder(given.folder)
     return models.to_transformers(checkpoint, given, beside_config)
 
 
 def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
-    export, most = export_of(checkpoint, entries_of(writing.config)), writing.max_shard_size or _SHARD_BYTES
-    size = sum(tensor.nbytes for tensor in export.checkpoint.weights.values())
+    export = export_of(checkpoint, entries_of(writing.config))
     files = side_files.of_export(export, CONFIG)
-    plan = safetensors.plan_weights(
-        export.checkpoint, most if size > most else None, notes.of_side_files(files).as_json()
-    )
+    limit = writing.max_shard_size or _SHARD_BYTES
+    is_sharded = sum(tensor.nbytes for tensor in export.checkpoint.weights.values()) > limit
+    written_with = notes.of_side_files(files).as_json()
+    plan = safetensors.plan_weights(export.checkpoint, limit if is_sharded else None, written_with)
     return side_files.added_to(plan, files)
 
 
 def _files_in(folder: Location, names: Sequence[str]) -> list[str]:
-    """transformers prefers the single file to an index."""
+    """The files of the weights in a folder. The single file comes first, as transformers prefers it to an index."""
     single = [safetensors.NAME] if safetensors.NAME in names else []
     return list(dict.fromkeys([*single, *safetensors.indexed_files_in(folder, names)]))
 
 
 def _as_stored(source: Checkpoint, writing: Writing, stored: Container) -> tuple[Checkpoint, Writing]:
-    """A config that came from elsewhere is taken from the output. The notes show whether it is still the same."""
+    """The options for `verify`, which takes the output's config if it is given none and the source has none.
+
+    The notes then show whether that config is still as it was written.
+    """
     has_config = bool(writing.config) or source.origin.side_files.get(CONFIG) is not None
     config = stored.file.path.with_name(CONFIG)
     if has_config or models.translator(source, GivenConfig()) is not None or not config.exists():

@@ -73,10 +73,10 @@ def weights_in(folder):
 def opened(folder, kind=None):
     """The model that `from_pretrained` makes of a folder, with no missing or unexpected key."""
     kind = kind or getattr(transformers, read_json(folder / "config.json")["architectures"][0])
-    model, found = kind.from_pretrained(
+    model, loading_info = kind.from_pretrained(
         folder, output_loading_info=True, dtype=torch.float32, attn_implementation="eager"
     )
-    assert not any(found.values()), found
+    assert not any(loading_info.values()), loading_info
     return model.eval()
 
 
@@ -112,8 +112,11 @@ def llama_weights(params=PARAMS, hidden=88, seed=0):
 
 def llama_part(weights, part, count, embedding_dim=0):
     dims = {"tok_embeddings": embedding_dim, **_SPLIT_DIMS}
-    own = {name: next(dim for word, dim in dims.items() if word in name) for name in weights}
-    return {name: t if own[name] is None else t.chunk(count, own[name])[part].clone() for name, t in weights.items()}
+    shares = {}
+    for name, tensor in weights.items():
+        dim = next(dim for word, dim in dims.items() if word in name)
+        shares[name] = tensor if dim is None else tensor.chunk(count, dim)[part].clone()
+    return shares
 
 
 def save_llama(folder, weights, params=PARAMS, count=2, embedding_dim=0):

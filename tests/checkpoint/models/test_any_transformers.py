@@ -169,7 +169,8 @@ def test_a_head_that_is_neither_there_nor_tied(tmp_path):
 def test_a_tie_that_is_stored_under_the_name_of_the_head(name, tmp_path):
     model = trained(name, tie_word_embeddings=True)
     embedding = model.get_input_embeddings().weight
-    exclude = [own for own, p in model.named_parameters(remove_duplicate=False) if p is embedding and "head" not in own]
+    parameters = model.named_parameters(remove_duplicate=False)
+    exclude = [key for key, parameter in parameters if parameter is embedding and "head" not in key]
     convert(save_whole(model, tmp_path / "run"), tmp_path / "model", format="transformers", exclude=exclude)
     assert_same_model(tmp_path / "model", model)
     assert "lm_head.weight" not in support.weights_in(tmp_path / "model")
@@ -185,8 +186,10 @@ def test_a_tie_is_stored_under_the_embeddings_name_where_the_head_comes_first(tm
 def test_the_buffers_of_older_releases_are_left_out_and_named(tmp_path):
     source = save_whole(model := trained("GPT2LMHeadModel"), tmp_path / "run")
     old = {"attn.bias": torch.ones(1, 1, 4, 4, dtype=torch.uint8), "attn.masked_bias": torch.tensor(-1e4)}
-    old = {f"transformer.h.{number}.{name}": own.clone() for number in range(2) for name, own in old.items()}
-    support.edit(source / "pytorch_model.bin", lambda saved: saved.update(old))
+    buffers = {}
+    for number in range(2):
+        buffers |= {f"transformer.h.{number}.{name}": buffer.clone() for name, buffer in old.items()}
+    support.edit(source / "pytorch_model.bin", lambda saved: saved.update(buffers))
     assert "h.1.attn.masked_bias" in convert(source, tmp_path / "model", format="transformers").not_kept[0]
     assert_same_model(tmp_path / "model", model)
 

@@ -61,11 +61,11 @@ def test_llama_3_2_is_tied_and_scales_by_32(tmp_path):
 
 
 def test_the_number_of_parts_changes_no_bit(tmp_path):
-    found = []
+    outputs = []
     for count in (1, 2):
         to_transformers(save_llama(tmp_path / str(count), llama_weights(), count=count))
-        found.append(support.weights_in(tmp_path / "model"))
-    assert_same_bits(*found)
+        outputs.append(support.weights_in(tmp_path / "model"))
+    assert_same_bits(*outputs)
 
 
 def test_saved_frequencies_are_left_out_and_named(tmp_path):
@@ -136,8 +136,10 @@ def test_verify_sees_a_changed_config_tokenizer_and_weight(tmp_path):
     (model / "config.json").write_text(json.dumps(config | {"rope_theta": 5e5}))
     (model / "tokenizer.model").unlink()
     support.edit(source / "consolidated.01.pth", lambda saved: saved["layers.0.attention.wq.weight"].neg_())
-    found = " ".join(verify(source, model).differences)
-    assert all(words in found for words in ("rope_theta is 500000.0", "tokenizer.model", "0.self_attn.q_proj.weight"))
+    differences = " ".join(verify(source, model).differences)
+    assert all(
+        words in differences for words in ("rope_theta is 500000.0", "tokenizer.model", "0.self_attn.q_proj.weight")
+    )
 
 
 def test_overwriting_keeps_the_users_files(tmp_path):

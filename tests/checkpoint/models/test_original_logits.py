@@ -24,8 +24,7 @@ def test_from_pretrained(name, tmp_path):
     if "ids" in want:
         tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model", **about.get("tokenizer_options", {}))
         assert tokenizer(want["text"]).input_ids == want["ids"]
-        assert {symbol: tokenizer.convert_tokens_to_ids(symbol) for symbol in want.get("symbols", {})} == want.get(
-            "symbols", {}
-        )
+        for symbol, number in want.get("symbols", {}).items():
+            assert tokenizer.convert_tokens_to_ids(symbol) == number, symbol
         if "answer" in want:
             assert tokenizer.decode(want["answer_ids"], skip_special_tokens=True).strip() == want["answer"]

@@ -110,7 +110,9 @@ def test_flat_opt_in_its_own_envelope(count, tmp_path):
     assert names == [f"reshard-model_part-{number}.pt" for number in range(count)]
     whole, name = converted(source, tmp_path)[0]["model"], "decoder.layers.0.self_attn.qkv_proj.weight"
     for number, part in enumerate(parts_in(tmp_path / "new")):
-        assert torch.equal(part["model"][name], torch.cat([own.chunk(count)[number] for own in whole[name].chunk(3)]))
+        assert torch.equal(
+            part["model"][name], torch.cat([block.chunk(count)[number] for block in whole[name].chunk(3)])
+        )
     assert_same_bits(converted(tmp_path / "new", tmp_path)[0]["model"], whole)
     assert verify(source, tmp_path / "new").differences == []
     convert(source, tmp_path / "new", keep_layout=True, parts=2, overwrite=True)

@@ -1,4 +1,9 @@
-"""A model that has the names of transformers already, and brings its config. transformers itself says what it needs."""
+"""A model that has the names of transformers already, and brings its config. transformers itself says what it needs.
+
+Start at `to_transformers` below. `blueprint.py` asks the process of `builder.py` for the names and shapes,
+`comparison.py` compares the checkpoint with them, and `embeddings.py` stores each tie as both releases expect it.
+Where transformers cannot answer, only the checks of `sizes.py` are left.
+"""
 
 import re
 
@@ -8,7 +13,7 @@ from compat.checkpoint.models import carried_files, config_files, config_keys, r
 from compat.checkpoint.models.any_transformers import blueprint, embeddings, sizes
 from compat.checkpoint.models.any_transformers.blueprint import Answer, Blueprint
 from compat.checkpoint.models.any_transformers.comparison import (
-    Comparison,
+    BlueprintComparison,
     compare,
     ignored_by_transformers,
     stray_prefix,
@@ -29,7 +34,6 @@ _OLD_BUFFERS = re.compile(
 )
 # Names as one release wrote them, and as both read them.
 _RESPELLED = {r"(.+LayerNorm)\.gamma$": r"\1.weight", r"(.+LayerNorm)\.beta$": r"\1.bias"}
-_MOST_LAYERS = 10_000
 
 
 def to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
@@ -55,6 +59,7 @@ def to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
 
 
 def _config_of(checkpoint: Checkpoint, given: GivenConfig) -> Config:
+    """The config beside the weights under the user's entries. A whole config of the user's replaces it."""
     config, path = Config(given, checkpoint.findings), checkpoint.origin.side_files.get(CONFIG)
     if path is not None and ("architectures" not in given or "model_type" not in given):  # a whole config has both
         config.derive(**releases.for_both(config_files.read_object(config_files.taken(checkpoint.origin, path))))
@@ -77,6 +82,7 @@ def _class_of(config: Config) -> str | None:
 
 
 def _answer_for(checkpoint: Checkpoint, config: Config, has_own_code: bool) -> Answer:
+    """The names and shapes that this config calls for, or the reason why nobody can tell."""
     if has_own_code:
         return Answer(unknown="the model has code of its own, which is never run here")
     if config["quantization_config"]:
@@ -94,10 +100,10 @@ def _is_causal_llama(checkpoint: Checkpoint, class_name: str | None) -> bool:
 
 
 def _of_llama(checkpoint: Checkpoint, config: Config) -> Answer:
-    """Every tensor of a LlamaForCausalLM is known here, so it needs no transformers."""
+    """The answer for a LlamaForCausalLM. Its tensors are known here, so it needs no transformers."""
     complete = llama.config_of_transformers(checkpoint, config.entries)
     tied = [[llama_names.EMBEDDING, HEAD]] if complete["tie_word_embeddings"] else []
-    shapes = llama_names.shapes_of(complete, _MOST_LAYERS)
+    shapes = llama_names.shapes_of(complete)
     known = Blueprint(shapes=shapes, ties=tied, embedding=llama_names.EMBEDDING, head=HEAD)
     return Answer(known, settings=dict.fromkeys([*llama.CONFIG_KEYS, *llama.DERIVED_KEYS]))
 
@@ -109,17 +115,8 @@ def _checked(checkpoint: Checkpoint, config: Config, answer: Answer) -> tuple[Ch
     if comparison.lacking and config["tie_word_embeddings"] is False:
         checkpoint = embeddings.with_omitted_copies(checkpoint, config, _class_of(config))
         comparison = compare(checkpoint.shapes, comparison.blueprint)
-    computed = {
-        f"{prefix}{name}"
-        for name in comparison.blueprint.computed
-        for prefix in ("", f"{comparison.blueprint.prefix}.")
-    }
-    old = {
-        name
-        for name in comparison.unexplained
-        if _OLD_BUFFERS.search(name) or {name, comparison.added_prefix + name} & computed
-    }
-    tolerated = old | ignored_by_transformers(comparison)
+    buffers = _computed_buffers(comparison)
+    tolerated = buffers | ignored_by_transformers(comparison)
     if not comparison.problems(comparison.unexplained) and (left := set(comparison.unexplained) - tolerated):
         tolerated |= _of_other_heads(checkpoint, config, answer, left)
     if problems := comparison.problems(tolerated):
@@ -128,9 +125,20 @@ def _checked(checkpoint: Checkpoint, config: Config, answer: Answer) -> tuple[Ch
         checkpoint.findings.notice("The tensors have the names of transformers 5, so 4.57 may not find them.")
     for text in releases.doubts_about_4(config.entries, checkpoint.weights):
         checkpoint.findings.notice(f"Run this model on transformers 5. {text}")
-    checkpoint = naming.without(checkpoint, old, "the model computes it for itself")
-    rows = comparison.blueprint.shapes.get(comparison.blueprint.embedding or "", (None, None))
-    return embeddings.by_the_blueprint(checkpoint, config, comparison), rows[0] if len(rows) == 2 else None
+    checkpoint = naming.without(checkpoint, buffers, "the model computes it for itself")
+    embedding = comparison.blueprint.shapes.get(comparison.blueprint.embedding or "", (None, None))
+    return embeddings.by_the_blueprint(checkpoint, config, comparison), embedding[0] if len(embedding) == 2 else None
+
+
+def _computed_buffers(comparison: BlueprintComparison) -> set[str]:
+    """The unexplained tensors that are buffers which the model computes, and which older releases saved."""
+    computed = set(comparison.blueprint.computed)
+    computed |= {f"{comparison.blueprint.prefix}.{name}" for name in computed}
+    buffers = set()
+    for name in comparison.unexplained:
+        if _OLD_BUFFERS.search(name) or name in computed or comparison.added_prefix + name in computed:
+            buffers.add(name)
+    return buffers
 
 
 def _respelled(checkpoint: Checkpoint, config: Config) -> Checkpoint:
@@ -143,19 +151,20 @@ def _respelled(checkpoint: Checkpoint, config: Config) -> Checkpoint:
     return checkpoint
 
 
-def _with_class(checkpoint: Checkpoint, config: Config, name: str) -> Comparison | None:
+def _with_class(checkpoint: Checkpoint, config: Config, name: str) -> BlueprintComparison | None:
+    """The comparison with another class of transformers. None if that cannot be built from this config."""
     try:
-        found = blueprint.ask(config.entries | {"architectures": [name]}, name).blueprint
+        of_class = blueprint.ask(config.entries | {"architectures": [name]}, name).blueprint
     except MismatchError:
         return None  # some heads need settings of their own
-    return None if found is None else compare(checkpoint.shapes, found)
+    return None if of_class is None else compare(checkpoint.shapes, of_class)
 
 
-def _best_class(checkpoint: Checkpoint, config: Config, answer: Answer) -> Comparison:
-    """The class that the config names. Where it names none of transformers', the first that fits."""
+def _best_class(checkpoint: Checkpoint, config: Config, answer: Answer) -> BlueprintComparison:
+    """The comparison with the class that the config names. Where it names none, with the one that fits best."""
     if answer.blueprint is not None:
         return compare(checkpoint.shapes, answer.blueprint)
-    tried: dict[str, Comparison] = {}
+    tried: dict[str, BlueprintComparison] = {}
     for name in answer.classes:
         if (comparison := _with_class(checkpoint, config, name)) is not None:
             tried[name] = comparison
@@ -187,8 +196,9 @@ def _of_other_heads(checkpoint: Checkpoint, config: Config, answer: Answer, name
 
 
 def _misfit(
-    checkpoint: Checkpoint, config: Config, answer: Answer, comparison: Comparison, problems: list[str]
+    checkpoint: Checkpoint, config: Config, answer: Answer, comparison: BlueprintComparison, problems: list[str]
 ) -> MismatchError:
+    """The refusal of tensors that do not fit, with advice if another prefix or another class would mend it."""
     error = misfit(f"a {_class_of(config) or config['model_type']}", problems)
     if (prefix := stray_prefix(comparison)) is not None:
         error.advice = f"Take off the prefix with {option('rename', {prefix: ''})}."

@@ -46,6 +46,8 @@ class Blueprint:
 
 @dataclass(frozen=True)
 class Answer:
+    """What transformers says about one config."""
+
     blueprint: Blueprint | None = None  # None if transformers has no class of that name
     classes: list[str] = field(default_factory=list)  # those that take such a config
     settings: Entries = field(default_factory=dict)  # the keys that it has
@@ -53,6 +55,7 @@ class Answer:
 
 
 def ask(config: Entries, class_name: str | None) -> Answer:
+    """Have transformers build the class from the config. A config that it rejects is refused."""
     if not _is_installed():
         return Answer(unknown="transformers is not installed")
     reply = json.loads(_reply_to(json.dumps([config, class_name], sort_keys=True)))
@@ -60,13 +63,16 @@ def ask(config: Entries, class_name: str | None) -> Answer:
         advice = f"Correct the config, in its file or with {option('config')}."
         raise MismatchError(f"has a config from which transformers builds no model ({reply['error']})", advice=advice)
     model = reply.pop("model", None)
-    for key in ("shapes", "shapes_in_files") if model else ():
+    if model is None:
+        return Answer(**reply)
+    for key in ("shapes", "shapes_in_files"):
         model[key] = {name: tuple(shape) for name, shape in model[key].items()}
-    return Answer(model and Blueprint(**model), **reply)
+    return Answer(Blueprint(**model), **reply)
 
 
 @functools.lru_cache(maxsize=32)
 def _reply_to(request: str) -> str:
+    """Send one line to the process, and return its answer. A process that gives none is ended."""
     with _TURN:
         process = _process_of(os.getpid())
         assert process.stdin is not None and process.stdout is not None
@@ -101,7 +107,10 @@ def _is_installed() -> bool:
 
 @functools.cache
 def _process_of(owner: int) -> "subprocess.Popen[str]":
-    """A forked child gets one of its own. The current folder is not searched, since it may be a checkpoint's."""
+    """Start the builder, once for each process `owner`.
+
+    The current folder is not searched for modules, since it may be a checkpoint's.
+    """
     paths = [path for path in sys.path if path and Path(path).resolve() != Path.cwd().resolve()]
     command = [sys.executable, "-I", "-c", _START, json.dumps(paths), str(Path(__file__).with_name("builder.py"))]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}

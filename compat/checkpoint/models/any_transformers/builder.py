@@ -19,6 +19,7 @@ _LEADS_TO_OTHER_CODE = (
 
 
 def _without_code(entries: Any) -> Any:
+    """The config without the entries that would make transformers import or fetch other code."""
     if not isinstance(entries, dict):
         return entries
     return {key: _without_code(value) for key, value in entries.items() if key not in _LEADS_TO_OTHER_CODE}
@@ -38,7 +39,7 @@ def _classes(config_class: Any) -> list[str]:
 
 
 def _names_in_files(model: Any) -> dict[str, list[int]]:
-    """transformers 5 renames and fuses some tensors as it loads them, and undoes that as it saves."""
+    """The shapes under the names that `save_pretrained` writes. transformers 5 renames and fuses some as it loads."""
     with contextlib.suppress(Exception):  # it is not public, and 4.57 has no need of it
         from transformers.core_model_loading import revert_weight_conversion
 
@@ -56,6 +57,7 @@ def _name_of_weight(model: Any, getter: str) -> str | None:
 
 
 def _described(model: Any) -> dict[str, Any]:
+    """The fields of a `Blueprint`."""
     state, same = model.state_dict(), defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         same[id(parameter)].append(name)
@@ -76,14 +78,13 @@ def _settings(config_class: Any) -> dict[str, Any]:
     """The keys that such a config has, with their defaults where those are plain."""
     settings = dict.fromkeys([*inspect.signature(config_class.__init__).parameters, *config_class.attribute_map])
     with contextlib.suppress(Exception):  # some have no defaults
-        settings |= {
-            key: value if isinstance(value, int | float | str) else None
-            for key, value in config_class().to_dict().items()
-        }
+        for key, value in config_class().to_dict().items():
+            settings[key] = value if isinstance(value, int | float | str) else None
     return settings
 
 
 def answer(entries: dict[str, Any], class_name: str | None) -> dict[str, Any]:
+    """The fields of an `Answer`, or the error that transformers raised."""
     try:
         import torch
         import transformers

@@ -19,7 +19,9 @@ _SYNONYMS = {
 
 
 @dataclass
-class Comparison:
+class BlueprintComparison:
+    """How a checkpoint's tensors fit a blueprint, under one way of spelling their names."""
+
     blueprint: Blueprint
     expected: Shapes
     held: dict[str, str]  # the checkpoint's name for each of the blueprint's that it has
@@ -30,6 +32,7 @@ class Comparison:
 
     @property
     def distance(self) -> tuple[int, int]:
+        """Smaller for a better fit. A tensor that is lacking or misshapen weighs more than any surplus."""
         return len(self.lacking) + len(self.misshapen), len(self.unexplained)
 
     def problems(self, tolerated: Collection[str] = ()) -> list[str]:
@@ -39,7 +42,7 @@ class Comparison:
         return texts + self.misshapen
 
 
-def compare(shapes: Shapes, blueprint: Blueprint) -> Comparison:
+def compare(shapes: Shapes, blueprint: Blueprint) -> BlueprintComparison:
     """The comparison that fits best: under the model's names or those in its files, and with or without its prefix."""
     prefix = f"{blueprint.prefix}." if blueprint.prefix else ""
     forms = [expected for expected in (blueprint.shapes_in_files, blueprint.shapes) if expected]
@@ -49,41 +52,45 @@ def compare(shapes: Shapes, blueprint: Blueprint) -> Comparison:
     return min(comparisons, key=lambda comparison: comparison.distance)
 
 
-def _compared(shapes: Shapes, blueprint: Blueprint, expected: Shapes, added: str, removed: str) -> Comparison:
+def _compared(shapes: Shapes, blueprint: Blueprint, expected: Shapes, added: str, removed: str) -> BlueprintComparison:
+    """The fit where each of the checkpoint's names gains the prefix `added`, and loses the prefix `removed`."""
     known = {new_name(name, _SYNONYMS): name for name in expected}
     held, unexplained, misshapen = {}, [], []
     for name, shape in shapes.items():
         plain = new_name(name, _SYNONYMS)
-        own = known.get(added + plain.removeprefix(removed)) or known.get(plain)
-        if own is None or own in held:
+        expected_name = known.get(added + plain.removeprefix(removed)) or known.get(plain)
+        if expected_name is None or expected_name in held:
             unexplained.append(name)
             continue
-        held[own] = name
-        if expected[own] != shape:
-            misshapen.append(f"{name} is {list(shape)}, and its config gives {list(expected[own])}")
-    covered = {name for names in blueprint.ties if not held.keys().isdisjoint(names) for name in names}
-    lacking = [name for name in expected if name not in held and name not in covered]
-    lacking = [
-        name
-        for name in lacking
-        if not _matches(name, blueprint.may_lack) or name in (blueprint.head, blueprint.embedding)
-    ]
-    return Comparison(blueprint, expected, held, added, unexplained, lacking, misshapen)
+        held[expected_name] = name
+        if expected[expected_name] != shape:
+            misshapen.append(f"{name} is {list(shape)}, and its config gives {list(expected[expected_name])}")
+    present = set(held)
+    for tie in blueprint.ties:
+        if not held.keys().isdisjoint(tie):
+            present.update(tie)
+    lacking = []
+    for name in expected:
+        is_needed = name in (blueprint.head, blueprint.embedding) or not _matches(name, blueprint.may_lack)
+        if is_needed and name not in present:
+            lacking.append(name)
+    return BlueprintComparison(blueprint, expected, held, added, unexplained, lacking, misshapen)
 
 
 def _matches(name: str, patterns: Collection[str]) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
-def ignored_by_transformers(comparison: Comparison) -> set[str]:
+def ignored_by_transformers(comparison: BlueprintComparison) -> set[str]:
     """The unexplained tensors that `from_pretrained` passes over without a word."""
     return {name for name in comparison.unexplained if _matches(name, comparison.blueprint.may_have)}
 
 
-def stray_prefix(comparison: Comparison) -> str | None:
+def stray_prefix(comparison: BlueprintComparison) -> str | None:
     """What a wrapper has put before the names, if that is all that is wrong with the first."""
-    for name in comparison.unexplained[:1]:
-        for dot in (match.end() for match in re.finditer(r"\.", name)):
-            if name[dot:] in comparison.expected and name[dot:] not in comparison.held:
-                return name[:dot]
+    name = comparison.unexplained[0] if comparison.unexplained else ""
+    for dot in re.finditer(r"\.", name):
+        prefix, rest = name[: dot.end()], name[dot.end() :]
+        if rest in comparison.expected and rest not in comparison.held:
+            return prefix
     return None

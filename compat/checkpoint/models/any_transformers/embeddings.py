@@ -6,7 +6,7 @@ from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError, UnsupportedError
 from compat.checkpoint.models import releases
 from compat.checkpoint.models.any_transformers.blueprint import ask
-from compat.checkpoint.models.any_transformers.comparison import Comparison
+from compat.checkpoint.models.any_transformers.comparison import BlueprintComparison
 from compat.checkpoint.models.config import Config
 from compat.checkpoint.options import option
 from compat.checkpoint.transforms import ties
@@ -17,8 +17,8 @@ _INPUT = re.compile(r"embed_tokens|embed_in|embeddings|wte")
 _SCALING_IF_TIED = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 
 
-def by_the_blueprint(checkpoint: Checkpoint, config: Config, comparison: Comparison) -> Checkpoint:
-    """The checkpoint has some name of every tie of the blueprint."""
+def by_the_blueprint(checkpoint: Checkpoint, config: Config, comparison: BlueprintComparison) -> Checkpoint:
+    """Store each tie of the blueprint. The checkpoint has at least one name of every one."""
     blueprint, is_untied = comparison.blueprint, config["tie_word_embeddings"] is False
     for tie in blueprint.ties:
         group = sorted(tie, key=lambda name: name == blueprint.head)  # 4.57 finds no embedding under the head's name
@@ -35,27 +35,29 @@ def by_the_blueprint(checkpoint: Checkpoint, config: Config, comparison: Compari
         elif is_untied:
             checkpoint = _apart(checkpoint, config, names, head)
         else:
-            checkpoint = _tied(
-                ties.with_alias(checkpoint, names[0], held[0]), config, list(dict.fromkeys([names[0], *held]))
-            )
+            checkpoint = ties.with_alias(checkpoint, names[0], held[0])
+            checkpoint = _tied(checkpoint, config, list(dict.fromkeys([names[0], *held])))
     return checkpoint
 
 
 def with_omitted_copies(checkpoint: Checkpoint, config: Config, class_name: str | None) -> Checkpoint:
-    """transformers 4 unties only the head. It saves the other tied names once, and 5 wants each of them."""
+    """Add the tied names that an untied model of transformers 4 saves only once. 5 wants each of them."""
     if releases.is_from_5(config.entries) and "tie_word_embeddings" not in config.typed:
         return checkpoint
     tied = ask(config.entries | {"tie_word_embeddings": True}, class_name).blueprint
-    for group in tied.ties if tied else ():
-        names = [name for name in group if tied and name != tied.head]
-        for held in [name for name in names if name in checkpoint.weights][:1]:
+    if tied is None:
+        return checkpoint
+    for group in tied.ties:
+        names = [name for name in group if name != tied.head]
+        saved_name = next((name for name in names if name in checkpoint.weights), None)
+        if saved_name is not None:
             for name in names:
-                checkpoint = ties.with_alias(checkpoint, name, held)
+                checkpoint = ties.with_alias(checkpoint, name, saved_name)
     return checkpoint
 
 
 def by_the_names(checkpoint: Checkpoint, config: Config) -> Checkpoint:
-    """Without a blueprint, the tie is among the matrices that have a row for each token."""
+    """Store the tie once without a blueprint. It is among the matrices that have a row for each token."""
     shapes = checkpoint.shapes
     matrices = [name for name, shape in shapes.items() if len(shape) == 2 and shape[0] == config["vocab_size"]]
     copies = [name for name in matrices if _COPY.search(name) and not re.search("position|token_type", name)]
@@ -76,10 +78,11 @@ def _tied(checkpoint: Checkpoint, config: Config, copies: list[str]) -> Checkpoi
         return ties.only_once(checkpoint, copies[1:])
     cause = f"has different values in {' and '.join(copies)}, and its config ties them"
     if config["model_type"] in _SCALING_IF_TIED:
-        advice = (
-            "Untying them would also end the scaling of this model's logits. Convert to safetensors, and load that "
+        raise UnsupportedError(
+            cause,
+            advice="Untying them would also end the scaling of this model's logits. Convert to safetensors, and load "
+            "that into a model whose head you have replaced.",
         )
-        raise UnsupportedError(cause, advice=advice + "into a model whose head you have replaced.")
     if config["tie_word_embeddings"] or config["is_encoder_decoder"]:
         raise MismatchError(cause, advice=f"Pass {option('config', {'tie_word_embeddings': False})}.")
     checkpoint.findings.notice(f"{' and '.join(copies)} differ, so the config now says that they are not tied.")
@@ -88,15 +91,15 @@ def _tied(checkpoint: Checkpoint, config: Config, copies: list[str]) -> Checkpoi
 
 
 def _apart(checkpoint: Checkpoint, config: Config, names: list[str], head: str | None) -> Checkpoint:
-    """One release ties these whatever the config says, and the other may not."""
+    """Store the embedding of an untied model under each name, since only one release may tie them anyway."""
     inputs = [name for name in names if name != head]
     held = [name for name in inputs if name in checkpoint.weights] or [str(head)]
     _require_equal(checkpoint, held)
     is_always_shared = config["model_type"] in _SCALING_IF_TIED
-    for name in (
-        *(inputs[:1] if is_always_shared else inputs),
-        *([head] if head is not None and head in names else []),
-    ):
+    wanted = inputs[:1] if is_always_shared else list(inputs)
+    if head is not None and head in names:
+        wanted.append(head)
+    for name in wanted:
         checkpoint = ties.with_alias(checkpoint, name, held[0])
     return ties.only_once(checkpoint, inputs[1:]) if is_always_shared else checkpoint
 

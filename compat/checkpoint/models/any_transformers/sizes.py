@@ -14,6 +14,7 @@ _CHECK_THE_CONFIG = "Check that the config is this model's."
 
 
 def require_stated_sizes(checkpoint: Checkpoint, config: Config) -> None:
+    """Refuse tensors that lack the config's width, vocabulary or number of layers."""
     sizes = {size for shape in checkpoint.shapes.values() for size in shape}
     has_tokens = any(map(_TOKEN_EMBEDDING.search, checkpoint.weights))
     for key in (*_WIDTH_KEYS, "vocab_size") if has_tokens else _WIDTH_KEYS:
@@ -25,10 +26,9 @@ def require_stated_sizes(checkpoint: Checkpoint, config: Config) -> None:
 
 
 def complete_depth(checkpoint: Checkpoint, config: Config) -> None:
-    """Without a depth, transformers would build its default number of layers. With a huge one it would never finish."""
-    depths = [
-        value for key, value in config.entries.items() if key.endswith(("layers", "layer")) and type(value) is int
-    ]
+    """Give a config without a depth that of the tensors, and refuse a depth that would take for ever to build."""
+    stated = [value for key, value in config.entries.items() if key.endswith(("layers", "layer"))]
+    depths = [value for value in stated if type(value) is int]
     if max(depths, default=0) > max(len(checkpoint.weights), 1000):
         raise MismatchError(f"has fewer tensors than its config has layers, {max(depths):,}", advice=_CHECK_THE_CONFIG)
     if not depths and "transformers_version" not in config.entries and (held := _depth(checkpoint, config)) is not None:

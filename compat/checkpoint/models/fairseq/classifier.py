@@ -13,6 +13,8 @@ _HEADS = "classification_heads"
 
 
 class Classifier(NamedTuple):
+    """A classification head: its module's name, and the shapes that its tensors must have."""
+
     path: str  # in fairseq's model
     shapes: Shapes
 

@@ -1,5 +1,6 @@
 """fairseq's dict.txt, from which all of its token ids come, and what each task does with it."""
 
+import itertools
 from typing import NamedTuple
 
 from compat.checkpoint.errors import DamagedError
@@ -40,7 +41,7 @@ def read_symbols(path: Location) -> list[str]:
 
 
 def task_of(settings: Settings, symbols: list[str]) -> Task | None:
-    """None for a task that is not known here."""
+    """What the task of these settings does with a dictionary. None for a task that is not known here."""
     name = settings.get("_name")
     if name in ("translation", "translation_lev"):
         return Task(Frame(after=[END]))
@@ -72,26 +73,30 @@ def first_of_an_answer(settings: Settings, rows: int) -> int | None:
 
 
 def language_pairs(settings: Settings) -> list[list[str]]:
+    """The pairs of a multilingual task, as in [["en", "de"]]."""
     return [pair.split("-") for pair in listed(settings.get("lang_pairs")) if pair.count("-") == 1]
 
 
 def _multilingual(settings: Settings, symbols: list[str]) -> Task | None:
+    """The task of M2M-100 and NLLB, which has a symbol for each language, and may start a text with one."""
     pairs = language_pairs(settings)
     side, is_mbarts = settings.get("encoder_langtok"), settings.get("lang_tok_style") == "mbart"
     if not pairs or settings.get("lang_tok_replacing_bos_eos") or side not in (None, "src", "tgt"):
         return None
     spelled = "[{}]" if is_mbarts else "__{}__"
-    codes = listed(settings.get("langs")) or sorted({code for pair in pairs for code in pair})
+    codes = listed(settings.get("langs")) or sorted(set(itertools.chain(*pairs)))
     languages, known = tuple(map(spelled.format, codes)), set(symbols)
     appended = tuple(symbol for symbol in (*languages, *([MASK] if is_mbarts else [])) if symbol not in known)
     if side is None:
         return Task(Frame(after=[END]), appended, languages)
-    code = settings.get("source_lang") or pairs[0][0] if side == "src" else settings.get("target_lang") or pairs[0][1]
-    token = spelled.format(code)
+    source, target = settings.get("source_lang") or pairs[0][0], settings.get("target_lang") or pairs[0][1]
+    token = spelled.format(source if side == "src" else target)
     assumed = f"The tokenizer starts each text with {token}. For another language, put its id in that place."
     return Task(Frame([token], [END]), appended, languages, assumed, side == "src") if token in languages else None
 
 
 def listed(value: object) -> list[str]:
-    items = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else []
-    return [str(item).strip() for item in items]
+    """The items of a setting, which is a list or text with commas."""
+    if isinstance(value, str):
+        value = value.split(",")
+    return [str(item).strip() for item in value] if isinstance(value, list | tuple) else []

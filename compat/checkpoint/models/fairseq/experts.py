@@ -26,7 +26,7 @@ def derive(config: Config, checkpoint: Checkpoint, settings: Settings) -> None:
         raise unsupported("moe_eval_capacity_token_fraction", capacity, "transformers")
     sparse = [(match[1], int(match[2])) for match in map(_LAYER.match, gates) if match]
     for side in ("encoder", "decoder"):
-        shown = min((number + 1 for own, number in sparse if own == side), default=0)
+        shown = min((number + 1 for its_side, number in sparse if its_side == side), default=0)
         stated = [step for key in ("moe_freq", f"{side}_moe_freq") if type(step := settings.get(key)) is int]
         config.derive(**{f"{side}_sparse_step": max(stated, default=0) or shown})
     config.derive(
@@ -50,11 +50,12 @@ def shapes_in_layer(config: Config, side: str, number: int) -> Shapes | None:
     width, hidden = config.size("d_model"), config.size(f"{side}_ffn_dim")
     count = config.size("num_experts", 100_000)
     shapes: Shapes = {"gate.wg.weight": (count, width)}
-    for number in range(count):
-        shapes |= within(f"experts.{number}", feed_forward(width, hidden))
+    for expert in range(count):
+        shapes |= within(f"experts.{expert}", feed_forward(width, hidden))
     return within("moe_layer", shapes)
 
 
 def new_name(name: str) -> str:
+    """A tensor's name as nllb-moe has it within a layer."""
     layer = _LAYER.match(name)
     return name if layer is None else layer[0] + naming.new_name(name[layer.end() :], _RENAMES)

@@ -65,7 +65,7 @@ def _translate(checkpoint: Checkpoint, config: Config, settings: Settings) -> Ch
 
 
 def _with_ties_stated(checkpoint: Checkpoint, config: Config) -> Checkpoint:
-    """The config can tie all three matrices or none. 4.57 wants the tie under the encoder's name."""
+    """Tie all three matrices or none, as the config must. 4.57 wants the tie under the encoder's name."""
     are_one = ties.are_equal(checkpoint, (SOURCE_EMBEDDING, EMBEDDING, PROJECTION))
     config.derive(tie_word_embeddings=are_one)
     if config["tie_word_embeddings"] and not are_one:

@@ -1,12 +1,13 @@
 """fairseq's encoders: RoBERTa and XLM-R, and with norms before each block XLM-R XL."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import fairseq_settings as fairseq
 from compat.checkpoint.models import opt
-from compat.checkpoint.models.config import Config, GivenConfig, unsupported
+from compat.checkpoint.models.config import MOST_LAYERS, Config, GivenConfig, unsupported
 from compat.checkpoint.models.export import (
     Export,
     Shapes,
@@ -29,6 +30,7 @@ from compat.checkpoint.transforms import naming, ties
 _MODEL = "a RoBERTa"
 _EMBEDDING, _POSITIONS = "encoder.embed_tokens.weight", "encoder.embed_positions.weight"
 _NEW_EMBEDDING, _NEW_HEAD = "roberta.embeddings.word_embeddings.weight", "lm_head.decoder.weight"
+_TOKEN_TYPES = "roberta.embeddings.token_type_embeddings.weight"
 # Older files call the encoder a decoder. These lead to the names of fairseq's other encoders.
 _PLAIN_NAMES = {
     r"(en|de)coder\.sentence_encoder\.emb_layer_norm\.": "encoder.layernorm_embedding.",
@@ -79,7 +81,9 @@ def _to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
     )
 
     files = tokenizer.files_for(checkpoint, config, tokenizer.Rows(rows, rows), usual_task="masked_lm")
-    kind = "xlm-roberta-xl" if is_norm_first else "xlm-roberta" if tokenizer.is_sentencepiece(checkpoint) else "roberta"
+    kind = "xlm-roberta" if tokenizer.is_sentencepiece(checkpoint) else "roberta"
+    if is_norm_first:
+        kind = "xlm-roberta-xl"
     task = "ForSequenceClassification" if classifier else "ForMaskedLM"
     config.derive(model_type=kind, architectures=[_CLASSES[kind] + task])
     checkpoint = naming.renamed(checkpoint, lambda name: _new_name(name, is_norm_first))
@@ -87,19 +91,18 @@ def _to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
         checkpoint = tie_head(checkpoint, config, _NEW_EMBEDDING, _NEW_HEAD)
         if not config["tie_word_embeddings"]:  # transformers 5 then keeps the two names of the bias apart too
             checkpoint = ties.with_alias(checkpoint, "lm_head.decoder.bias", "lm_head.bias")
-    types = {
-        "roberta.embeddings.token_type_embeddings.weight": Zeros(checkpoint.weights[_NEW_EMBEDDING].dtype, (1, width))
-    }
-    return translated(
-        with_new_tensors(checkpoint, types, "zeros, since fairseq has no types of tokens"), config, files, _CONFIG_KEYS
-    )
+    token_types = {_TOKEN_TYPES: Zeros(checkpoint.weights[_NEW_EMBEDDING].dtype, (1, width))}
+    checkpoint = with_new_tensors(checkpoint, token_types, "zeros, since fairseq has no types of tokens")
+    return translated(checkpoint, config, files, _CONFIG_KEYS)
 
 
 def _is_norm_first(checkpoint: Checkpoint, settings: Settings) -> bool:
-    """The tensors tell. In older settings, encoder_normalize_before only means that the embedding has a norm."""
-    has_last_norm, has_first_norm = (
-        f"encoder.{name}.weight" in checkpoint.weights for name in ("layer_norm", "layernorm_embedding")
-    )
+    """Whether the norms come before each block, by the tensors.
+
+    In older settings, encoder_normalize_before only means that the embedding has a norm.
+    """
+    has_last_norm = "encoder.layer_norm.weight" in checkpoint.weights
+    has_first_norm = "encoder.layernorm_embedding.weight" in checkpoint.weights
     if has_last_norm == has_first_norm:
         raise unsupported(
             "encoder_normalize_before", f"{has_last_norm} and layernorm_embedding={has_first_norm}", "transformers"
@@ -139,7 +142,7 @@ def _encoder(config: Config, is_norm_first: bool) -> Shapes:
         _POSITIONS: (config.size("max_position_embeddings"), width),
     }
     shapes |= layer_norm("encoder.layer_norm" if is_norm_first else "encoder.layernorm_embedding", width)
-    for number in range(config.size("num_hidden_layers", fairseq.MOST_LAYERS)):
+    for number in range(config.size("num_hidden_layers", MOST_LAYERS)):
         shapes |= within(f"encoder.layers.{number}", layer)
     return shapes
 
@@ -157,12 +160,14 @@ def _new_name(name: str, is_norm_first: bool) -> str:
     return naming.new_name(name, _OUTER)
 
 
+def _recognise(shapes: Iterable[str]) -> bool:
+    return any(name.startswith(("encoder.sentence_encoder.", "decoder.sentence_encoder.")) for name in shapes)
+
+
 FAMILY = replace(
     opt.FAMILY,
     name="roberta",
-    recognise=lambda shapes: any(
-        name.startswith(("encoder.sentence_encoder.", "decoder.sentence_encoder.")) for name in shapes
-    ),
+    recognise=_recognise,
     fits=lambda checkpoint, given: True,
     to_transformers=_to_transformers,
     trained_by="fairseq",

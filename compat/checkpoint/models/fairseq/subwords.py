@@ -10,7 +10,7 @@ from compat.checkpoint.models import config_files
 from compat.checkpoint.models.fairseq.dictionary import END, MASK, PADDING, SPECIAL, START, UNKNOWN, Task
 from compat.checkpoint.models.tokenizers import gpt2_files, sentencepiece_json, sentencepiece_model, tokenizer_json
 from compat.checkpoint.models.tokenizers.gpt2_files import not_its_own
-from compat.checkpoint.models.tokenizers.sentencepiece_model import Kind
+from compat.checkpoint.models.tokenizers.sentencepiece_model import TokenKind
 from compat.checkpoint.models.tokenizers.tokenizer_json import BYTE_LEVEL, Frame, settings_file
 from compat.checkpoint.stores import Location
 
@@ -44,6 +44,7 @@ class Vocabulary(NamedTuple):
         return {symbol: self.source[symbol] for symbol in symbols}
 
     def settings(self, **more: object) -> Files:
+        """tokenizer_config.json, under its name, with fairseq's special tokens."""
         mask = {"mask_token": MASK} if MASK in self.task.appended else {}
         return settings_file(self.longest, **_NAMES, **mask, **more)
 
@@ -61,7 +62,10 @@ def _as_json(ids: dict[str, int]) -> bytes:
 
 
 def with_codes(vocabulary: Vocabulary, files: Sequence[Location]) -> Files:
-    """subword-nmt's or fastBPE's codes. transformers marks the end of a word, where fairseq marks all other pieces."""
+    """The tokenizer for the codes of subword-nmt or fastBPE.
+
+    transformers marks the end of a word, where fairseq marks all other pieces.
+    """
     lines = gpt2_files.lines_of(files[0])
     if not lines or (lines[0].strip() != _VERSION and len(lines[0].split(" ")) != 3):
         raise InexpressibleError(f"{files[0].name} has the codes of subword-nmt 0.1, which transformers does not read")
@@ -69,12 +73,14 @@ def with_codes(vocabulary: Vocabulary, files: Sequence[Location]) -> Files:
         raise InexpressibleError("transformers applies BPE codes only as the task translation does")
 
     def spelled(symbol: str) -> str:
-        is_inner = symbol.endswith(vocabulary.separator)
-        return (
-            symbol if symbol in SPECIAL else symbol.removesuffix(vocabulary.separator) if is_inner else f"{symbol}</w>"
-        )
+        if symbol in SPECIAL:
+            return symbol
+        if symbol.endswith(vocabulary.separator):
+            return symbol.removesuffix(vocabulary.separator)
+        return f"{symbol}</w>"
 
-    source, target = ({spelled(symbol): number for symbol, number in ids.items()} for ids in vocabulary[:2])
+    source = {spelled(symbol): number for symbol, number in vocabulary.source.items()}
+    target = {spelled(symbol): number for symbol, number in vocabulary.target.items()}
     _require_codes_of(source, lines, files[0])
     return {
         "vocab-src.json": _as_json(source),
@@ -94,7 +100,7 @@ def _require_codes_of(symbols: Iterable[str], lines: list[str], path: Location) 
 
 
 def with_gpt2(vocabulary: Vocabulary, files: Sequence[Location]) -> Files:
-    """The dictionary's symbols are GPT-2's own ids, in decimal."""
+    """The tokenizer for GPT-2's BPE. The dictionary's symbols are GPT-2's ids, in decimal."""
     vocabulary.require_one_dictionary()
     gpt2_ids, merges = gpt2_files.read(files[0], files[1])
     spelling = {str(number): token for token, number in gpt2_ids.items()}
@@ -120,12 +126,17 @@ def with_gpt2(vocabulary: Vocabulary, files: Sequence[Location]) -> Files:
 
 
 def with_sentencepiece(vocabulary: Vocabulary, files: Sequence[Location]) -> Files:
-    """A piece that the dictionary lacks becomes <unk>. Only the classes that run sentencepiece itself can do that."""
+    """The tokenizer for a sentencepiece model.
+
+    A piece that the dictionary lacks becomes <unk>. Only the classes that run sentencepiece itself can do that.
+    """
     data = config_files.read_bytes(files[0])
     model = sentencepiece_model.parse(data)
     if model is None:
         raise DamagedError("is no sentencepiece model, or is truncated", file=files[0])
-    pieces = {piece.text for piece in model.pieces if piece.kind in (Kind.NORMAL, Kind.USER_DEFINED, Kind.BYTE)}
+    pieces = {
+        piece.text for piece in model.pieces if piece.kind in (TokenKind.NORMAL, TokenKind.USER_DEFINED, TokenKind.BYTE)
+    }
     words = [symbol for symbol in vocabulary.source if symbol.startswith(sentencepiece_json.SPACE)]
     if sum(symbol in pieces for symbol in words) < _LEAST_SHARE * len(words):
         raise not_its_own(files[0])
@@ -152,7 +163,7 @@ def with_sentencepiece(vocabulary: Vocabulary, files: Sequence[Location]) -> Fil
 
 
 def _languages_of_m2m(vocabulary: Vocabulary) -> list[str] | None:
-    """M2M100Tokenizer numbers its own languages itself, in their order, and starts a text with the source's."""
+    """The 100 languages, if the dictionary has them as M2M100Tokenizer numbers them. Otherwise None."""
     symbols, frame = list(vocabulary.source), vocabulary.task.frame
     if (
         _FIRST_OF_M2M not in vocabulary.source
@@ -166,6 +177,7 @@ def _languages_of_m2m(vocabulary: Vocabulary) -> list[str] | None:
 
 
 def _as_marian(vocabulary: Vocabulary, model: bytes) -> Files:
+    """The files for MarianTokenizer, which runs sentencepiece and then looks each piece up, as fairseq does."""
     are_apart = vocabulary.source != vocabulary.target
     files = {"source.spm": model, "target.spm": model, "vocab.json": _as_json(vocabulary.source)}
     if are_apart:

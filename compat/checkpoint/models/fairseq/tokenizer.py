@@ -1,7 +1,7 @@
 """Find fairseq's dictionary and its BPE beside a checkpoint, and write the tokenizer that gives the same ids."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
@@ -17,9 +17,11 @@ from compat.checkpoint.stores import Location
 
 _SENTENCEPIECE_NAMES = ("sentencepiece.bpe.model", "sentence.bpe.model", "spm.model")
 
+_Write = Callable[[Vocabulary, Sequence[Location]], subwords.Files]
+
 
 class Rows(NamedTuple):
-    """Of the embeddings."""
+    """The numbers of rows of the encoder's embedding and of the decoder's."""
 
     source: int
     target: int
@@ -50,38 +52,43 @@ def is_sentencepiece(checkpoint: Checkpoint) -> bool:
 
 
 def _written(checkpoint: Checkpoint, config: Config, rows: Rows, settings: Settings) -> dict[str, bytes]:
-    """The symbols show which kind of BPE made them, also where the settings do not say."""
+    """The files of the tokenizer that gives the dictionary's ids. Raises `InexpressibleError` if there is none."""
     paths = [_dictionary(checkpoint, settings, side) for side in ("source", "target")]
     symbols = [dictionary.read_symbols(path) for path in paths]
-    bpe = section_of(checkpoint, "bpe")
-    separator = str(bpe.get("bpe_separator") or "@@")
-    if any(symbol.startswith(SPACE) for symbol in symbols[0]):
-        write, files = subwords.with_sentencepiece, [_required(_sentencepiece_model(checkpoint), "sentencepiece model")]
-    elif sum(symbol.isdecimal() for symbol in symbols[0]) > len(symbols[0]) / 2:
-        names = (("gpt2_encoder_json", "encoder.json"), ("gpt2_vocab_bpe", "vocab.bpe"))
-        write, files = (
-            subwords.with_gpt2,
-            [_required(_beside(checkpoint, [bpe.get(key), name]), name) for key, name in names],
-        )
-    elif any(symbol.endswith(separator) for symbol in symbols[0]):
-        _require_moses(checkpoint)
-        codes = _beside(checkpoint, [bpe.get("bpe_codes"), "bpecodes", "code", "codes", "bpe.codes"])
-        write, files = subwords.with_codes, [_required(codes, "file of BPE codes")]
-    else:
-        raise InexpressibleError(f"{paths[0].name} has the symbols of no known BPE")
+    separator = str(section_of(checkpoint, "bpe").get("bpe_separator") or "@@")
+    write, files = _kind_of_bpe(checkpoint, symbols[0], separator, paths[0])
     if settings.get("lang_dict") and not settings.get("fixed_dictionary"):  # it has the order of the languages' ids
         files.append(_required(_beside(checkpoint, [settings["lang_dict"]]), "file of its lang_dict"))
         settings = settings | {"langs": config_files.read_bytes(files[-1]).decode("utf-8-sig", "replace").split()}
     task = dictionary.task_of(settings, symbols[0])
     if task is None:
         raise InexpressibleError(f"it is not known how the task {settings['_name']} with these settings frames a text")
-    ids = [_ids([*own, *task.appended], count, path) for own, count, path in zip(symbols, rows, paths, strict=True)]
+    source_ids = _ids([*symbols[0], *task.appended], rows.source, paths[0])
+    target_ids = _ids([*symbols[1], *task.appended], rows.target, paths[1])
     languages = [str(settings.get(f"{side}_lang") or side) for side in ("source", "target")]
     longest = config["max_position_embeddings"] - (2 if config["type_vocab_size"] else 0)  # RoBERTa counts two more
-    written = write(Vocabulary(ids[0], ids[1], task, languages, separator, longest, checkpoint.findings), files)
+    written = write(Vocabulary(source_ids, target_ids, task, languages, separator, longest, checkpoint.findings), files)
     for path in (*paths, *files):
         config_files.taken(checkpoint.origin, path)
     return written
+
+
+def _kind_of_bpe(
+    checkpoint: Checkpoint, symbols: list[str], separator: str, path: Location
+) -> tuple[_Write, list[Location]]:
+    """The writer for the dictionary's BPE, and that BPE's files. The symbols tell, also where the settings do not."""
+    settings = section_of(checkpoint, "bpe")
+    if any(symbol.startswith(SPACE) for symbol in symbols):
+        return subwords.with_sentencepiece, [_required(_sentencepiece_model(checkpoint), "sentencepiece model")]
+    if sum(symbol.isdecimal() for symbol in symbols) > len(symbols) / 2:
+        ids = _beside(checkpoint, [settings.get("gpt2_encoder_json"), "encoder.json"])
+        merges = _beside(checkpoint, [settings.get("gpt2_vocab_bpe"), "vocab.bpe"])
+        return subwords.with_gpt2, [_required(ids, "encoder.json"), _required(merges, "vocab.bpe")]
+    if any(symbol.endswith(separator) for symbol in symbols):
+        _require_moses(checkpoint)
+        codes = _beside(checkpoint, [settings.get("bpe_codes"), "bpecodes", "code", "codes", "bpe.codes"])
+        return subwords.with_codes, [_required(codes, "file of BPE codes")]
+    raise InexpressibleError(f"{path.name} has the symbols of no known BPE")
 
 
 def _ids(symbols: list[str], rows: int, path: Location) -> dict[str, int]:
@@ -113,11 +120,11 @@ def _require_moses(checkpoint: Checkpoint) -> None:
 
 
 def _dictionary(checkpoint: Checkpoint, settings: Settings, side: str) -> Location:
-    """All languages of a multilingual model have the same dictionary."""
+    """The dictionary of the source or the target. All languages of a multilingual model have the same one."""
     languages = [settings.get(f"{side}_lang"), *itertools.chain(*dictionary.language_pairs(settings))]
     names = [f"dict.{language}.txt" for language in languages]
-    found = _beside(checkpoint, [settings.get("fixed_dictionary"), *names, "dict.txt"])
-    return _required(found, "dict.txt or dict.LANG.txt")
+    path = _beside(checkpoint, [settings.get("fixed_dictionary"), *names, "dict.txt"])
+    return _required(path, "dict.txt or dict.LANG.txt")
 
 
 def _sentencepiece_model(checkpoint: Checkpoint) -> Location | None:
@@ -127,10 +134,13 @@ def _sentencepiece_model(checkpoint: Checkpoint) -> Location | None:
 
 
 def _beside(checkpoint: Checkpoint, paths: Iterable[object]) -> Location | None:
-    """The settings have the paths of the training machine, so only their last parts count."""
+    """The first of these files that is there.
+
+    The settings have the paths of the training machine, so only their last parts count.
+    """
     names = (PureWindowsPath(path).name for path in paths if isinstance(path, str))  # it knows both kinds of slash
-    found = (checkpoint.origin.side_files.get(name) for name in names)
-    return next((path for path in found if path is not None and not path.is_folder()), None)
+    candidates = (checkpoint.origin.side_files.get(name) for name in names)
+    return next((path for path in candidates if path is not None and not path.is_folder()), None)
 
 
 def _required(path: Location | None, what: str) -> Location:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import fairseq_settings as fairseq
 from compat.checkpoint.models import opt
-from compat.checkpoint.models.config import Config, GivenConfig, unsupported
+from compat.checkpoint.models.config import MOST_LAYERS, Config, GivenConfig, unsupported
 from compat.checkpoint.models.export import Export, Shapes, layer_norm, require_tensors, rows_of, translated, within
 from compat.checkpoint.models.fairseq import tokenizer
 from compat.checkpoint.models.fairseq_settings import Settings
@@ -73,7 +73,7 @@ def has_learned_positions(checkpoint: Checkpoint) -> bool:
 
 
 def derive_both_sides(config: Config, checkpoint: Checkpoint, settings: Settings) -> None:
-    """The sizes of an encoder and a decoder, which have to be built alike."""
+    """Set the sizes of the encoder and the decoder, which have to be built alike."""
     config.derive(is_encoder_decoder=True, encoder_layerdrop=0.0, decoder_layerdrop=0.0)
     if len({fairseq.is_norm_first(checkpoint, side) for side in SIDES}) > 1:
         raise unsupported("encoder_normalize_before", "another value than decoder_normalize_before", "transformers")
@@ -107,23 +107,23 @@ def both_sides(
             layer |= fairseq.attention_with_norm("encoder_attn", width)
         dense = fairseq.feed_forward(width, config.size(f"{side}_ffn_dim"))
         shapes |= within(side, outer)
-        for number in range(config.size(f"{side}_layers", fairseq.MOST_LAYERS)):
+        for number in range(config.size(f"{side}_layers", MOST_LAYERS)):
             shapes |= within(f"{side}.layers.{number}", layer | (feed_forward(side, number) or dense))
     return shapes
 
 
 def with_one_embedding(checkpoint: Checkpoint, config: Config, settings: Settings) -> Checkpoint:
-    """For the models that have one matrix for the encoder's tokens, the decoder's and the output."""
-    held = [name for name in (SOURCE_EMBEDDING, PROJECTION) if name in checkpoint.weights]
+    """Keep one matrix for the encoder's tokens, the decoder's and the output. A model with several is refused."""
+    copies = [name for name in (SOURCE_EMBEDDING, PROJECTION) if name in checkpoint.weights]
     is_stated = settings.get("share_all_embeddings") or (
-        SOURCE_EMBEDDING in held and settings.get("share_decoder_input_output_embed")
+        SOURCE_EMBEDDING in copies and settings.get("share_decoder_input_output_embed")
     )
-    if (len(held) < 2 and not is_stated) or not ties.are_equal(checkpoint, [EMBEDDING, *held]):
+    if (len(copies) < 2 and not is_stated) or not ties.are_equal(checkpoint, [EMBEDDING, *copies]):
         raise unsupported("share_all_embeddings", "False, or embeddings that differ", "transformers")
     config.derive(tie_word_embeddings=True)
     if not config["tie_word_embeddings"]:
         raise unsupported("tie_word_embeddings", False, "this conversion")
-    return ties.only_once(checkpoint, held)
+    return ties.only_once(checkpoint, copies)
 
 
 def with_shared_embedding_named(checkpoint: Checkpoint) -> Checkpoint:

@@ -2,7 +2,7 @@
 
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import fairseq_settings as fairseq
-from compat.checkpoint.models.config import Config, unsupported
+from compat.checkpoint.models.config import MOST_LAYERS, Config, unsupported
 from compat.checkpoint.models.export import layer_norm, require_shapes, tie_head, within
 from compat.checkpoint.models.fairseq import transformer
 from compat.checkpoint.models.fairseq_settings import Settings
@@ -29,7 +29,7 @@ def _translate(checkpoint: Checkpoint, config: Config, settings: Settings) -> Ch
     layer = fairseq.attention_with_norm("self_attn", width) | layer_norm("final_layer_norm", width)
     layer |= fairseq.feed_forward(width, config.size("ffn_dim"))
     shapes = {"embed_tokens.weight": (vocabulary, width), **layer_norm("layer_norm", width)}
-    for number in range(config.size("num_layers", fairseq.MOST_LAYERS)):
+    for number in range(config.size("num_layers", MOST_LAYERS)):
         shapes |= within(f"layers.{number}", layer)
     if transformer.PROJECTION in checkpoint.weights or not settings.get("share_decoder_input_output_embed", True):
         shapes["output_projection.weight"] = (vocabulary, width)

@@ -1,4 +1,8 @@
-"""Meta's Llama 1, 2 and 3, Code Llama and LLaMA2-Accessory: bare state dicts in `consolidated.NN.pth`."""
+"""Meta's Llama 1, 2 and 3, Code Llama and LLaMA2-Accessory: bare state dicts in `consolidated.NN.pth`.
+
+This module says how the parts are split. For the way to transformers and back, start at `translation.py`. It takes the
+config from `params.py` and `frequencies.py`, the tensors from `names.py`, and the tokenizer from `tokenizer.py`.
+"""
 
 import re
 from typing import Any
@@ -15,7 +19,7 @@ _LAYER_MATRIX = re.compile(r"(attention\.w[qkvo]|feed_forward\.w[123])\.weight$"
 
 
 def _embedding(shapes: Shapes) -> Rule | None:
-    """Llama 3 splits the vocabulary, and its predecessors the width."""
+    """The split of the embedding: Llama 3 splits the vocabulary, and its predecessors the width."""
     embedding, norm = shape_of(shapes, "tok_embeddings.weight"), shape_of(shapes, "attention_norm.weight")
     if embedding is None or norm is None or len(embedding) != 2:
         return None
@@ -53,9 +57,9 @@ def _part_count(shapes: Shapes) -> int | None:
 
 
 def _refuse_codes(checkpoint: Checkpoint) -> None:
-    """Meta's quantised downloads keep a scale for each row and part, in files of their own."""
+    """Refuse Meta's quantised downloads, which keep a scale for each row and part in other files."""
     weights = checkpoint.weights
-    codes = [name for name, own in weights.items() if own.dtype.itemsize == 1 and _LAYER_MATRIX.search(name)]
+    codes = [name for name, tensor in weights.items() if tensor.dtype.itemsize == 1 and _LAYER_MATRIX.search(name)]
     scales = [name for name in weights if "scale" in name]
     if codes and not any(name.startswith(f"{parent(codes[0])}.") for name in scales):
         raise UnsupportedError(

@@ -13,7 +13,10 @@ _PRECISION, _SMALLEST = 2**-7, 2**-24  # of bfloat16, with room for a second rou
 
 
 def is_saved_table(name: str) -> bool:
-    """Llama 2 saved them once, Llama 1 in each layer, and torchtitan as complex numbers for each position."""
+    """Whether a tensor holds frequencies.
+
+    Llama 2 saved them once, Llama 1 in each layer, and torchtitan as complex numbers for each position.
+    """
     return f".{name}".endswith(".rope.freqs") or name == "freqs_cis"
 
 
@@ -39,6 +42,7 @@ def _values(tensor: LazyTensor) -> np.ndarray | None:
 
 
 def _fit(values: np.ndarray, theta: float) -> bool:
+    """Whether these are the frequencies of this theta, as far as half precision can show."""
     exact = float(theta) ** -(np.arange(len(values)) / len(values))
     return bool(np.all(np.abs(values - exact) <= exact * _PRECISION + _SMALLEST))
 

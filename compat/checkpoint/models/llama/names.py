@@ -3,7 +3,7 @@
 import re
 
 from compat.checkpoint.errors import MismatchError
-from compat.checkpoint.models.config import Config
+from compat.checkpoint.models.config import MOST_LAYERS, Config
 from compat.checkpoint.models.export import HEAD, Shapes, linear, within
 
 EMBEDDING, LAST_NORM = "model.embed_tokens.weight", "model.norm.weight"
@@ -19,7 +19,9 @@ _IN_A_LAYER = {
     "attention_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
 }
-# Under Meta's names:
+_OUTER_BACK = {new: old for old, new in _OUTER.items()}
+_IN_A_LAYER_BACK = {new: old for old, new in _IN_A_LAYER.items()}
+# These two take Meta's names.
 is_rotated = re.compile(r"\.attention\.w[qk]\.").search
 is_key_or_value = re.compile(r"\.attention\.w[kv]\.").search
 
@@ -29,12 +31,11 @@ def to_transformers(name: str) -> str:
 
 
 def to_meta(name: str) -> str:
-    outer, inner = ({new: old for old, new in table.items()} for table in (_OUTER, _IN_A_LAYER))
-    return _translated(name, outer, inner, "model.layers.", "layers.")
+    return _translated(name, _OUTER_BACK, _IN_A_LAYER_BACK, "model.layers.", "layers.")
 
 
 def _translated(name: str, outer: dict[str, str], inner: dict[str, str], layers: str, new_layers: str) -> str:
-    """A name that no table knows stays as it is."""
+    """The name under the other tool's tables and prefix. One that no table knows stays as it is."""
     module, _, leaf = name.rpartition(".")
     number, _, rest = module.removeprefix(layers).partition(".")
     if module.startswith(layers) and rest in inner:
@@ -42,7 +43,7 @@ def _translated(name: str, outer: dict[str, str], inner: dict[str, str], layers:
     return f"{outer[module]}.{leaf}" if module in outer else name
 
 
-def shapes_of(config: Config, most_layers: int) -> Shapes:
+def shapes_of(config: Config) -> Shapes:
     """The tensors of an untied LlamaForCausalLM."""
     width, hidden, vocabulary = map(config.size, ("hidden_size", "intermediate_size", "vocab_size"))
     heads, shared, head_rows = map(config.size, ("num_attention_heads", "num_key_value_heads", "head_dim"))
@@ -56,6 +57,6 @@ def shapes_of(config: Config, most_layers: int) -> Shapes:
     for name, shape in (("gate", (hidden, width)), ("up", (hidden, width)), ("down", (width, hidden))):
         layer |= linear(f"mlp.{name}_proj", *shape, config["mlp_bias"])
     shapes: Shapes = {EMBEDDING: (vocabulary, width), LAST_NORM: (width,), HEAD: (vocabulary, width)}
-    for number in range(config.size("num_hidden_layers", most_layers)):
+    for number in range(config.size("num_hidden_layers", MOST_LAYERS)):
         shapes |= within(f"model.layers.{number}", layer)
     return shapes

@@ -53,14 +53,16 @@ def stated_part_count(shapes: Shapes, side_files: Mapping[str, Location]) -> int
         params = {} if path is None else config_files.read_object(path)
         if wo is None or params.get("dim") != wo[0]:
             return None
-        wholes = {
+        hidden = feed_forward_size(params) if "multiple_of" in params else params.get("hidden_dim", 0)
+        whole_rows = {
             "attention.wq.weight": params["n_heads"] * params["head_dim"] if "head_dim" in params else 0,
             "output.weight": params.get("vocab_size", 0),
-            "feed_forward.w1.weight": feed_forward_size(params)
-            if "multiple_of" in params
-            else params.get("hidden_dim", 0),
+            "feed_forward.w1.weight": hidden,
         }
-        counts = {whole / own[0] for name, whole in wholes.items() if whole > 0 and (own := shape_of(shapes, name))}
+        counts = set()
+        for name, rows in whole_rows.items():
+            if rows > 0 and (shape := shape_of(shapes, name)):
+                counts.add(rows / shape[0])
     except (ArithmeticError, CheckpointError, LookupError, TypeError, ValueError):
         return None  # such a file is no evidence
     return int(min(counts)) if len(counts) == 1 and min(counts).is_integer() else None
@@ -117,32 +119,32 @@ def derive_architecture(
     require_tensors(
         checkpoint, ["tok_embeddings.weight", "output.weight", "layers.0.feed_forward.w1.weight"], "a Llama"
     )
-    known, names = params or {}, checkpoint.weights
+    stated, names = params or {}, checkpoint.weights
     if params is None and not config.given:
         raise MissingError(
             f"has no {PARAMS}, which says how many heads there are",
             advice=f"{ask_for_params()} Without one, pass num_attention_heads and rope_theta there.",
         )
-    config.require("num_attention_heads", known.get("n_heads"), f"n_heads, in a {PARAMS} beside it")
+    config.require("num_attention_heads", stated.get("n_heads"), f"n_heads, in a {PARAMS} beside it")
     _derive_theta(config, checkpoint, params, usual_theta)
-    vocabulary = known.get("vocab_size")
+    vocabulary = stated.get("vocab_size")
     config.derive(
         model_type="llama",
         architectures=["LlamaForCausalLM"],
         hidden_act="silu",
-        hidden_size=known.get("dim") or rows_of(checkpoint, "tok_embeddings.weight", 1),
+        hidden_size=stated.get("dim") or rows_of(checkpoint, "tok_embeddings.weight", 1),
         intermediate_size=rows_of(checkpoint, "layers.0.feed_forward.w1.weight"),
-        num_hidden_layers=known.get("n_layers") or sum(name.endswith(".attention_norm.weight") for name in names),
+        num_hidden_layers=stated.get("n_layers") or sum(name.endswith(".attention_norm.weight") for name in names),
         vocab_size=rows_of(checkpoint, "tok_embeddings.weight") if vocabulary in (None, -1) else vocabulary,
         attention_bias="layers.0.attention.wq.bias" in names,
         mlp_bias="layers.0.feed_forward.w1.bias" in names,
     )
     heads = config.size("num_attention_heads")
-    config.derive(head_dim=known.get("head_dim") or config.size("hidden_size") // heads)
+    config.derive(head_dim=stated.get("head_dim") or config.size("hidden_size") // heads)
     counted = (rows_of(checkpoint, "layers.0.attention.wk.weight") or 0) // config.size("head_dim")
-    config.derive(num_key_value_heads=(known.get("n_kv_heads") or heads) if params else counted)
-    if "norm_eps" in known:
-        config.derive(rms_norm_eps=known["norm_eps"])
+    config.derive(num_key_value_heads=(stated.get("n_kv_heads") or heads) if params else counted)
+    if "norm_eps" in stated:
+        config.derive(rms_norm_eps=stated["norm_eps"])
     else:
         config.assume("rms_norm_eps", 1e-5, f"the default of {_META}")
     for key in ("rope_theta", "rms_norm_eps"):
@@ -163,7 +165,7 @@ def refuse_unknown(config: Config, params: Entries | None, known: Collection[str
 
 
 def switch(params: Entries, key: str) -> bool:
-    """An entry that is on or off. Any text would count as on."""
+    """Whether an entry is on. Text is refused, since any would count as on."""
     if params.get(key) not in (None, False, True):
         cause = f"cannot have {params[key]!r:.40} as its {key}"
         raise MismatchError(cause, advice=f"Correct {PARAMS}, or pass true or false to {option('config')}.")
@@ -172,14 +174,14 @@ def switch(params: Entries, key: str) -> bool:
 
 def derive_positions(config: Config, checkpoint: Checkpoint, params: Entries | None) -> None:
     """Fill in the context length and its scaling, which params.json mostly cannot tell."""
-    known = params or {}
+    stated = params or {}
     if params is None:
         config.assume("rope_scaling", None, "as before Llama 3.1")
-    elif switch(known, "use_scaled_rope"):
+    elif switch(stated, "use_scaled_rope"):
         is_3_2 = config["hidden_size"] in _LLAMA_3_2_WIDTHS
-        factor = known.get("rope_scaling_factor") or (32.0 if is_3_2 else 8.0)
+        factor = stated.get("rope_scaling_factor") or (32.0 if is_3_2 else 8.0)
         config.derive(rope_scaling={**SCALING, "factor": factor})
-        if not known.get("rope_scaling_factor"):
+        if not stated.get("rope_scaling_factor"):
             config.assume("rope_scaling.factor", factor, f"as in Llama {'3.2' if is_3_2 else '3.1 and 3.3'}")
     else:
         config.derive(rope_scaling=None)
@@ -189,14 +191,15 @@ def derive_positions(config: Config, checkpoint: Checkpoint, params: Entries | N
         raise MismatchError(
             cause, advice=f"For that of Llama 3.1, also pass {option('config', {'use_scaled_rope': True})}."
         )
-    if known.get("max_seq_len"):
-        config.derive(max_position_embeddings=known["max_seq_len"])
+    if stated.get("max_seq_len"):
+        config.derive(max_position_embeddings=stated["max_seq_len"])
     else:
         positions, release = _published_positions(config, checkpoint)
         config.assume("max_position_embeddings", positions, f"as in {release}")
 
 
 def _published_positions(config: Config, checkpoint: Checkpoint) -> tuple[int, str]:
+    """The context length of the release that these settings suggest, and that release's name."""
     if config["rope_scaling"]:
         return 131072, "Llama 3.1 to 3.3"
     if config["rope_theta"] == LLAMA_3_THETA:
@@ -239,7 +242,7 @@ def params_for(config: Config, given: GivenConfig) -> Entries:
 
 
 def with_the_tensors_sizes(params: Entries, config: Config) -> Entries:
-    """Meta's code computes the sizes of a head and of the feed-forward layers, and ignores entries that state them."""
+    """The params.json from which Meta's code computes the tensors' sizes. It ignores entries that state them."""
     width, hidden = config.size("hidden_size"), config.size("intermediate_size")
     if config["head_dim"] * config["num_attention_heads"] != width:
         raise unsupported("head_dim", config["head_dim"], _META)
@@ -252,10 +255,10 @@ def with_the_tensors_sizes(params: Entries, config: Config) -> Entries:
 
 def require_fitting(given: GivenConfig, params: Entries, config: Config) -> None:
     """Refuse the user's entries for params.json that Meta's code would ignore, or that give other shapes."""
-    for key in sorted(given.keys() & _META_KEYS.keys()):
-        cause = f"gets a {PARAMS}, which has no {key}"
-        raise MismatchError(cause, advice=f"Pass {option('config', {_META_KEYS[key]: ...})}.")
-    sizes = {own: config[key] for key, own in _META_KEYS.items() if own.startswith(("dim", "n_"))}
+    if foreign := min(given.keys() & _META_KEYS.keys(), default=None):
+        cause = f"gets a {PARAMS}, which has no {foreign}"
+        raise MismatchError(cause, advice=f"Pass {option('config', {_META_KEYS[foreign]: ...})}.")
+    sizes = {meta_key: config[key] for key, meta_key in _META_KEYS.items() if meta_key.startswith(("dim", "n_"))}
     sizes["vocab_size"] = -1 if given.get("vocab_size") == -1 else config["vocab_size"]
     wrong = [key for key, size in sizes.items() if given.get(key) not in (None, size)]
     for key in sorted(given.keys() & {"multiple_of", "ffn_dim_multiplier"}):
@@ -268,6 +271,7 @@ def require_fitting(given: GivenConfig, params: Entries, config: Config) -> None
 
 
 def _is_scaled(config: Config) -> bool:
+    """Whether a config has the rope scaling of Llama 3.1. Any other scaling is refused."""
     scaling = config["rope_scaling"]
     if not scaling or (isinstance(scaling, dict) and scaling.get("rope_type") == "default"):
         return False

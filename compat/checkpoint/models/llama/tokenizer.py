@@ -12,7 +12,7 @@ from compat.checkpoint.models.config_files import SENTENCEPIECE as NAME
 from compat.checkpoint.models.llama import params
 from compat.checkpoint.models.tokenizers import sentencepiece_json, sentencepiece_model, tiktoken_file, tokenizer_json
 from compat.checkpoint.models.tokenizers.files import TIKTOKEN, TOKENIZER_FILES, count_lines
-from compat.checkpoint.models.tokenizers.sentencepiece_model import Kind
+from compat.checkpoint.models.tokenizers.sentencepiece_model import TokenKind
 from compat.checkpoint.stores import Location
 
 _MOST_SPARE_ROWS = 1024  # an embedding may be padded to a round size
@@ -39,6 +39,8 @@ LLAMA_3_1 = _llama_3({**_NAMES, 4: "finetune_right_pad_id", 8: "eom_id", 10: "py
 
 
 class Tokenizer(NamedTuple):
+    """A tokenizer.model of either kind."""
+
     path: Location
     data: bytes
     is_tiktoken: bool
@@ -48,15 +50,15 @@ class Tokenizer(NamedTuple):
 def find(checkpoint: Checkpoint, vocabulary: int, release: Tiktoken = LLAMA_3) -> Tokenizer | None:
     """The tokenizer beside the weights. Llama 1 and 2 came with one for all sizes, in the folder above."""
     side_files = checkpoint.origin.side_files
-    versions = sorted(name for name in side_files if re.fullmatch(rf"{NAME}\.v[0-9]\w*", name))  # as Mistral's has
-    if (path := side_files.get(NAME) or side_files.get(versions[-1] if versions else NAME)) is not None:
-        if (found := _read(path, release)) is None:
+    versions = [name for name in side_files if re.fullmatch(rf"{NAME}\.v[0-9]\w*", name)]  # as Mistral's has
+    if (path := side_files.get(NAME) or side_files.get(max(versions, default=NAME))) is not None:
+        if (tokenizer := _read(path, release)) is None:
             cause = "is neither a sentencepiece model nor a tiktoken file, or is truncated"
             raise DamagedError(cause, file=path, advice=_GET_IT_AGAIN)
-        return found
+        return tokenizer
     for other in map(side_files.get, (config_files.TOKENIZER_ABOVE, config_files.TOKENIZER_OF_ORIGINAL)):
-        if other is not None and (found := _read(other, release)) is not None and found.size == vocabulary:
-            return found
+        if other is not None and (tokenizer := _read(other, release)) is not None and tokenizer.size == vocabulary:
+            return tokenizer
     return None
 
 
@@ -69,22 +71,24 @@ def _read(path: Location, release: Tiktoken) -> Tokenizer | None:
 
 
 def _checked(checkpoint: Checkpoint, vocabulary: int, release: Tiktoken = LLAMA_3) -> Tokenizer | None:
-    found, findings = find(checkpoint, vocabulary, release), checkpoint.findings
-    if found is None:
+    """Find the tokenizer, and refuse it if it cannot be this model's. If there is none, a notice says so."""
+    tokenizer, findings = find(checkpoint, vocabulary, release), checkpoint.findings
+    if tokenizer is None:
         has_tekken = "tekken.json" in checkpoint.origin.side_files
         cause = "tekken.json is not translated" if has_tekken else f"There is no {NAME} beside the weights"
         findings.notice(f"{cause}, so the output has no tokenizer.")
         return None
-    config_files.taken(checkpoint.origin, found.path)
-    if not 0 <= vocabulary - found.size <= _MOST_SPARE_ROWS:
-        raise carried_files.wrong_size(found.path, found.size, vocabulary)
-    if found.size < vocabulary:
+    config_files.taken(checkpoint.origin, tokenizer.path)
+    if not 0 <= vocabulary - tokenizer.size <= _MOST_SPARE_ROWS:
+        raise carried_files.wrong_size(tokenizer.path, tokenizer.size, vocabulary)
+    if tokenizer.size < vocabulary:
         findings.notice(
-            f"{found.path} has {found.size:,} tokens, and the model {vocabulary:,}. Check that it is this model's."
+            f"{tokenizer.path} has {tokenizer.size:,} tokens, and the model {vocabulary:,}. "
+            "Check that it is this model's."
         )
-    elif found.path != checkpoint.origin.side_files.get(found.path.name):
-        findings.notice(f"The tokenizer is {found.path}, which has as many tokens as the model.")
-    return found
+    elif tokenizer.path != checkpoint.origin.side_files.get(tokenizer.path.name):
+        findings.notice(f"The tokenizer is {tokenizer.path}, which has as many tokens as the model.")
+    return tokenizer
 
 
 def as_tiktoken(checkpoint: Checkpoint) -> bytes | None:
@@ -94,30 +98,39 @@ def as_tiktoken(checkpoint: Checkpoint) -> bytes | None:
 
 
 def for_meta(checkpoint: Checkpoint, vocabulary: int) -> dict[str, bytes]:
+    """tokenizer.model, under its name. Llama 3's is recovered from a tokenizer.json if need be."""
     data = as_tiktoken(checkpoint) if find(checkpoint, vocabulary) is None else None
     if data is not None and count_lines(data) + len(LLAMA_3.special) == vocabulary:
         return {NAME: data}
-    found = _checked(checkpoint, vocabulary)
-    return {} if found is None else {NAME: found.data}
+    tokenizer = _checked(checkpoint, vocabulary)
+    return {} if tokenizer is None else {NAME: tokenizer.data}
 
 
 def for_transformers(checkpoint: Checkpoint, config: Config, release: Tiktoken | None = None) -> dict[str, bytes]:
     """The tokenizer's files, and those that go with them. The ids of its special tokens go into the config."""
     release = release or (LLAMA_3_1 if config["rope_scaling"] else LLAMA_3)
     rows, is_carried = config["vocab_size"], carried_files.has_tokenizer_of_transformers(checkpoint)
-    found = None if is_carried else _checked(checkpoint, rows, release)
-    is_new = found.is_tiktoken if found else not params.is_before_llama_3(config["rope_theta"], config["rope_scaling"])
-    first_special = (found.size if found else rows) - len(release.special)
+    tokenizer = None if is_carried else _checked(checkpoint, rows, release)
+    is_new = (
+        tokenizer.is_tiktoken
+        if tokenizer
+        else not params.is_before_llama_3(config["rope_theta"], config["rope_scaling"])
+    )
+    first_special = (tokenizer.size if tokenizer else rows) - len(release.special)
     if is_new and first_special > 0:
         stops = [first_special + place for place in release.stops]
         config.derive(bos_token_id=first_special)
         config.assume("eos_token_id", stops[0], f"as in a base model; an instruct model stops at {stops}")
     else:
         config.derive(bos_token_id=1, eos_token_id=2)
-    if found is None:
+    if tokenizer is None:
         files = carried_files.tokenizer(checkpoint, config, rows) if is_carried else {}
     else:
-        files = _from_tiktoken(found, config, release) if found.is_tiktoken else _from_sentencepiece(found, config)
+        files = (
+            _from_tiktoken(tokenizer, config, release)
+            if tokenizer.is_tiktoken
+            else _from_sentencepiece(tokenizer, config)
+        )
     return files | carried_files.for_translated(checkpoint, config, rows)
 
 
@@ -132,28 +145,33 @@ def rewritten(checkpoint: Checkpoint, config: Config, rows: int) -> dict[str, by
     scratch = Config(GivenConfig(), checkpoint.findings)
     scratch.derive(max_position_embeddings=config["max_position_embeddings"])
     release = LLAMA_3_1 if config["rope_scaling"] else LLAMA_3
-    found = _checked(checkpoint, rows, release)
-    assert found is not None
-    return _from_tiktoken(found, scratch, release) if found.is_tiktoken else _from_sentencepiece(found, scratch)
+    tokenizer = _checked(checkpoint, rows, release)
+    assert tokenizer is not None
+    return (
+        _from_tiktoken(tokenizer, scratch, release)
+        if tokenizer.is_tiktoken
+        else _from_sentencepiece(tokenizer, scratch)
+    )
 
 
-def _from_tiktoken(found: Tokenizer, config: Config, release: Tiktoken) -> dict[str, bytes]:
-    """The file itself stays behind: other tools would open it as a sentencepiece model."""
-    content = tiktoken_file.as_tokenizer_json(found.data, release.words, list(release.special), found.path)
+def _from_tiktoken(tokenizer: Tokenizer, config: Config, release: Tiktoken) -> dict[str, bytes]:
+    """The files for transformers. tokenizer.model stays behind: other tools would open it as sentencepiece's."""
+    content = tiktoken_file.as_tokenizer_json(tokenizer.data, release.words, list(release.special), tokenizer.path)
     ends = {"bos_token": release.special[0], "eos_token": release.special[1]}
     return {"tokenizer.json": content} | tokenizer_json.settings_file(config["max_position_embeddings"], **ends)
 
 
-def _from_sentencepiece(found: Tokenizer, config: Config) -> dict[str, bytes]:
-    model = sentencepiece_model.parse(found.data)
+def _from_sentencepiece(tokenizer: Tokenizer, config: Config) -> dict[str, bytes]:
+    """The files for transformers. The ids that start and end a text go into the config."""
+    model = sentencepiece_model.parse(tokenizer.data)
     assert model is not None
     ids, special = sentencepiece_json.own_ids(model)
-    unknown = next((piece.text for piece in model.pieces if piece.kind is Kind.UNKNOWN), None)
+    unknown = next((piece.text for piece in model.pieces if piece.kind is TokenKind.UNKNOWN), None)
     if unknown is None or not {"<s>", "</s>"} <= special.keys() or not sentencepiece_json.can_express(model):
         cause = "is a sentencepiece model of a kind that transformers cannot express, or lacks <s> and </s>"
-        raise UnsupportedError(cause, file=found.path, advice="Move it away to convert without a tokenizer.")
+        raise UnsupportedError(cause, file=tokenizer.path, advice="Move it away to convert without a tokenizer.")
     config.derive(bos_token_id=ids["<s>"], eos_token_id=ids["</s>"])
     content = sentencepiece_json.as_tokenizer_json(model, ids, special, unknown, tokenizer_json.Frame(before=["<s>"]))
     names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": unknown}
     settings = tokenizer_json.settings_file(config["max_position_embeddings"], **names)
-    return {NAME: found.data, "tokenizer.json": content} | settings
+    return {NAME: tokenizer.data, "tokenizer.json": content} | settings

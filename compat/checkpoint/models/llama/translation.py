@@ -18,7 +18,6 @@ from compat.checkpoint.transforms import heads, naming, ties
 _MODEL = "a Llama"
 _COMPUTED = "the model computes it for itself"
 _META_EMBEDDING = "tok_embeddings.weight"
-_MOST_LAYERS = 10_000
 DERIVED_KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "max_position_embeddings"),
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
@@ -38,10 +37,10 @@ def to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
 
 
 def _derive_architecture(config: Config, checkpoint: Checkpoint, saved: Entries | None) -> None:
-    """The code that goes with a tiktoken file has another default for theta than the code before it."""
+    """Fill in the architecture. Beside a tiktoken file, an unstated theta is that of Llama 3's code."""
     is_unstated = saved is not None and "rope_theta" not in saved and not config.is_given("rope_theta")
-    found = tokenizer.find(checkpoint, rows_of(checkpoint, _META_EMBEDDING) or 0) if is_unstated else None
-    if found is None or not found.is_tiktoken:
+    tokenizer_file = tokenizer.find(checkpoint, rows_of(checkpoint, _META_EMBEDDING) or 0) if is_unstated else None
+    if tokenizer_file is None or not tokenizer_file.is_tiktoken:
         return params.derive_architecture(config, checkpoint, saved)
     params.derive_architecture(config, checkpoint, saved, params.LLAMA_3_THETA)
     config.assume("rope_theta", config["rope_theta"], "as in the code of Llama 3")
@@ -50,7 +49,7 @@ def _derive_architecture(config: Config, checkpoint: Checkpoint, saved: Entries 
 def finished(checkpoint: Checkpoint, config: Config, keys_of_params: Iterable[str]) -> Export:
     """Check and translate the tensors of a model with Llama's names, whose config is complete."""
     checkpoint = naming.without(checkpoint, set(filter(frequencies.is_saved_table, checkpoint.weights)), _COMPUTED)
-    require_shapes(checkpoint, names.shapes_of(config, _MOST_LAYERS), _MODEL, names.to_transformers)
+    require_shapes(checkpoint, names.shapes_of(config), _MODEL, names.to_transformers)
     checkpoint = _without_repeated_heads(checkpoint, config)
     checkpoint = heads.pairs_to_halves(checkpoint, names.is_rotated, config["head_dim"])
     checkpoint = tie_head(naming.renamed(checkpoint, names.to_transformers), config, names.EMBEDDING)
@@ -64,8 +63,10 @@ def _without_repeated_heads(checkpoint: Checkpoint, config: Config) -> Checkpoin
     count = config["num_key_value_heads"]
     if count != checkpoint.origin.parts or config.is_given("num_key_value_heads"):
         return checkpoint
-    for times in (times for times in range(count, 1, -1) if count % times == 0):
-        if heads.are_heads_repeated(checkpoint, names.is_key_or_value, config["head_dim"], times):
+    for times in range(count, 1, -1):
+        if count % times == 0 and heads.are_heads_repeated(
+            checkpoint, names.is_key_or_value, config["head_dim"], times
+        ):
             checkpoint.findings.notice(
                 f"Each key and value head is in {times} parts, with the same bits, and counts once."
             )
@@ -91,7 +92,7 @@ def _as_transformers_has_it(checkpoint: Checkpoint, config: Config) -> Checkpoin
     for name, alias in itertools.permutations((names.EMBEDDING, HEAD)):
         if config["tie_word_embeddings"] and name in checkpoint.weights:
             checkpoint = ties.with_alias(checkpoint, alias, name)
-    require_shapes(checkpoint, names.shapes_of(config, _MOST_LAYERS), _MODEL)
+    require_shapes(checkpoint, names.shapes_of(config), _MODEL)
     return checkpoint
 
 
@@ -109,10 +110,29 @@ def to_meta(checkpoint: Checkpoint, given: GivenConfig, parts: int) -> Export:
         )
         raise UnsupportedError(f"is no Llama: it has neither {_META_EMBEDDING} nor {names.EMBEDDING}", advice=advice)
     params.switch(entries, "use_scaled_rope")
-    known_before = params.read_params(checkpoint) or {}
+    saved = params.read_params(checkpoint) or {}
+    checkpoint = _with_heads_for(parts, checkpoint, config, entries)
+    is_plain = entries["rope_theta"] == params.LLAMA_2_THETA and not entries.get("use_scaled_rope")
+    if is_plain and not _is_for_llama_3(checkpoint, entries):
+        del entries["rope_theta"]  # the code of Llama 1 and 2 rejects the key, and that of Llama 3 has another default
+    if "model_parallel_size" in entries:
+        entries["model_parallel_size"] = parts
+    if parts > 1:
+        splits = _embedding_rule(checkpoint, entries, embedding) | checkpoint.origin.splits
+        checkpoint = replace(checkpoint, origin=replace(checkpoint.origin, splits=splits))
+    files = tokenizer.for_meta(checkpoint, config["vocab_size"])
+    return Export(replace(checkpoint, extra={}), entries, files, dict.fromkeys(params.KNOWN) | saved)
+
+
+def _with_heads_for(parts: int, checkpoint: Checkpoint, config: Config, entries: Entries) -> Checkpoint:
+    """Repeat the key and value heads until every part gets whole ones, and put their number into `entries`."""
     count, shared = config["num_attention_heads"], config["num_key_value_heads"]
-    if count % parts or (parts < shared and shared % parts):
-        fitting = [own for own in range(1, count + 1) if count % own == 0 and (own > shared or shared % own == 0)]
+
+    def cuts_no_head(number: int) -> bool:
+        return count % number == 0 and (number >= shared or shared % number == 0)
+
+    if not cuts_no_head(parts):
+        fitting = filter(cuts_no_head, range(1, count + 1))
         raise MismatchError(
             f"has {count} heads, with {shared} for keys and values, so {parts} parts would cut inside a head",
             advice=f"Pass one of these to {option('parts')}: {', '.join(map(str, fitting))}.",
@@ -122,22 +142,11 @@ def to_meta(checkpoint: Checkpoint, given: GivenConfig, parts: int) -> Export:
         checkpoint = heads.repeat_heads(checkpoint, names.is_key_or_value, config["head_dim"], times)
     if shared * times != (entries.get("n_kv_heads") or count):
         entries["n_kv_heads"] = shared * times
-    if (
-        entries["rope_theta"] == params.LLAMA_2_THETA
-        and not entries.get("use_scaled_rope")
-        and not _is_for_llama_3(checkpoint, entries)
-    ):
-        del entries["rope_theta"]  # the code of Llama 1 and 2 rejects the key, and that of Llama 3 has another default
-    if "model_parallel_size" in entries:
-        entries["model_parallel_size"] = parts
-    if parts > 1:
-        splits = _embedding_rule(checkpoint, entries, embedding) | checkpoint.origin.splits
-        checkpoint = replace(checkpoint, origin=replace(checkpoint.origin, splits=splits))
-    files = tokenizer.for_meta(checkpoint, config["vocab_size"])
-    return Export(replace(checkpoint, extra={}), entries, files, dict.fromkeys(params.KNOWN) | known_before)
+    return checkpoint
 
 
 def _from_meta(checkpoint: Checkpoint, given: GivenConfig) -> tuple[Checkpoint, Config, Entries]:
+    """Check a Llama that has Meta's names. Returns it with its config, and the entries of its params.json."""
     saved = params.read_params(checkpoint)
     if saved is None and "n_heads" not in given:
         raise MismatchError(
@@ -150,24 +159,23 @@ def _from_meta(checkpoint: Checkpoint, given: GivenConfig) -> tuple[Checkpoint, 
     for key in given.keys() - params.KNOWN:
         if given[key] is None:  # the user says that it changes nothing, and Meta's code rejects what it does not know
             del entries[key]
-    if {
-        "head_dim",
-        "hidden_dim",
-    } <= entries.keys() and "rope_theta" not in entries:  # Mistral's code has its own default
+    is_mistral = {"head_dim", "hidden_dim"} <= entries.keys()
+    if is_mistral and "rope_theta" not in entries:  # its code has another default
         config.require("rope_theta", None, "rope_theta")
     _derive_architecture(config, checkpoint, entries)
     params.refuse_unknown(config, entries, params.KNOWN, "Meta's code")
     entries.setdefault("rope_theta", config["rope_theta"])
     weights = {name: tensor for name, tensor in checkpoint.weights.items() if not frequencies.is_saved_table(name)}
-    require_shapes(
-        replace(checkpoint, weights=weights), names.shapes_of(config, _MOST_LAYERS), _MODEL, names.to_transformers
-    )
+    require_shapes(replace(checkpoint, weights=weights), names.shapes_of(config), _MODEL, names.to_transformers)
     params.require_fitting(given, entries, config)
     return _without_repeated_heads(checkpoint, config), config, params.with_the_tensors_sizes(entries, config)
 
 
 def _from_transformers(checkpoint: Checkpoint, given: GivenConfig) -> tuple[Checkpoint, Config, Entries]:
-    """The user's entries are for params.json, or are the source's config where that is not beside it."""
+    """Translate a Llama to Meta's names. Returns it with its config, and the entries of its params.json.
+
+    The user's entries are for params.json, or are the source's config where that is not beside it.
+    """
     path = checkpoint.origin.side_files.get("config.json")
     if "model_type" in given:
         stated: Entries = given
@@ -206,10 +214,10 @@ def _embedding_rule(checkpoint: Checkpoint, entries: Entries, in_source: str = _
 
 
 def _is_for_llama_3(checkpoint: Checkpoint, entries: Entries) -> bool:
-    """Which of Meta's releases runs a model. Its tokenizer shows that, or else its rotary settings."""
-    found = tokenizer.find(checkpoint, checkpoint.weights[_META_EMBEDDING].shape[0])
-    if found is not None:
-        return found.is_tiktoken
+    """Whether the code of Llama 3 runs this model. Its tokenizer shows that, or else its rotary settings."""
+    tokenizer_file = tokenizer.find(checkpoint, checkpoint.weights[_META_EMBEDDING].shape[0])
+    if tokenizer_file is not None:
+        return tokenizer_file.is_tiktoken
     is_old = params.is_before_llama_3(entries.get("rope_theta", params.LLAMA_2_THETA), entries.get("use_scaled_rope"))
     return not is_old or tokenizer.as_tiktoken(checkpoint) is not None
 

@@ -1,4 +1,8 @@
-"""OPT, as metaseq splits it."""
+"""OPT, as metaseq saves it.
+
+This module says how the parts are split. `flat.py` finds the parameters in the flat files of 2022, and `translation.py`
+makes the model for transformers.
+"""
 
 from typing import Any
 
@@ -12,7 +16,9 @@ from compat.checkpoint.models.split_rules import Shapes, SplitRules
 def is_split_as_opt(shapes: Shapes) -> bool:
     """Whether this is a transformer of fairseq or metaseq with a decoder."""
     suffixes = ("embed_tokens.weight", "self_attn.out_proj.weight", "fc1.weight", "fc2.weight")
-    return all(shape_of(shapes, s) for s in suffixes) and any(name.startswith("decoder.layers.") for name in shapes)
+    return all(shape_of(shapes, suffix) for suffix in suffixes) and any(
+        name.startswith("decoder.layers.") for name in shapes
+    )
 
 
 def _recognise(shapes: Shapes) -> bool:
@@ -22,7 +28,7 @@ def _recognise(shapes: Shapes) -> bool:
 
 
 def _output_projection(shapes: Shapes) -> Rule | None:
-    """It follows the embedding if it has that shape, as a tied one has. Otherwise every part has all of it."""
+    """The split of the output: the embedding's if it has that shape, as a tied one has. Otherwise it is whole."""
     projection, embedding = shape_of(shapes, "output_projection.weight"), shape_of(shapes, "embed_tokens.weight")
     return Split(0) if projection == embedding else REPLICATED
 

@@ -8,14 +8,13 @@ from compat.checkpoint.descriptions.plain_model import ModelParameter, PlainMode
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError, UnsupportedError
 from compat.checkpoint.layouts import names
 from compat.checkpoint.layouts.fsdp import shard_size
+from compat.checkpoint.models.config import MOST_LAYERS
+from compat.checkpoint.models.export import Shapes
 from compat.checkpoint.models.family import FlatPart
 from compat.checkpoint.options import option
 
-Shapes = dict[str, tuple[int, ...]]
-
 _EMBEDDING, _PROJECTION = "decoder.embed_tokens.weight", "decoder.output_projection.weight"
 _SIZES = ("decoder_layers", "decoder_embed_dim", "decoder_ffn_embed_dim")
-_MOST_LAYERS = 10_000
 # Each of these adds parameters, in metaseq or in fairseq.
 _OTHER_LAYOUTS = (
     *("alibi", "scale_attn", "scale_heads", "scale_fc", "scale_resids", "use_stable_embedding", "layernorm_embedding"),
@@ -51,9 +50,10 @@ def _architecture(settings: dict[Any, Any]) -> Any:
 
 
 def contradiction(settings: dict[Any, Any], model: PlainModel) -> str | None:
+    """Why the user's model cannot be the one of these settings. None if nothing shows that."""
     has_q = any(name.endswith("q_proj.weight") for name in model.parameters)
     matrices = {shape for shape in model.shapes.values() if len(shape) == 2}
-    has_fused = any((3 * heads, width) in matrices for width, heads in matrices)  # beside its output projection
+    has_fused = any((3 * columns, width) in matrices for width, columns in matrices)  # beside its output projection
     if _states_fused_attention(settings) and (has_q or not has_fused):
         return "says in its cfg that K, V and Q are fused, and the model that was given has them apart"
     return None
@@ -69,7 +69,7 @@ def _refuse_other_layouts(settings: dict[Any, Any]) -> None:
         changed.append("activation_fn")
     if settings.get("fsdp_checkpoint_wrap_layer_frequency") not in (None, 1):
         changed.append("fsdp_checkpoint_wrap_layer_frequency")
-    if settings["decoder_layers"] > _MOST_LAYERS:
+    if settings["decoder_layers"] > MOST_LAYERS:
         changed.append("decoder_layers")
     if changed:
         cause = f"is flat and has no metadata, and with {changed[0]}={settings[changed[0]]} its layout is not known"
@@ -120,11 +120,12 @@ class _Decoder:
 
     def layer(self) -> Shapes:
         width = self.settings["decoder_embed_dim"]
-        heads, hidden = width // self.parts, self.settings["decoder_ffn_embed_dim"] // self.parts
+        head_rows, hidden = width // self.parts, self.settings["decoder_ffn_embed_dim"] // self.parts
         shapes: Shapes = {}
-        for name, rows in {"qkv": 3 * heads}.items() if self.is_fused else dict.fromkeys("kvq", heads).items():
+        projections = {"qkv": 3 * head_rows} if self.is_fused else dict.fromkeys("kvq", head_rows)
+        for name, rows in projections.items():
             shapes |= self._linear(f"self_attn.{name}_proj", rows, width)
-        shapes |= self._linear("self_attn.out_proj", width, heads) | self._norm("self_attn_layer_norm")
+        shapes |= self._linear("self_attn.out_proj", width, head_rows) | self._norm("self_attn_layer_norm")
         shapes |= self._linear("fc1", hidden, width) | self._linear("fc2", width, hidden)
         return shapes | self._norm("final_layer_norm")
 
@@ -160,9 +161,8 @@ def _wrapped_layers(part: FlatPart, decoder: _Decoder) -> list[str]:
 
     def fits(parts: int) -> bool:
         length = _length(_Decoder(decoder.settings, parts, decoder.is_fused).layer())
-        return decoder.settings["decoder_embed_dim"] % parts == 0 and {shard_size(length, part.ranks)} == set(
-            lengths.values()
-        )
+        is_divisible = decoder.settings["decoder_embed_dim"] % parts == 0
+        return is_divisible and set(lengths.values()) == {shard_size(length, part.ranks)}
 
     if lengths and not fits(decoder.parts):
         count = next(filter(fits, range(1, min(decoder.settings["decoder_embed_dim"], 4096) + 1)), None)
@@ -171,7 +171,7 @@ def _wrapped_layers(part: FlatPart, decoder: _Decoder) -> list[str]:
 
 
 def _require_stated_part_count(part: FlatPart) -> None:
-    """In one flat parameter, a missing part would pass for a smaller vocabulary."""
+    """Compare the files with the stated number. In one flat parameter, a missing part would pass for fewer tokens."""
     count = part.settings.get("model_parallel_size")
     if type(count) is not int or count < 1:
         raise UnsupportedError("is flat, and its cfg lacks model_parallel_size", advice=_ask_for_the_model())

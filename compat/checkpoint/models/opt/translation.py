@@ -4,7 +4,7 @@ from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.models import carried_files, config_files
 from compat.checkpoint.models import fairseq_settings as fairseq
-from compat.checkpoint.models.config import Config, GivenConfig, unsupported
+from compat.checkpoint.models.config import MOST_LAYERS, Config, GivenConfig, unsupported
 from compat.checkpoint.models.export import (
     HEAD,
     Export,
@@ -70,10 +70,12 @@ def _refuse_settings(checkpoint: Checkpoint, settings: fairseq.Settings, config:
 
 
 def _derive(config: Config, checkpoint: Checkpoint, settings: fairseq.Settings) -> None:
-    embedding, positions, fc1 = (f"decoder.{own}.weight" for own in ("embed_tokens", "embed_positions", "layers.0.fc1"))
+    embedding, positions = "decoder.embed_tokens.weight", "decoder.embed_positions.weight"
+    fc1 = "decoder.layers.0.fc1.weight"
     require_tensors(checkpoint, [embedding, positions, fc1], _MODEL)
     has_final_norm = "decoder.layer_norm.weight" in checkpoint.weights
-    is_norm_first = bool(settings.get("decoder_normalize_before", True)) if settings else has_final_norm or None
+    # Without settings, only a final norm shows where the others are.
+    is_norm_first = bool(settings.get("decoder_normalize_before", True)) if settings else (has_final_norm or None)
     config.require("num_attention_heads", settings.get("decoder_attention_heads"), "decoder_attention_heads")
     config.require("do_layer_norm_before", is_norm_first, "decoder_normalize_before")
     fairseq.derive_activation(config, settings)
@@ -100,6 +102,7 @@ def _derive(config: Config, checkpoint: Checkpoint, settings: fairseq.Settings) 
 
 
 def _shapes(config: Config, has_head: bool) -> Shapes:
+    """The tensors of the whole model, under the names of transformers."""
     width, inner, vocabulary = map(config.size, ("hidden_size", "word_embed_proj_dim", "vocab_size"))
 
     def norm(name: str) -> Shapes:
@@ -113,12 +116,13 @@ def _shapes(config: Config, has_head: bool) -> Shapes:
         shapes |= {"project_in.weight": (width, inner), "project_out.weight": (inner, width)}
     if config["do_layer_norm_before"] and not config["_remove_final_layer_norm"]:
         shapes |= norm("final_layer_norm")
-    for number in range(config.size("num_hidden_layers", fairseq.MOST_LAYERS)):
+    for number in range(config.size("num_hidden_layers", MOST_LAYERS)):
         shapes |= within(f"layers.{number}", layer)
     return within("model.decoder", shapes) | ({HEAD: (vocabulary, inner)} if has_head else {})
 
 
 def _tokenizer(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
+    """The tokenizer's files. metaseq's two only need other names, and settings that go with them."""
     side_files = checkpoint.origin.side_files
     has_metaseqs_files = side_files.keys() >= set(_TOKENIZER_FILES.values())
     if carried_files.has_tokenizer_beside_the_weights(checkpoint) or (

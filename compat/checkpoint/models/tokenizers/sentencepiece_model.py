@@ -7,10 +7,15 @@ from typing import NamedTuple
 
 _VARINT, _EIGHT_BYTES, _WITH_LENGTH, _FOUR_BYTES = 0, 1, 2, 5
 _PIECES, _TRAINING, _NORMALIZER = 1, 2, 3
+_ALGORITHM, _SPACE_AS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35  # the fields of the training settings
+_NAME, _TABLE, _FIRST_SPACE, _SQUEEZE = 1, 2, 3, 4  # of the normalizer
+_TEXT, _SCORE, _KIND = 1, 2, 3  # of a piece
 _LONGEST_PIECE = 1024
 
 
-class Kind(enum.IntEnum):
+class TokenKind(enum.IntEnum):
+    """What a piece is for, with the numbers of the file format."""
+
     NORMAL = 1
     UNKNOWN = 2
     CONTROL = 3
@@ -19,22 +24,28 @@ class Kind(enum.IntEnum):
     BYTE = 6
 
 
-class Algorithm(enum.IntEnum):
+class Segmentation(enum.IntEnum):
+    """The algorithm that cuts text into pieces, with the numbers of the file format."""
+
     UNIGRAM = 1
     BPE = 2
     WORD = 3
     CHARACTER = 4
 
 
-class Piece(NamedTuple):
+class Token(NamedTuple):
+    """One entry of the vocabulary, which sentencepiece calls a piece."""
+
     text: str
     score: float
-    kind: Kind
+    kind: TokenKind
 
 
 class SentencePieceModel(NamedTuple):
-    pieces: list[Piece]  # in the order of their ids
-    algorithm: Algorithm
+    """Everything in the file that decides which ids a text gets."""
+
+    pieces: list[Token]  # in the order of their ids
+    algorithm: Segmentation
     has_byte_fallback: bool
     marks_ends_of_words: bool  # and not their starts
     character_map: bytes  # its normalizer's table
@@ -44,7 +55,7 @@ class SentencePieceModel(NamedTuple):
 
 
 def parse(data: bytes) -> SentencePieceModel | None:
-    """None for a file of another kind, or one that is cut short. The settings follow the pieces, so that shows."""
+    """The model in a file. None for a file of another kind, or one that ends before its settings."""
     pieces = []
     settings: dict[int, dict[int, bytes | int]] = {}
     try:
@@ -56,26 +67,26 @@ def parse(data: bytes) -> SentencePieceModel | None:
         if not pieces or not settings:
             return None
         training, normalizer = settings.get(_TRAINING, {}), settings.get(_NORMALIZER, {})
-        table = normalizer.get(2, b"")
+        table = normalizer.get(_TABLE, b"")
         return SentencePieceModel(
             pieces,
-            Algorithm(int(training.get(3, Algorithm.UNIGRAM))),
-            has_byte_fallback=bool(training.get(35)),
-            marks_ends_of_words=bool(training.get(24)),
+            Segmentation(int(training.get(_ALGORITHM, Segmentation.UNIGRAM))),
+            has_byte_fallback=bool(training.get(_BYTE_FALLBACK)),
+            marks_ends_of_words=bool(training.get(_SPACE_AS_SUFFIX)),
             character_map=table if isinstance(table, bytes) else b"",
-            composes="nfkc" in str(normalizer.get(1)),
-            adds_first_space=bool(normalizer.get(3, True)),
-            squeezes_spaces=bool(normalizer.get(4, True)),
+            composes="nfkc" in str(normalizer.get(_NAME)),
+            adds_first_space=bool(normalizer.get(_FIRST_SPACE, True)),
+            squeezes_spaces=bool(normalizer.get(_SQUEEZE, True)),
         )
     except (IndexError, ValueError, struct.error):
         return None
 
 
-def _piece(fields: dict[int, bytes | int]) -> Piece:
-    text, score = fields.get(1), fields.get(2, bytes(4))
+def _piece(fields: dict[int, bytes | int]) -> Token:
+    text, score = fields.get(_TEXT), fields.get(_SCORE, bytes(4))
     if not isinstance(text, bytes) or not isinstance(score, bytes) or len(text) > _LONGEST_PIECE:
         raise ValueError("it is no piece")
-    return Piece(text.decode(), struct.unpack("<f", score)[0], Kind(int(fields.get(3, Kind.NORMAL))))
+    return Token(text.decode(), struct.unpack("<f", score)[0], TokenKind(int(fields.get(_KIND, TokenKind.NORMAL))))
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes | int]]:
@@ -101,6 +112,7 @@ def _fields(message: bytes) -> Iterator[tuple[int, bytes | int]]:
 
 
 def _varint(message: bytes, position: int) -> tuple[int, int]:
+    """The number that starts at this position, and the position after it."""
     value = 0
     for count in range(10):
         byte = message[position + count]

@@ -18,8 +18,9 @@ _SPELLING = {byte: 0x100 + position for position, byte in enumerate(_INVISIBLE)}
 
 
 def as_tokenizer_json(data: bytes, words: str, special_tokens: list[str], path: Location) -> bytes:
-    """`words` is the pattern that cuts text into words before bytes are merged, which the file does not hold.
+    """The content of tokenizer.json for a tiktoken file.
 
+    `words` is the pattern that cuts text into words before bytes are merged, which the file does not hold.
     `special_tokens` follow the file's own, and the first of them starts every text.
     """
     ranks = _ranks(data, path)
@@ -39,16 +40,11 @@ def from_tokenizer_json(content: dict[str, Any], words: str) -> bytes | None:
     """The inverse of `as_tokenizer_json`. None for a tokenizer of another kind."""
     try:
         model, cut_by = content["model"], content["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"]
-        if (
-            cut_by != words
-            or not model["ignore_merges"]
-            or sorted(model["vocab"].values()) != list(range(len(model["vocab"])))
-        ):
+        ranks = model["vocab"]
+        if cut_by != words or not model["ignore_merges"] or sorted(ranks.values()) != list(range(len(ranks))):
             return None
         as_bytes = {spelled: byte for byte, spelled in _SPELLING.items()}
-        tokens = (
-            token.translate(as_bytes).encode("latin-1") for token in sorted(model["vocab"], key=model["vocab"].get)
-        )
+        tokens = (token.translate(as_bytes).encode("latin-1") for token in sorted(ranks, key=ranks.get))
         return b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens))
     except (AttributeError, LookupError, TypeError, ValueError):
         return None

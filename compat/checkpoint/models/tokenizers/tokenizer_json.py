@@ -23,7 +23,7 @@ class Frame(NamedTuple):
 
 
 def added_tokens(special: Mapping[str, int]) -> list[Json]:
-    """A mask stands for a word with the space before it."""
+    """The entries of the special tokens. A mask takes the space before it, since it stands for a whole word."""
     tokens = []
     for token in sorted(special, key=special.__getitem__):
         flags = {"single_word": False, "lstrip": token == "<mask>", "rstrip": False, "normalized": False}
@@ -35,9 +35,8 @@ def framing(frame: Frame, ids: Mapping[str, int]) -> Json:
     """The post-processor. Between a pair of texts that both end in a token, fairseq has that token twice."""
 
     def framed(name: str, kind: int, before: Sequence[str]) -> list[Json]:
-        start, end = (
-            [{"SpecialToken": {"id": token, "type_id": kind}} for token in tokens] for tokens in (before, frame.after)
-        )
+        start = [{"SpecialToken": {"id": token, "type_id": kind}} for token in before]
+        end = [{"SpecialToken": {"id": token, "type_id": kind}} for token in frame.after]
         return [*start, {"Sequence": {"id": name, "type_id": kind}}, *end]
 
     second = framed("B", 0, frame.after[:1]) if frame.before and frame.after else framed("B", 1, frame.before)

@@ -19,7 +19,7 @@ TOKENS = torch.arange(40).remainder(23)[None]
 
 def with_params(name, folder, **entries):
     source = support.case(name, folder)
-    (source / "params.json").write_text(json.dumps(read_json(source / "params.json") | entries))
+    support.edit_json(source / "params.json", **entries)
     return source
 
 
@@ -66,8 +66,8 @@ def as_published(weights):
     """The published files have other names than the code that loads them."""
     renamed = {"attention_norm.weight": "attention.wqkv.layer_norm_weight"}
     sparse = {"ffn_norm.weight": "feed_forward.norm.weight", "feed_forward.router_DE": "feed_forward.router_DE"}
-    for own, theirs in (("w1", "w_in_shared_FD"), ("w3", "w_swiglu_FD"), ("w2", "w_out_shared_DF")):
-        sparse[f"feed_forward.shared_expert.{own}.weight"] = f"feed_forward.{theirs}.weight"
+    for in_code, in_files in (("w1", "w_in_shared_FD"), ("w3", "w_swiglu_FD"), ("w2", "w_out_shared_DF")):
+        sparse[f"feed_forward.shared_expert.{in_code}.weight"] = f"feed_forward.{in_files}.weight"
     dense = {
         "ffn_norm.weight": "feed_forward.mlp.layer_norm_weight",
         "feed_forward.w2.weight": "feed_forward.mlp.fc2_weight",
