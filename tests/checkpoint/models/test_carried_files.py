@@ -5,10 +5,12 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from compat.checkpoint import convert, verify
 from tests.checkpoint.models import support
 from tests.checkpoint.models.support import CASES, to_transformers
+from tests.checkpoint.support import refusal
 
 
 def assert_original_ids(folder, name):
@@ -78,3 +80,21 @@ def test_metas_tokenizer_beside_the_names_of_transformers_is_rewritten(name, tmp
     (source / "tokenizer_config.json").unlink()
     to_transformers(source)
     assert (tmp_path / "model/tokenizer.json").read_bytes() == want
+
+
+def test_a_folder_of_0_6_with_metas_tokenizer_alone_still_verifies(tmp_path):
+    source, old = support.published("llama2", tmp_path), tmp_path / "model"
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (source / name).unlink()
+    to_transformers(source)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (old / name).unlink()
+    assert not verify(source, old)
+    save_file(support.weights_in(source), old / "model.safetensors", {"format": "pt"})  # without notes
+    assert verify(source, old).differences == []
+
+
+def test_the_settings_for_generating_of_a_larger_model_are_refused(tmp_path):
+    source = support.case("llama2", tmp_path)
+    (source / "generation_config.json").write_text('{"eos_token_id": [2, 360]}')
+    assert "360 tokens" in refusal(source, tmp_path, "model", format="transformers")

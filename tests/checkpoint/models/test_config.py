@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from compat.checkpoint import convert
+from compat.checkpoint.models.config import entries_of
 from tests.checkpoint.models import support
 from tests.checkpoint.models.support import PARAMS, llama_weights, opened, read_json, save_llama, to_transformers
 from tests.checkpoint.support import refusal
@@ -21,6 +22,11 @@ def test_later_entries_win(llama, tmp_path):
     (tmp_path / "mine.json").write_text(json.dumps(PARAMS | {"rope_theta": 7.0}))
     assert to_transformers(llama, config=[tmp_path / "mine.json", "rope_theta=9.0"])[0]["rope_theta"] == 9
     assert to_transformers(llama, config=["rope_theta=9.0", tmp_path / "mine.json"])[0]["rope_theta"] == 7
+
+
+def test_a_later_theta_outdates_rope_parameters():
+    of_5 = {"model_type": "qwen2", "rope_parameters": {"rope_type": "default", "rope_theta": 7.0}}
+    assert entries_of([of_5, "rope_theta=9.0"]) == {"model_type": "qwen2", "rope_scaling": None, "rope_theta": 9.0}
 
 
 @pytest.mark.parametrize("word", ["false", "False", "FALSE"])

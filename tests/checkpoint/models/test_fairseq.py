@@ -24,6 +24,7 @@ from tests.checkpoint.support import assert_same_bits, refusal
         ("fairseq-m2m", "encoder_normalize_before", False),
         ("fairseq-m2m", "no_token_positional_embeddings", True),
         ("fairseq-xglm", "layernorm_embedding", True),
+        ("fairseq-roberta", "no_scale_embedding", False),
         ("fairseq-nllb-moe", "moe_cmr", True),
         ("fairseq-nllb-moe", "moe_eval_capacity_token_fraction", "all"),
     ],
@@ -38,6 +39,7 @@ def test_a_setting_without_a_counterpart_is_refused_by_name(name, setting, value
     ("name", "settings", "entries"),
     [
         ("fairseq-m2m", {"activation_fn": "gelu_accurate"}, {"activation_function": "gelu_new"}),
+        ("fairseq-roberta", {}, {"layer_norm_eps": 1e-5}),
         ("fairseq-xglm", {"no_scale_embedding": True}, {"scale_embedding": False}),
         ("fairseq-nllb-moe", {"moe_eom": 0.125}, {"moe_token_dropout": 0.125}),
     ],
@@ -130,3 +132,16 @@ def test_a_tensor_that_the_source_lacks_is_named_and_verified(name, tensor, tmp_
     weights[tensor][0, 0] += 1
     save_file(weights, tmp_path / "model/model.safetensors", {"format": "pt"})
     assert tensor in " ".join(verify(source, tmp_path / "model").differences)
+
+
+def test_a_classifier_with_several_heads_is_refused(tmp_path):
+    source = support.case("fairseq-roberta", tmp_path)
+    heads = {f"classification_heads.{name}.out_proj.weight": torch.ones(2, 2) for name in ("mnli", "rte")}
+    support.edit(source / "checkpoint_last.pt", lambda saved: saved["model"].update(heads))
+    assert "several classification heads" in refusal(source, tmp_path, "model", format="transformers")
+
+
+def test_fsmt_stores_one_embedding_under_the_encoders_name(tmp_path):
+    config, _ = to_transformers(support.case("fairseq-wmt", tmp_path))
+    names = [name for name in support.weights_in(tmp_path / "model") if "embed_tokens" in name or "output_proj" in name]
+    assert config["tie_word_embeddings"] and names == ["model.encoder.embed_tokens.weight"]

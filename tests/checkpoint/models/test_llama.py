@@ -161,6 +161,9 @@ def test_the_tokenizer_in_the_folder_above(tmp_path):
     shutil.move(source / "tokenizer.model", tmp_path)
     to_transformers(source)
     assert (tmp_path / "model/tokenizer.model").read_bytes() == (tmp_path / "tokenizer.model").read_bytes()
+    params = PARAMS | {"vocab_size": 400}
+    convert(save_llama(tmp_path / "larger", llama_weights(params), params), tmp_path / "other", format="transformers")
+    assert not (tmp_path / "other/tokenizer.model").exists()
 
 
 @pytest.mark.parametrize(

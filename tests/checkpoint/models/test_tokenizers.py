@@ -175,6 +175,12 @@ def with_pieces(folder, **task):
     return source
 
 
+def test_the_sentencepiece_model_of_another_dictionary_is_refused(tmp_path):
+    source, _ = translation_model(tmp_path, ["\u2581zebra", "\u2581quartz"])
+    (source / "sentencepiece.bpe.model").write_bytes(trained_sentencepiece()[0])
+    assert "does not make the symbols" in refusal(source, tmp_path, "model", format="transformers")
+
+
 def test_the_languages_have_the_order_of_their_list(tmp_path):
     task = {"task": "translation_multi_simple_epoch", "lang_pairs": "en-de", "lang_dict": "/data/langs.txt"}
     source = with_pieces(tmp_path, appended=3, source_lang=None, target_lang=None, encoder_langtok="src", **task)
