@@ -22,7 +22,7 @@ _OF_SENTENCEPIECE = {
 
 
 def expected_files(folder: Location, todays: dict[str, bytes], findings: Findings) -> dict[str, bytes]:
-    """For a folder whose weights have no notes. What is in today's form there is expected in that."""
+    """The side files to expect beside weights without notes: 0.6.0's where the folder has those, and else today's."""
     files = dict(todays)
     with contextlib.suppress(CheckpointError):  # the comparison names a file that cannot be read
         if CONFIG in files:
@@ -33,6 +33,7 @@ def expected_files(folder: Location, todays: dict[str, bytes], findings: Finding
 
 
 def _for_transformers(folder: Location, files: dict[str, bytes], findings: Findings) -> None:
+    """Change `files` into those that 0.6.0 wrote for transformers, as far as the folder shows that form."""
     config = json.loads(files[CONFIG])
     if "architectures" not in config_files.read_object(folder / CONFIG):
         config.pop("architectures", None)
@@ -43,6 +44,9 @@ def _for_transformers(folder: Location, files: dict[str, bytes], findings: Findi
         for name in TOKENIZER_FILES:
             files.pop(name, None)
         findings.notice("The folder has no tokenizer, as 0.6.0 wrote it. Convert again to get one.")
+    elif set(folder.names()).intersection(TOKENIZER_FILES) == {SENTENCEPIECE} and "tokenizer.json" in files:
+        del files[TOKENIZER_CONFIG], files["tokenizer.json"]
+        findings.notice(f"The folder has only {SENTENCEPIECE}, which transformers misreads. Convert again.")
     elif SENTENCEPIECE in files and not (folder / "tokenizer.json").exists():
         settings = json.loads(files[TOKENIZER_CONFIG]) | _OF_SENTENCEPIECE
         settings.pop("model_input_names", None)

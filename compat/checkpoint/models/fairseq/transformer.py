@@ -6,8 +6,8 @@ from dataclasses import replace
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import fairseq_settings as fairseq
 from compat.checkpoint.models import opt
-from compat.checkpoint.models.config import Config, Entries, unsupported
-from compat.checkpoint.models.export import Export, Shapes, exported, layer_norm, require_tensors, rows_of, within
+from compat.checkpoint.models.config import MOST_LAYERS, Config, GivenConfig, unsupported
+from compat.checkpoint.models.export import Export, Shapes, layer_norm, require_tensors, rows_of, translated, within
 from compat.checkpoint.models.fairseq import tokenizer
 from compat.checkpoint.models.fairseq_settings import Settings
 from compat.checkpoint.models.family import Family
@@ -28,7 +28,7 @@ Translate = Callable[[Checkpoint, Config, Settings], Checkpoint]
 def family(name: str, fits: Callable[[Checkpoint], bool], translate: Translate) -> Family:
     """A family that is split as OPT is. `translate` gets the tensors under fairseq's names, and fills the config."""
 
-    def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
+    def to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
         settings, config = fairseq.settings_of(checkpoint), Config(given, checkpoint.findings)
         fairseq.refuse_settings(settings)
         require_tensors(checkpoint, [EMBEDDING], "a transformer of fairseq")
@@ -37,7 +37,7 @@ def family(name: str, fits: Callable[[Checkpoint], bool], translate: Translate) 
         fairseq.require_stated_modules(checkpoint, settings)
         rows = tokenizer.Rows(rows_of(checkpoint, SOURCE_EMBEDDING) or config["vocab_size"], config["vocab_size"])
         checkpoint = translate(checkpoint, config, settings)
-        return exported(checkpoint, config, tokenizer.files_for(checkpoint, config, rows), _CONFIG_KEYS)
+        return translated(checkpoint, config, tokenizer.files_for(checkpoint, config, rows), _CONFIG_KEYS)
 
     return replace(
         opt.FAMILY,
@@ -51,7 +51,7 @@ def family(name: str, fits: Callable[[Checkpoint], bool], translate: Translate) 
 
 def _derive_what_all_have(config: Config, checkpoint: Checkpoint, settings: Settings) -> None:
     fairseq.derive_activation(config, settings)
-    if config["activation_function"] == "gelu" and "moe_freq" in settings:  # fairseq's moe and nllb branches
+    if config.derived["activation_function"] == "gelu" and "moe_freq" in settings:  # fairseq's moe and nllb branches
         config.assume("activation_function", "gelu", "the exact one; a fused kernel computes gelu_new")
     fairseq.derive_dropout(config, settings, "dropout", "attention_dropout", "activation_dropout")
     config.require(
@@ -73,7 +73,7 @@ def has_learned_positions(checkpoint: Checkpoint) -> bool:
 
 
 def derive_both_sides(config: Config, checkpoint: Checkpoint, settings: Settings) -> None:
-    """The sizes of an encoder and a decoder, which have to be built alike."""
+    """Set the sizes of the encoder and the decoder, which have to be built alike."""
     config.derive(is_encoder_decoder=True, encoder_layerdrop=0.0, decoder_layerdrop=0.0)
     if len({fairseq.is_norm_first(checkpoint, side) for side in SIDES}) > 1:
         raise unsupported("encoder_normalize_before", "another value than decoder_normalize_before", "transformers")
@@ -107,23 +107,23 @@ def both_sides(
             layer |= fairseq.attention_with_norm("encoder_attn", width)
         dense = fairseq.feed_forward(width, config.size(f"{side}_ffn_dim"))
         shapes |= within(side, outer)
-        for number in range(config.size(f"{side}_layers", fairseq.MOST_LAYERS)):
+        for number in range(config.size(f"{side}_layers", MOST_LAYERS)):
             shapes |= within(f"{side}.layers.{number}", layer | (feed_forward(side, number) or dense))
     return shapes
 
 
 def with_one_embedding(checkpoint: Checkpoint, config: Config, settings: Settings) -> Checkpoint:
-    """For the models that have one matrix for the encoder's tokens, the decoder's and the output."""
-    held = [name for name in (SOURCE_EMBEDDING, PROJECTION) if name in checkpoint.weights]
+    """Keep one matrix for the encoder's tokens, the decoder's and the output. A model with several is refused."""
+    copies = [name for name in (SOURCE_EMBEDDING, PROJECTION) if name in checkpoint.weights]
     is_stated = settings.get("share_all_embeddings") or (
-        SOURCE_EMBEDDING in held and settings.get("share_decoder_input_output_embed")
+        SOURCE_EMBEDDING in copies and settings.get("share_decoder_input_output_embed")
     )
-    if (len(held) < 2 and not is_stated) or not ties.are_equal(checkpoint, [EMBEDDING, *held]):
+    if (len(copies) < 2 and not is_stated) or not ties.are_equal(checkpoint, [EMBEDDING, *copies]):
         raise unsupported("share_all_embeddings", "False, or embeddings that differ", "transformers")
     config.derive(tie_word_embeddings=True)
     if not config["tie_word_embeddings"]:
         raise unsupported("tie_word_embeddings", False, "this conversion")
-    return ties.only_once(checkpoint, held)
+    return ties.only_once(checkpoint, copies)
 
 
 def with_shared_embedding_named(checkpoint: Checkpoint) -> Checkpoint:

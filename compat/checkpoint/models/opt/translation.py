@@ -4,20 +4,20 @@ from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.models import carried_files, config_files
 from compat.checkpoint.models import fairseq_settings as fairseq
-from compat.checkpoint.models.config import Config, Entries, unsupported
+from compat.checkpoint.models.config import MOST_LAYERS, Config, GivenConfig, unsupported
 from compat.checkpoint.models.export import (
     HEAD,
     Export,
     Shapes,
-    exported,
     layer_norm,
     require_shapes,
     require_tensors,
     rows_of,
     tie_head,
+    translated,
     within,
 )
-from compat.checkpoint.models.tokenizers.files import token_count
+from compat.checkpoint.models.tokenizers import gpt2_files
 from compat.checkpoint.models.tokenizers.tokenizer_json import settings_file
 from compat.checkpoint.options import option
 from compat.checkpoint.transforms import naming
@@ -33,7 +33,7 @@ _RENAMES = {
 _TOKENIZER_FILES = {"vocab.json": "gpt2-vocab.json", "merges.txt": "gpt2-merges.txt"}
 
 
-def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
+def to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
     settings, config = fairseq.settings_of(checkpoint), Config(given, checkpoint.findings)
     _refuse_settings(checkpoint, settings, config)
     _derive(config, checkpoint, settings)
@@ -43,7 +43,7 @@ def to_transformers(checkpoint: Checkpoint, given: Entries) -> Export:
     require_shapes(checkpoint, _shapes(config, needs_head), _MODEL, _new_name)
     checkpoint = tie_head(naming.renamed(checkpoint, _new_name), config, _EMBEDDING)
     files = _tokenizer(checkpoint, config) | carried_files.for_translated(checkpoint, config, config["vocab_size"])
-    return exported(checkpoint, config, files, ("dropout", "attention_dropout", "layerdrop", "self_attn_doc_sep"))
+    return translated(checkpoint, config, files, ("dropout", "attention_dropout", "layerdrop", "self_attn_doc_sep"))
 
 
 def _new_name(name: str) -> str:
@@ -70,14 +70,16 @@ def _refuse_settings(checkpoint: Checkpoint, settings: fairseq.Settings, config:
 
 
 def _derive(config: Config, checkpoint: Checkpoint, settings: fairseq.Settings) -> None:
-    embedding, positions, fc1 = (f"decoder.{own}.weight" for own in ("embed_tokens", "embed_positions", "layers.0.fc1"))
+    embedding, positions = "decoder.embed_tokens.weight", "decoder.embed_positions.weight"
+    fc1 = "decoder.layers.0.fc1.weight"
     require_tensors(checkpoint, [embedding, positions, fc1], _MODEL)
     has_final_norm = "decoder.layer_norm.weight" in checkpoint.weights
-    is_norm_first = bool(settings.get("decoder_normalize_before", True)) if settings else has_final_norm or None
+    # Without settings, only a final norm shows where the others are.
+    is_norm_first = bool(settings.get("decoder_normalize_before", True)) if settings else (has_final_norm or None)
     config.require("num_attention_heads", settings.get("decoder_attention_heads"), "decoder_attention_heads")
     config.require("do_layer_norm_before", is_norm_first, "decoder_normalize_before")
     fairseq.derive_activation(config, settings)
-    if config["activation_function"] == "gelu":
+    if config.derived["activation_function"] == "gelu":
         config.assume("activation_function", "gelu", "the exact one; metaseq's fused kernel computes gelu_new")
     config.derive(
         model_type="opt",
@@ -100,6 +102,7 @@ def _derive(config: Config, checkpoint: Checkpoint, settings: fairseq.Settings) 
 
 
 def _shapes(config: Config, has_head: bool) -> Shapes:
+    """The tensors of the whole model, under the names of transformers."""
     width, inner, vocabulary = map(config.size, ("hidden_size", "word_embed_proj_dim", "vocab_size"))
 
     def norm(name: str) -> Shapes:
@@ -113,26 +116,33 @@ def _shapes(config: Config, has_head: bool) -> Shapes:
         shapes |= {"project_in.weight": (width, inner), "project_out.weight": (inner, width)}
     if config["do_layer_norm_before"] and not config["_remove_final_layer_norm"]:
         shapes |= norm("final_layer_norm")
-    for number in range(config.size("num_hidden_layers", fairseq.MOST_LAYERS)):
+    for number in range(config.size("num_hidden_layers", MOST_LAYERS)):
         shapes |= within(f"layers.{number}", layer)
     return within("model.decoder", shapes) | ({HEAD: (vocabulary, inner)} if has_head else {})
 
 
 def _tokenizer(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
-    if carried_files.has_tokenizer_of_transformers(checkpoint):
-        return carried_files.tokenizer(checkpoint, config, config["vocab_size"])
+    """The tokenizer's files. metaseq's two only need other names, and settings that go with them."""
     side_files = checkpoint.origin.side_files
-    paths = {name: side_files.get(own) or side_files.get(name) for name, own in _TOKENIZER_FILES.items()}
-    if None in paths.values():
+    has_metaseqs_files = side_files.keys() >= set(_TOKENIZER_FILES.values())
+    if carried_files.has_tokenizer_beside_the_weights(checkpoint) or (
+        carried_files.has_tokenizer_of_transformers(checkpoint) and not has_metaseqs_files
+    ):
+        return carried_files.tokenizer(checkpoint, config, config["vocab_size"])
+    paths = {name: side_files.get(in_metaseq) or side_files.get(name) for name, in_metaseq in _TOKENIZER_FILES.items()}
+    vocabulary, merges = paths["vocab.json"], paths["merges.txt"]
+    if vocabulary is None or merges is None:
         checkpoint.findings.notice(
             f"The output has no tokenizer. For one, put {' and '.join(_TOKENIZER_FILES.values())} beside the weights: "
             "they are in metaseq's projects/OPT/assets."
         )
         return {}
+    ids, _ = gpt2_files.read(vocabulary, merges)
+    if (count := max(ids.values(), default=-1) + 1) > config["vocab_size"]:
+        raise carried_files.wrong_size(vocabulary, count, config["vocab_size"])
+    if (ids.get("<pad>"), ids.get("</s>")) != (1, 2):  # GPT-2's own file has the same tokens under other ids
+        raise gpt2_files.not_its_own(vocabulary)
     files = config_files.copied(checkpoint.origin, paths)
-    count = token_count("vocab.json", files["vocab.json"])
-    if count is not None and count > config["vocab_size"]:
-        raise carried_files.wrong_size(paths["vocab.json"] or checkpoint.origin.files[0], count, config["vocab_size"])
     names = {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
     usage = {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True, "add_prefix_space": False}
     return files | settings_file(config["max_position_embeddings"], **names, **usage)
