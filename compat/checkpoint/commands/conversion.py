@@ -21,7 +21,7 @@ from compat.checkpoint.ranks import checks
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.ranks.writing import shared_stage, write_plan
 from compat.checkpoint.sources.named import Located, Source, located
-from compat.checkpoint.sources.reader import read
+from compat.checkpoint.sources.reader import OpenSource
 from compat.checkpoint.stores import StorageOptions, locate
 from compat.checkpoint.tensors.storage import Storage
 
@@ -95,7 +95,8 @@ def prepare(sources: Located, reading: Reading, output: Output, progress: bool) 
         reading = replace(reading, weights_only=True)
     with progress_bar("reading", None, progress, unit=" files") as advance:
         exclude = None if may_be_a_source(destination) else destination
-        checkpoint = read(sources, reading, exclude=exclude, advance=advance)
+        is_replaced = output.writing.overwrite and destination.exists()
+        checkpoint = OpenSource(sources, exclude=exclude, is_replaced=is_replaced, advance=advance).read(reading)
     origin = checkpoint.origin
     require_apart(destination, [*origin.files, *origin.members, *origin.ignored])
     if not output.writing.keep_layout and not output.format.holds_only_weights:

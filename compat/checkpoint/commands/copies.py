@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,19 @@ from compat.checkpoint.models import config_files, new_parts
 from compat.checkpoint.options import Reading
 from compat.checkpoint.outputs.side_files import file_differences
 from compat.checkpoint.plumbing.progress import progress_bar
+from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.reader import OpenSource
 from compat.checkpoint.stores import Location
 from compat.checkpoint.tensors.storage import BLOCK_BYTES, SourceFile
 from compat.checkpoint.transforms import steps
+
+
+def has_more_of_the_source(source: Checkpoint, folder: Location, weights_names: Collection[str]) -> bool:
+    """Whether a folder has weights under the source's file names, and some of its other files, as only a copy has."""
+    read_names = {file.name for file in source.origin.files}
+    unread_names = {file.name for file in source.origin.ignored if assumptions.OPTIMIZER_FILE.search(file.name)}
+    other_names = (read_names | unread_names).difference(weights_names)
+    return not read_names.isdisjoint(weights_names) and not other_names.isdisjoint(folder.names())
 
 
 def is_exact_copy(source: Checkpoint, reading: Reading, destination: Location) -> bool:
@@ -70,6 +79,7 @@ def read_other(source: Checkpoint, reading: Reading, destination: Location) -> C
 
 
 def checkpoint_differences(source: Checkpoint, other: Checkpoint, reading: Reading, progress: bool) -> list[str]:
+    """Where the weights, the optimizer state, `extra` and the side files of two checkpoints differ."""
     other.findings.run_checks()
     expected, actual = _trees(steps.as_tensors(source), steps.as_tensors(other), reading)
     texts: list[str] = []
@@ -93,7 +103,11 @@ def _trees(source: Checkpoint, other: Checkpoint, reading: Reading) -> tuple[dic
 
 
 def _side_file_differences(source: Checkpoint, other: Checkpoint) -> Iterator[str]:
+    """A copy of several files needs the config and the tokenizer too. Any other checkpoint may do without them."""
+    is_copy = len(source.origin.files) > 1 and source.origin.files[0].name == other.origin.files[0].name
     for name in config_files.USUAL_NAMES:
-        ours, theirs = (side.origin.side_files.get(name) for side in (source, other))
-        if ours is not None and theirs is not None:
-            yield from file_differences(name, config_files.read_bytes(ours), config_files.read_bytes(theirs))
+        expected, actual = source.origin.side_files.get(name), other.origin.side_files.get(name)
+        if expected is not None and actual is not None:
+            yield from file_differences(name, config_files.read_bytes(expected), config_files.read_bytes(actual))
+        elif expected is not None and is_copy:
+            yield f"{name} is missing"

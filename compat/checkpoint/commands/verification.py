@@ -1,24 +1,26 @@
-"""`verify`: find the outputs at a destination, and compare each with the source."""
+"""`verify`: compare what lies at a destination with the source.
+
+There are two ways. An output is compared with the files that `convert` would write now (`output_check`). Anything else,
+such as a copy of the source, is read as a checkpoint and compared as one (`copies`).
+"""
 
 import os
 from dataclasses import dataclass, replace
 from typing import Any
 
-from compat.checkpoint.commands import copies
+from compat.checkpoint.commands import copies, found_outputs
 from compat.checkpoint.commands.output_check import output_differences, reading_for
 from compat.checkpoint.commands.reports import Verdict, summarise
 from compat.checkpoint.containers.any_file import Container
-from compat.checkpoint.containers.torch_file import Writer
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.contents.integrity import check_storages, require_listed_md5, source_storages
-from compat.checkpoint.errors import MissingError, blaming, listing, owning_up, printable
-from compat.checkpoint.models import config_files
+from compat.checkpoint.errors import blaming, listing, owning_up, printable
 from compat.checkpoint.models.config import Given, entries_of
 from compat.checkpoint.options import Reading, Writing, option
-from compat.checkpoint.outputs import dcp, meta, pt, safetensors
-from compat.checkpoint.outputs.formats import Output, format_named
+from compat.checkpoint.outputs import dcp, pt
+from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan
-from compat.checkpoint.outputs.stored import StoredOutput, file_output, folder_outputs, stored_as
+from compat.checkpoint.outputs.stored import StoredOutput, stored_as
 from compat.checkpoint.plumbing.progress import progress_bar
 from compat.checkpoint.sources.named import Located, Source, located
 from compat.checkpoint.sources.reader import read
@@ -37,9 +39,10 @@ def verify(
     storage_options: StorageOptions = None,
     **reading_options: Any,
 ) -> Verdict:
-    """Compare `dest` with what converting `source` gives, to the bit. Pass that run's reading options and config.
+    """Compare `dest` with what converting `source` gives, to the bit.
 
-    A folder with several outputs passes only if all do, unless `format` picks one. A copy of the source passes too.
+    Pass the reading options and the config that `convert` had. A folder with several outputs passes only if all do,
+    unless `format` picks one. A copy of the source passes too.
     """
     sources, destination = located(source, storage_options), locate(dest, storage_options)
     writing = Writing(format=format, config=entries_of(config, storage_options))
@@ -49,105 +52,76 @@ def verify(
 def compare(
     source: Source, destination: Location, reading: Reading, writing: Writing, progress: bool = True
 ) -> Verdict:
-    """`writing` has only the format and the config. The output shows the other options."""
-    job = _Job(located(source), destination, reading, progress)
+    """Do the work of `verify`. `writing` has only the format and the config, since an output shows the rest."""
+    verifier = _Verifier(located(source), destination, reading, progress)
     writing = replace(writing, config=entries_of(writing.config))
     with blaming(destination), owning_up():
-        outputs, others = _outputs_at(through_archive(destination), writing.format)
-        verdicts = [job.check_any_form(stored, writing) for stored in outputs] or [job.check_other()]
+        outputs, left_alone = found_outputs.outputs_at(through_archive(destination), writing.format)
+        if not outputs:
+            return verifier.check_as_checkpoint()
+        verdicts = [verifier.check_in_its_form(stored, writing) for stored in outputs]
     verdict = verdicts[0]
-    if others:
-        verdict.notices.append(f"Only the folder's own output is compared, and not {listing(others)}.")
-    if len(verdicts) > 1:
-        verdict.differences = [] if verdict.ok else [f"{_label(outputs[0])}: {text}" for text in verdict.differences]
-        for stored, other in zip(outputs[1:], verdicts[1:], strict=True):
-            verdict.differences += [f"{_label(stored)}: {text}" for text in other.differences]
-        labels = listing(map(_label, outputs), None)
-        verdict.notices.append(f"The folder holds several outputs: {labels}. To compare one, pass {option('format')}.")
-    return verdict
+    if left_alone:
+        verdict.notices.append(f"Only the folder's own output is compared, and not {listing(left_alone)}.")
+    return verdict if len(verdicts) == 1 else _one_verdict(outputs, verdicts)
+
+
+def _one_verdict(outputs: list[StoredOutput], verdicts: list[Verdict]) -> Verdict:
+    """The first output's verdict with the differences of all, each labelled with its output."""
+    labels = [f"{stored.format.name} ({stored.names[0]})" for stored in outputs]
+    differences = []
+    for label, verdict in zip(labels, verdicts, strict=True):
+        differences += [f"{label}: {text}" for text in verdict.differences]
+    notice = f"The folder holds several outputs: {listing(labels, None)}. To compare one, pass {option('format')}."
+    return replace(verdicts[0], differences=differences, notices=[*verdicts[0].notices, notice])
 
 
 def compare_as_asked(source: Source, reading: Reading, output: Output) -> Verdict:
-    """Whether the destination holds the very output that these options give."""
-    destination = output.destination
-    job = _Job(located(source), destination, reading, progress=True)
-    with blaming(destination), owning_up():
-        if output.is_folder:
-            stored = stored_as(output.format, destination, destination.names()) if destination.is_folder() else None
-        else:
-            stored = (
-                StoredOutput(output.format, destination.parent, [destination.name]) if destination.is_file() else None
-            )
-        if stored is None:
-            raise _no_such_output(destination, output.format.name)
-        return job.check_as_asked(stored, output)
-
-
-def _label(stored: StoredOutput) -> str:
-    return f"{stored.format.name} ({stored.names[0]})"
-
-
-def _outputs_at(destination: Location, format: str | None) -> tuple[list[StoredOutput], list[str]]:
-    """The outputs to compare, and the files beside them that may be outputs and are left alone."""
-    others: list[str] = []
-    if destination.is_folder():
-        names = destination.names()
-        outputs = folder_outputs(destination, names)
-        if format is not None and (stored := stored_as(format_named(format), destination, names)) is not None:
-            return [stored], []
-        taken = {name for stored in outputs for name in stored.names}
-        has_a_model = any(stored.format.config_name for stored in outputs)
-        for name in names:
-            is_visible = not name.startswith(".")
-            if is_visible and name not in taken and (stored := file_output(destination / name)) is not None:
-                # A model's folder often has more safetensors files, such as an adapter.
-                is_unclaimed = has_a_model and stored.format is safetensors.FORMAT and format is None
-                others += [name] if is_unclaimed else []
-                outputs += [] if is_unclaimed else [stored]
-    else:
-        outputs = [stored] if (stored := file_output(destination)) is not None else []
-    if format is None:
-        return outputs, others
-    outputs = [stored for stored in outputs if stored.format is format_named(format)]
-    if not outputs and not (format == pt.FORMAT.name and destination.is_file()):
-        raise _no_such_output(destination, format)
-    return outputs, []
-
-
-def _no_such_output(destination: Location, format: str) -> MissingError:
-    cause = f"holds no output in the format {format}" if destination.exists() else "does not exist"
-    return MissingError(cause, file=destination, advice=f"Correct the path, or {option('format')}.")
+    """Tell whether the destination holds the very output that these options give, so that `--all` can keep it."""
+    verifier = _Verifier(located(source), output.destination, reading, progress=True)
+    with blaming(output.destination), owning_up():
+        return verifier.check_as_asked(found_outputs.output_as_asked(output), output)
 
 
 @dataclass
-class _Job:
+class _Verifier:
+    """Compares one source with what lies at one destination."""
+
     sources: Located
     destination: Location
     reading: Reading
     progress: bool
 
-    def _read(self, reading: Reading) -> Checkpoint:
-        with progress_bar("reading", None, self.progress, unit=" files") as advance:
-            source = read(self.sources, reading, exclude=self.destination, advance=advance)
-        with blaming(source.origin.files[0]):
-            source.findings.run_checks()
-        return source
+    def check_in_its_form(self, stored: StoredOutput, writing: Writing) -> Verdict:
+        """Compare an output with what `convert` writes under the options that the output itself shows."""
+        containers, format = stored.open(), stored.format
+        first_file = containers[0]
+        if format is dcp.FORMAT and found_outputs.is_a_trainers_dcp(first_file):
+            return self.check_as_checkpoint()
+        writing = format.options_shown(containers, writing)
+        if format is pt.FORMAT and self.destination.is_folder() and stored_as(format, stored.folder, stored.names):
+            writing = replace(writing, parts=len(containers))
+        source = self._read_source(reading_for(Output(self.destination, format, writing), self.reading))
 
-    def _verdict(self, source: Checkpoint, differences: list[str], stored: list[Storage]) -> Verdict:
-        check_storages(source_storages(source, unused_too=not self.reading.weights_only) + stored, self.progress)
-        require_listed_md5(source.origin, self.progress)
-        texts = list(map(printable, differences))
-        return Verdict(**summarise(source), destination=str(self.destination), differences=texts)
+        if writing.format is None and self._is_copy_with_training_state(source, stored, first_file):
+            return self.check_as_checkpoint()
+        if not writing.config and self._is_exact_copy(source, stored):
+            return self._verdict(source, [], [])
+        if writing.format is None and not writing.config:
+            plain = found_outputs.as_plain_output(stored, first_file, source)
+            if plain is not None:
+                return self.check_in_its_form(plain, writing)
 
-    def _differences(
-        self, source: Checkpoint, output: Output, containers: list[Container]
-    ) -> tuple[OutputPlan, list[str]]:
-        with blaming(source.origin.files[0]):
-            return output_differences(source, self.reading, output, containers, self.progress)
+        if writing.bare:
+            source.findings.notice("The output is bare, so only the weights are compared.")
+        source, writing = format.as_stored(source, writing, first_file)
+        _, differences = self._compare_files(source, Output(self.destination, format, writing), containers)
+        return self._verdict(source, differences, _storages(containers))
 
     def check_as_asked(self, stored: StoredOutput, output: Output) -> Verdict:
-        source, containers = self._read(reading_for(output, self.reading)), stored.open()
-        plan, differences = self._differences(source, output, containers)
+        """Compare an output with what `convert` writes for `output`. Another form of the same content differs."""
+        source, containers = self._read_source(reading_for(output, self.reading)), stored.open()
+        plan, differences = self._compare_files(source, output, containers)
         if self.reading.weights_only and not output.holds_only_weights and _has_optimizer(containers[0]):
             differences.append("it has optimizer state")
         has_fixed_names = output.is_folder and plan.in_generation is None
@@ -155,34 +129,48 @@ class _Job:
             differences.append("it is cut into other files")
         return self._verdict(source, differences, _storages(containers))
 
-    def check_any_form(self, stored: StoredOutput, writing: Writing) -> Verdict:
-        containers, format = stored.open(), stored.format
-        if format is dcp.FORMAT and not _is_like_our_dcp(containers[0].tree):
-            return self.check_other()
-        writing = format.options_shown(containers, writing)
-        if format is pt.FORMAT and self.destination.is_folder() and stored_as(format, stored.folder, stored.names):
-            writing = replace(writing, parts=len(containers))
-        source = self._read(reading_for(Output(self.destination, format, writing), self.reading))
-        is_of_the_source = {file.name for file in source.origin.files}.intersection(
-            stored.names
-        ) or self.destination.is_file()
-        if is_of_the_source and not writing.config and copies.is_exact_copy(source, self.reading, self.destination):
-            return self._verdict(source, [], [])
-        if writing.format is None and (plain := _plain_form(stored, containers, source, writing)) is not None:
-            return self.check_any_form(plain, writing)
-        if writing.bare:
-            source.findings.notice("The output is bare, so only the weights are compared.")
-        source, writing = format.as_stored(source, writing, containers[0])
-        _, differences = self._differences(source, Output(self.destination, format, writing), containers)
-        return self._verdict(source, differences, _storages(containers))
-
-    def check_other(self) -> Verdict:
-        source = self._read(self.reading)
+    def check_as_checkpoint(self) -> Verdict:
+        """Read the destination as a source, and compare the two checkpoints."""
+        source = self._read_source(self.reading)
         if copies.is_exact_copy(source, self.reading, self.destination):
             return self._verdict(source, [], [])
         other = copies.read_other(source, self.reading, self.destination)
         differences = copies.checkpoint_differences(source, other, self.reading, self.progress)
         return self._verdict(source, differences, source_storages(other, unused_too=True))
+
+    def _is_copy_with_training_state(self, source: Checkpoint, stored: StoredOutput, first_file: Container) -> bool:
+        """A copy of a trainer's folder looks like an output of the weights alone, and its other files count too."""
+        is_marked_as_ours = first_file.is_converted or bool(first_file.notes.side_files)
+        if is_marked_as_ours or not self.destination.is_folder():
+            return False
+        return copies.has_more_of_the_source(source, self.destination, stored.names)
+
+    def _is_exact_copy(self, source: Checkpoint, stored: StoredOutput) -> bool:
+        """A copy in a folder vouches for no other output beside it, so the output must have a source's name."""
+        has_a_sources_name = any(file.name in stored.names for file in source.origin.files)
+        if not has_a_sources_name and not self.destination.is_file():
+            return False
+        return copies.is_exact_copy(source, self.reading, self.destination)
+
+    def _read_source(self, reading: Reading) -> Checkpoint:
+        with progress_bar("reading", None, self.progress, unit=" files") as advance:
+            source = read(self.sources, reading, exclude=self.destination, advance=advance)
+        with blaming(source.origin.files[0]):
+            source.findings.run_checks()
+        return source
+
+    def _compare_files(
+        self, source: Checkpoint, output: Output, containers: list[Container]
+    ) -> tuple[OutputPlan, list[str]]:
+        with blaming(source.origin.files[0]):
+            return output_differences(source, self.reading, output, containers, self.progress)
+
+    def _verdict(self, source: Checkpoint, differences: list[str], stored: list[Storage]) -> Verdict:
+        """Finish the checksums of the source and of the `stored` data, and report."""
+        check_storages(source_storages(source, unused_too=not self.reading.weights_only) + stored, self.progress)
+        require_listed_md5(source.origin, self.progress)
+        texts = list(map(printable, differences))
+        return Verdict(**summarise(source), destination=str(self.destination), differences=texts)
 
 
 def _has_optimizer(container: Container) -> bool:
@@ -191,27 +179,3 @@ def _has_optimizer(container: Container) -> bool:
 
 def _storages(containers: list[Container]) -> list[Storage]:
     return [storage for container in containers for storage in container.storages]
-
-
-def _is_like_our_dcp(tree: dict[str, Any]) -> bool:
-    """Whether a folder has our keys, or is bare. Any other is some trainer's own."""
-    if isinstance(tree.get("model"), dict):
-        return "extra" in tree
-    return not any(isinstance(value, dict) and not key.endswith("_extra_state") for key, value in tree.items())
-
-
-def _plain_form(
-    stored: StoredOutput, containers: list[Container], source: Checkpoint, writing: Writing
-) -> StoredOutput | None:
-    """The same files as a plain output, if that is what they are: the user has put a config beside them."""
-    name = stored.format.config_name
-    if name is None or writing.config or containers[0].notes.side_files or not (stored.folder / name).exists():
-        return None
-    if not isinstance(containers[0].tree, dict) or containers[0].tree.keys() != source.weights.keys():
-        return None
-    config = source.origin.side_files.get(name)
-    if config is not None and config_files.read_bytes(config) != config_files.read_bytes(stored.folder / name):
-        return None
-    if stored.format is not meta.FORMAT:
-        return replace(stored, format=safetensors.FORMAT) if config is None else None
-    return replace(stored, format=pt.FORMAT) if containers[0].writer is Writer.OWN_ENVELOPE else None

@@ -64,6 +64,7 @@ STEP_LABEL = _label("epoch|steps?|iteration|updates?|version", "iter|it|ep|phase
 PLAIN_LABEL = _label("rank|shard|model_part", "consolidated")  # fairseq, metaseq, VISSL and Meta's Llama
 PLAIN_PART_LABEL = _label("model_part|[mt]p_rank", "consolidated")  # metaseq; Megatron; Meta's Llama
 PART_FOLDER = _words(r"consolidated\.[0-9]+")  # Llama 3.1 405B, whose files in it divide the part's keys
+STEP_FOLDER = _words("(step|epoch|iter|iteration|checkpoint|ckpt)[-_=]?[0-9]+$")  # transformers, torchtitan and scripts
 PLAIN_FOLDER = _words("([mt]p_)?rank[-_]?[0-9]+")  # Megatron
 # The step in a checkpoint's name. Without a separator, fairseq's checkpoint3.pt counts epochs.
 STEP_IN_NAME = _words(
@@ -134,6 +135,7 @@ MATRIX_MODULE = re.compile(
     r"|(q|k|v|o|out|qkv|gate|up|down)_proj)$"  # transformers and fairseq
 )
 TIED_WEIGHT = _words(r"(embed\w*|wte|shared|lm_head|output|output_projection|decoder|head)\.weight$")  # language models
+INPUT_EMBEDDING = _words(r"(embed(?!_out)\w*|wte|shared)\.weight$")  # those of them that are no head
 ADAPTER = _words(
     r"(^|[._])(lora|loha|lokr|ia3|vera|oft|boft|hada)([._]|$)",  # peft, LLaMA2-Accessory and torchtune
     r"(^|[._])((vb|rand)lora_|lora[ab]([._]|$))",  # peft; scripts

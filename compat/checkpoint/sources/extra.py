@@ -49,6 +49,8 @@ def read_extra(checkpoint: Checkpoint, part: PartFiles, shard_sizes: set[int], i
         if envelopes is part.main:
             checkpoint.origin.shard_paths = exclude.shard_paths
         report_differences(checkpoint, envelopes)
+        if envelopes is part.main and envelopes.first.has_native_keys:
+            rest = _unpack_native_extra(checkpoint, rest, envelopes.first)
         _add_keys(extra, rest, envelopes)
     if part.optimizer is not None and (surplus := part.optimizer.saved_optimizer.plain_surplus):
         key = dotted(part.optimizer.at) if part.optimizer.at else "optimizer"
@@ -58,12 +60,15 @@ def read_extra(checkpoint: Checkpoint, part: PartFiles, shard_sizes: set[int], i
         state = PlainData(findings).convert(envelopes.first.tree, () if has_own_keys else (key,))
         _add_keys(extra, state if has_own_keys else {key: state}, envelopes)
         report_differences(checkpoint, envelopes)
-    if not part.main.first.has_native_keys:
-        return extra
-    if not part.main.first.tree.get("model"):
-        extra.pop("model", None)
-    checkpoint.rank_extras = RankExtras.parse(extra.pop(RANK_EXTRAS, None))
-    return {**(extra.pop("extra", None) or {}), **extra}
+    return extra
+
+
+def _unpack_native_extra(checkpoint: Checkpoint, rest: dict[Any, Any], envelope: Envelope) -> dict[Any, Any]:
+    """A file in our own form has its values under the key "extra", and each rank's beside that."""
+    if not envelope.tree.get("model"):
+        rest.pop("model", None)
+    checkpoint.rank_extras = RankExtras.parse(rest.pop(RANK_EXTRAS, None))
+    return {**(rest.pop("extra", None) or {}), **rest}
 
 
 def _add_keys(extra: dict[Any, Any], content: Any, envelopes: Ranked[Envelope]) -> None:

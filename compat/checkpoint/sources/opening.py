@@ -8,7 +8,7 @@ from compat.checkpoint import trainers
 from compat.checkpoint.combining.ranked import Ranked
 from compat.checkpoint.contents.advice import ONE_SAVE
 from compat.checkpoint.contents.checkpoint import Findings
-from compat.checkpoint.errors import AmbiguousError, MismatchError, MissingError
+from compat.checkpoint.errors import AmbiguousError, MismatchError, MissingError, listing
 from compat.checkpoint.options import Reading, option
 from compat.checkpoint.sources import evidence
 from compat.checkpoint.sources.save import Companion, Save, SavedFile, SavedFiles
@@ -30,6 +30,8 @@ def open_parts(
     """`reading.model` is a `PlainModel` or None."""
     opener = _Opener(save, files, reading, findings)
     parts = opener.weights(weights).map(opener.part)
+    if save.trainer is not None and parts.first.main.first.is_native:
+        save = opener.save = _without_the_trainers_files(save, findings)
     parts.first.named = save.named
     for part in parts.values:
         part.trainer = trainers.named(save.trainer) or part.main.first.trainer
@@ -43,6 +45,14 @@ def open_parts(
             part.trainer = writer
     parts.first.state = {key: opener.state(state) for key, state in save.state.items()}
     return parts
+
+
+def _without_the_trainers_files(save: Save, findings: Findings) -> Save:
+    """An output of ours has replaced a trainer's weights, so the trainer's other files are those of the older save."""
+    left_over = [path for files in save.state.values() for path in files.paths]
+    if left_over:
+        findings.notice(f"These files are of an older save of {save.trainer}, and are not read: {listing(left_over)}.")
+    return replace(save, trainer=None, state={})
 
 
 @dataclass

@@ -34,17 +34,29 @@ class OpenSource:
     """The files of a source. Each is listed and opened once, and `read` interprets them as often as needed."""
 
     def __init__(
-        self, source: Source, *, exclude: Location | None = None, alone: bool = False, advance: Advance = unobserved
+        self,
+        source: Source,
+        *,
+        exclude: Location | None = None,
+        is_replaced: bool = False,
+        alone: bool = False,
+        advance: Advance = unobserved,
     ) -> None:
-        """`exclude` is not searched: it is the destination. `alone` brings in no siblings. `advance` counts files."""
-        self._source, self._exclude, self._advance = located(source), exclude, advance
+        """List a source. With `alone`, a named file brings in no siblings. `advance` counts the opened files.
+
+        `exclude` is the destination, which is not searched. If it `is_replaced`, it is only passed over where it can
+        be an earlier output of this source. Otherwise it is read, and so is known as a source.
+        """
+        self._source, self._advance = located(source), advance
         self._found: Save | Listing = self._source.save or list_files(self._source.paths)
-        if isinstance(self._found, Listing) and exclude is not None:
-            self._found = self._found.without_destination(exclude)
-        if isinstance(self._found, Listing) and alone:
-            self._found = self._found.alone()
+        if isinstance(self._found, Listing):
+            if exclude is not None and not (is_replaced and self._found.has_a_checkpoint_at(exclude)):
+                self._found = self._found.without_destination(exclude)
+            if alone:
+                self._found = self._found.alone()
         self.files = OpenedFiles(advance)
         self._base: OpenSource | None = None
+        self._excluded_from_base = None if is_replaced else exclude
 
     def read(self, reading: Reading) -> Checkpoint:
         findings = Findings(allows_partial=reading.partial)
@@ -68,7 +80,7 @@ class OpenSource:
     def _with_base(self, reading: Reading, findings: Findings) -> Checkpoint:
         if self._base is None:
             source = located(reading.base, self._source.storage_options)
-            self._base = OpenSource(source, exclude=self._exclude, advance=self._advance)
+            self._base = OpenSource(source, exclude=self._excluded_from_base, advance=self._advance)
         with blaming(self._base._found.source):
             base = self._base._as_saved(replace(reading, key=None, optimizer_key=None, weights_only=True), findings)
         family, model = models.recognise(base.shapes), reading.model

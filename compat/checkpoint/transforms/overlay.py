@@ -27,15 +27,19 @@ def laid_over(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str, str], co
     """
     base_fit.refuse_adapters(tuned)
     config, base_config = config_of(tuned), config_of(base)
-    base_fit.require_same_depth(config, base_config, base)
+
     if tuned.model is None:
         tuned, base = renamed(tuned, _without_torchs_wrappers), renamed(base, _without_torchs_wrappers)
     as_tuned = {new_name(name, rename): name for name in tuned.weights}
     base = renamed(base, lambda name: as_tuned.get(new_name(name, rename), name))
+    base_fit.require_same_depth(tuned, config, base, base_config)
     base_fit.require_same_model(tuned, base, rename)
     if tuned.model is None:
         base = _with_omitted_ties(tuned, base, config or base_config)
-    ties = _ties(tuned, base)
+    is_head_untied = tuned.model is None and (config or base_config).get("tie_word_embeddings") is False
+    ties = _ties(tuned, base, is_head_untied)
+    if tuned.model is None:
+        base_fit.require_no_stale_copy(tuned, base, ties)
     weights = {**base.weights, **tuned.weights}
     weights |= {alias: weights[owner] for alias, owner in ties.items()}
     from_base = [name for name in weights if name not in tuned.weights and ties.get(name) not in tuned.weights]
@@ -80,12 +84,13 @@ def _with_omitted_ties(tuned: Checkpoint, base: Checkpoint, config: dict[str, An
     return base
 
 
-def _ties(tuned: Checkpoint, base: Checkpoint) -> dict[str, str]:
+def _ties(tuned: Checkpoint, base: Checkpoint, is_head_untied: bool) -> dict[str, str]:
     """Alias to owner. A name that the fine-tune lacks follows a tied one that it has, and so never goes stale."""
     groups = defaultdict(list)
     owners = _owners(tuned, base)
     for name in base.weights:
-        groups[owners.get(name, name)].append(name)
+        is_apart_from_head = is_head_untied and bool(assumptions.INPUT_EMBEDDING.search(name))
+        groups[owners.get(name, name), is_apart_from_head].append(name)
     ties = dict(tuned.ties)
     for names in (names for names in groups.values() if len(names) > 1):
         saved = [name for name in names if name in tuned.weights]

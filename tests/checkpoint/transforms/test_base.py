@@ -1,6 +1,8 @@
 """`base=`: a fine-tune that saved only what it trained, over the checkpoint that it started from."""
 
+import ast
 import json
+import re
 
 import pytest
 import torch
@@ -126,7 +128,11 @@ def test_a_trained_tensor_inside_a_wrapper_replaces_its_own(wrapper, tmp_path):
 
 @pytest.mark.parametrize(
     ("new", "words"),
-    [({"layers.0.up.left": (2, 3)}, "an adapter"), ({"layers.2.norm.weight": (3,)}, "some of the tensors of layers.2")],
+    [
+        ({"layers.0.up.left": (2, 3)}, "an adapter"),
+        ({"layers.0.up.a.weight": (2, 3), "layers.0.up.b.weight": (4, 2)}, "an adapter"),
+        ({"layers.2.norm.weight": (3,)}, "some of the tensors of layers.2"),
+    ],
 )
 def test_a_tensor_that_is_not_really_new(new, words, tmp_path):
     tuned = model_of({"layers.0.norm.weight": (3,), **new}).state_dict()
@@ -134,8 +140,68 @@ def test_a_tensor_that_is_not_really_new(new, words, tmp_path):
     assert words in refusal(source, tmp_path, **options)
 
 
-def test_a_base_with_more_layers_than_the_fine_tunes_config(tmp_path):
+@pytest.mark.parametrize("depth", [1, 3])
+def test_a_base_with_other_layers_than_the_fine_tunes_config(depth, tmp_path):
     tuned = {name: tensor for name, tensor in two_layers().items() if "layers.1" not in name}
     source, options = tuned_over(two_layers(), tuned, tmp_path, {"num_hidden_layers": 2})
-    (tmp_path / "tuned/config.json").write_text('{"num_hidden_layers": 1}')
-    assert "num_hidden_layers=1" in refusal(source, tmp_path, **options)
+    (tmp_path / "tuned/config.json").write_text(json.dumps({"num_hidden_layers": depth}))
+    assert f"num_hidden_layers={depth}" in refusal(source, tmp_path, **options)
+
+
+def test_a_deeper_fine_tune_that_has_its_new_layer(tmp_path):
+    base, tuned = two_layers(), model_of({"layers.2.up.weight": (4, 3), "layers.2.norm.weight": (3,)}).state_dict()
+    tuned["layers.0.norm.weight"] = torch.randn(3)
+    source, options = tuned_over(base, tuned, tmp_path, {"num_hidden_layers": 2})
+    (tmp_path / "tuned/config.json").write_text('{"num_hidden_layers": 3}')
+    assert_same_bits(converted(source, tmp_path, **options)[0]["model"], base | tuned)
+
+
+@pytest.mark.parametrize(
+    "saved_as",
+    [
+        "backbone.net.layers.0.up.weight",
+        "net.net.layers.0.up.weight",
+        "layers.0.up.weight",
+        "net.layers.0.up.modules_to_save.default.weight",
+    ],
+)
+def test_the_advice_for_a_tensor_under_another_name_puts_it_in_its_place(saved_as, tmp_path):
+    base = {f"net.{name}": tensor for name, tensor in two_layers().items()}
+    trained, norm = torch.randn(4, 3), {"net.layers.1.norm.weight": torch.randn(3)}
+    source, options = tuned_over(base, {saved_as: trained, **norm}, tmp_path)
+    rule = re.search(r"rename=(\{.*\})", refusal(source, tmp_path, **options))[1]
+    output, _ = converted(source, tmp_path, rename=ast.literal_eval(rule), **options)
+    assert_same_bits(output["model"], base | norm | {"net.layers.0.up.weight": trained})
+
+
+def test_a_head_that_the_config_unties_leaves_the_embedding_alone(tmp_path):
+    base, tuned = two_layers(), {"lm_head.weight": torch.randn(5, 3)}
+    base["lm_head.weight"] = base["embed_tokens.weight"].clone()
+    source, options = tuned_over(base, tuned, tmp_path, {"tie_word_embeddings": True})
+    (tmp_path / "tuned/config.json").write_text('{"tie_word_embeddings": false}')
+    assert_same_bits(converted(source, tmp_path, **options)[0]["model"], base | tuned)
+
+
+def test_a_copy_in_the_base_under_an_unknown_name_needs_the_model(tmp_path):
+    model = nn.ModuleDict({"first": nn.Linear(3, 4), "second": nn.Linear(3, 4)})
+    model.second.bias = model.first.bias
+    base = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    tuned = {"first.weight": torch.randn(4, 3), "first.bias": torch.randn(4)}
+    source, options = tuned_over(base, tuned, tmp_path)
+    assert "may be tied" in refusal(source, tmp_path, **options)
+    output, _ = converted(source, tmp_path, model=model, **options)
+    assert_same_bits(output["model"], base | tuned | {"second.bias": tuned["first.bias"]})
+
+
+def test_a_new_head_alone_needs_the_model(tmp_path):
+    base, tuned = two_layers(), {"score.weight": torch.randn(2, 3)}
+    source, options = tuned_over(base, tuned, tmp_path)
+    assert "model=" in refusal(source, tmp_path, **options)
+    model = model_of({name: tuple(tensor.shape) for name, tensor in (base | tuned).items()})
+    assert_same_bits(converted(source, tmp_path, model=model, **options)[0]["model"], base | tuned)
+
+
+def test_one_form_of_a_published_base_is_not_replaced(tmp_path):
+    source, options = tuned_over(two_layers(), {"layers.0.up.weight": torch.randn(4, 3)}, tmp_path, {})
+    torch.save(two_layers(), tmp_path / "base/pytorch_model.bin")
+    assert "would replace the source" in refusal(source, tmp_path, "base/model.safetensors", overwrite=True, **options)

@@ -85,7 +85,8 @@ def join_pieces(files: list[Envelope]) -> Envelope:
     """Files that each hold some keys of one state dict, as one envelope."""
     if not divide_keys(files):
         cause = f"is named as one of {len(files)} files that divide a state dict, and they do not hold one"
-        raise MismatchError(cause, file=files[0].path, advice=f"{ONE_SAVE} {or_weights_only()}")
+        advice = ONE_SAVE if files[0].weights else f"{ONE_SAVE} {or_weights_only()}"
+        raise MismatchError(cause, file=files[0].path, advice=advice)
     first, (at,) = files[0], files[0].weights
     weights = Weights({}, is_known_whole=first.weights[at].is_known_whole)
     for envelope in files:

@@ -214,7 +214,8 @@ class Companions:
         for candidate in self._candidates[draft]:
             files = candidate.files
             identity = files.identity(weights)
-            if draft in self._trainers:  # the last save at the top of a run has no number
+            # The last save at the top of a run has no number.
+            if draft in self._trainers or filenames.is_folder_of_one_step(files.folder):
                 has_other_step = bool(identity.numbers) and not files.is_named_like(weights)
             else:
                 has_other_step = identity.has_other_numbers(weights.identity(files))

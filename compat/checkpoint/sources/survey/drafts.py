@@ -40,11 +40,25 @@ def sort_files(listing: Listing, reading: Reading, files: OpenedFiles) -> Sorted
     holding = _with_weights(described)
     drafts = [draft for series in holding for draft in drafts_of(series, sampler)]
     drafts = _without_links(_with_experts_joined(drafts, unopened))
-    known = {draft: found for draft in drafts if (found := trainer_folder(draft.weights, listing.folders))}
+    known = _trainer_folders(drafts, listing)
     accounted_for = {path for found in known.values() for path in found.other_files(listing.folders)}
     drafts = [draft for draft in drafts if draft.weights.paths[0] not in accounted_for]
     taken = set(holding)
     return Sorted(sampler, drafts, known, [series for series in described if series not in taken], unopened)
+
+
+def _trainer_folders(drafts: list[Draft], listing: Listing) -> dict[Draft, TrainerFolder]:
+    """The drafts that a known trainer wrote.
+
+    A trainer that is known by the name of its weights alone keeps its optimizer state in other files. So a file of
+    that name with such state in it is some script's.
+    """
+    known = {}
+    for draft in drafts:
+        folder = trainer_folder(draft.weights, listing.folders)
+        if folder is not None and (folder.layout.mark is not None or Holds.OPTIMIZER not in draft.series.holds):
+            known[draft] = folder
+    return known
 
 
 def _describe_all(sampler: Sampler) -> tuple[list[Series], list[list[Name]]]:

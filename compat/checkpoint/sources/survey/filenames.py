@@ -115,6 +115,11 @@ def is_folder_of_one_rank(folder: Location) -> bool:
     return bool(assumptions.PLAIN_FOLDER.fullmatch(name) or assumptions.PART_FOLDER.fullmatch(name))
 
 
+def is_folder_of_one_step(folder: Location) -> bool:
+    """Whether a folder is named after a step, as `step_20` and `checkpoint-20` are."""
+    return bool(assumptions.STEP_FOLDER.search(folder.absolute().name))
+
+
 def group_by_series(paths: Iterable[Location]) -> list[list[Name]]:
     """Group the files whose paths differ only in their numbers."""
     by_template = defaultdict(list)

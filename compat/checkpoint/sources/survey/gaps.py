@@ -57,7 +57,7 @@ def _missing_slices(draft: Draft, known: TrainerFolder, folders: Folders) -> Ite
         cause = f"is one of {present} files of weights from {max(optimizers, ranks)} ranks, so some are missing"
         yield MissingError(cause, file=weights.paths[0], advice=_PUT_BACK)
     elif len(weights) < present:
-        advice = "Name the checkpoint's folder, or only one file, which brings in the others."
+        advice = "Name the checkpoint's folder."
         yield MissingError(
             "is one of several slices, and others are missing from the source", file=weights.paths[0], advice=advice
         )

@@ -70,13 +70,42 @@ class Listing:
         return replace(self, named=named, searched=searched, nearby=nearby)
 
     def without_destination(self, destination: Location) -> "Listing":
-        """The destination may lie inside a source folder. A file that the user named stays."""
+        """Leave out the destination, which may lie inside a source folder. A file that the user named stays."""
         target = destination.resolved()
-        if _is_one_of_a_set(target, self.everything):
-            return self
         kept = self.without(lambda path: path.resolved().is_within(target))
         unlisted = [folder for folder in self.unlisted if not folder.resolved().is_within(target)]
         return replace(kept, named=self.named, unlisted=unlisted)
+
+    def has_a_checkpoint_at(self, destination: Location) -> bool:
+        """Whether the files at a destination are among the source's own, and so are no earlier output.
+
+        They are if other files are numbered like them, or if they are the only weights that a trainer's folder has.
+        """
+        target = destination.resolved()
+        inside = {path for path in self.everything if path.resolved().is_within(target)}
+        if not inside:
+            return False
+        for names in filenames.group_by_series(self.everything):
+            paths = {name.path for name in names}
+            if paths & inside and paths - inside and self._count_within_or_between_saves(names):
+                return True
+        outside = [path for path in self.everything if path not in inside]
+        return bool(self._trainers_folders(inside) - self._trainers_folders(outside))
+
+    def _count_within_or_between_saves(self, names: list[filenames.Name]) -> bool:
+        """Files that only lie near a named one are the source's own if their numbers are ranks, parts or pieces."""
+        labelled = {filenames.labelled(names, role) for role in filenames.WITHIN_A_SAVE}
+        are_searched = not set(self.searched).isdisjoint(name.path for name in names)
+        return are_searched or not labelled.isdisjoint(filenames.varying(names))
+
+    def _trainers_folders(self, paths: Iterable[Location]) -> set[Location]:
+        """The searched folders in which a trainer's mark shows that one of these files has its weights."""
+        folders = set()
+        for path in set(self.searched).intersection(paths):
+            for _, layout, folder in trainers.folders_around(path):
+                if layout.mark and any(re.fullmatch(layout.mark, name) for name in self.folders.names(folder) or ()):
+                    folders.add(folder.absolute())
+        return folders
 
     def alone(self) -> "Listing":
         """Only what was named, as for an output, to which its neighbours must make no difference."""
@@ -229,17 +258,6 @@ def _is_index(path: Location) -> bool:
 
 def _is_leftover(name: str) -> bool:
     return name.lower().endswith(assumptions.LEFTOVER_SUFFIXES)
-
-
-def _is_one_of_a_set(target: Location, paths: list[Location]) -> bool:
-    """Whether a file is numbered as a rank or a part among these. Then it is no earlier output, whoever wrote it."""
-    if not target.is_file():
-        return False
-    for names in filenames.group_by_series(paths):
-        numbered = {filenames.labelled(names, role) for role in filenames.WITHIN_A_SAVE}
-        if numbered & set(filenames.varying(names)) and any(name.path.resolved() == target for name in names):
-            return True
-    return False
 
 
 def _matches(source: Location, most: int) -> list[Location]:
