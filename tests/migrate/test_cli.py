@@ -48,7 +48,7 @@ def test_inspect_explains_and_its_next_command_works(run, command):
 def test_json_is_one_object_for_success_and_for_refusal(line, command):
     command("convert 'my run' -o out.pt")
     with open("chatty.py", "w") as file:
-        file.write("print('importing')\nfrom tests.checkpoint.models import Language\n")
+        file.write("print('importing')\nfrom tests.checkpoint.fixture_models import Language\n")
     status, out, _ = command(f"{line} --json --model chatty.py:Language")
     assert status == 0 and json.loads(out).items() >= {"ok": True, "ranks": 4, "parameters": 714}.items()
     assert not os.path.exists("__pycache__")

@@ -67,7 +67,7 @@ def test_each_form_converts_and_loads(form, saved, tmp_path):
     assert output["extra"] == {"epoch": 3, "note": {"lr": [0.1, 0.2]}}
     assert report.has_checksums == (form == "per rank") and not report.not_kept
     convert(saved / form, tmp_path / "dcp")
-    verify(saved / form, tmp_path / "dcp")
+    assert verify(saved / form, tmp_path / "dcp").differences == []
     model = build().requires_grad_(False)
     for tensor in model.state_dict().values():
         tensor.zero_()

@@ -33,7 +33,7 @@ def test_arrays_past_the_limit_on_a_pickle_are_kept(protocol, is_zip, tmp_path):
     kept = torch.load(tmp_path / "kept.pt", weights_only=False)
     assert all(np.array_equal(kept[name], VALUES) and kept[name].flags.writeable for name in ARRAYS)
     convert(source, tmp_path / "dcp")
-    verify(source, tmp_path / "dcp")
+    assert verify(source, tmp_path / "dcp").differences == []
 
 
 @pytest.mark.parametrize("protocol", [2, 4])

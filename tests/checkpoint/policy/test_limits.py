@@ -36,7 +36,7 @@ def test_chunks_do_not_count_towards_the_limits_of_other_files(folder, tmp_path,
     for limit, value in {"PICKLE_INSTRUCTIONS": 1000, "PICKLE_CONTAINERS": 200, "PICKLE_BYTES": 2000}.items():
         monkeypatch.setattr(limits, limit, value)
     convert(folder, tmp_path / "dcp")
-    verify(folder, tmp_path / "dcp")
+    assert verify(folder, tmp_path / "dcp").differences == []
 
 
 def test_llama_70b_with_adam_from_1024_ranks_is_within_the_limits(tmp_path):

@@ -193,7 +193,7 @@ def test_a_name_does_not_choose_the_format(run, listed):
 
 
 def test_the_model_is_built_once(three, command):
-    Path("net.py").write_text("print('built')\nfrom tests.checkpoint.models import Language")
+    Path("net.py").write_text("print('built')\nfrom tests.checkpoint.fixture_models import Language")
     status, _, err = command(f"{CONVERT} --all --model net.py:Language")
     assert status == 0 and err.count("built") == 1
 
