@@ -1,6 +1,7 @@
 """Whatever stops a conversion, the destination is the old one or the whole new one."""
 
 import errno
+import itertools
 import multiprocessing
 import os
 import resource
@@ -13,16 +14,16 @@ import pytest
 import torch
 
 from compat.checkpoint import DamagedError, DestinationError, convert, verify
-from compat.checkpoint.commands import conversion
 from compat.checkpoint.outputs import readback, writer
 from compat.checkpoint.plumbing import threads
+from compat.checkpoint.sources.reader import OpenSource
 from compat.checkpoint.stores import local_file, local_stage
 from compat.migrate.cli import main
 from tests.checkpoint.support import language_ranks, refusal, save_all, snapshot
 
 NAMES = ["out.pt", "out.safetensors", "out"]
 STAGES = [
-    (conversion, "read"),
+    (OpenSource, "read"),
     (local_file.LocalFile, "resize"),
     (writer, "_write_checked"),
     (writer, "_write_frames"),
@@ -32,6 +33,26 @@ STAGES = [
 ]
 
 
+SIGNALS = [signal.SIGKILL, signal.SIGINT, signal.SIGTERM]
+
+
+def cases(*choices):
+    """Every combination of the choices. The default suite takes enough of them to have each choice once."""
+    count = max(map(len, choices))
+    quick = [tuple(options[turn % len(options)] for options in choices) for turn in range(count)]
+    return [
+        pytest.param(*case, marks=[] if case in quick else pytest.mark.slow) for case in itertools.product(*choices)
+    ]
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_is_not_ignored():
+    """A shell starts a job in the background with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 @pytest.fixture
 def source(tmp_path):
     save_all(tmp_path / "source", language_ranks()[2])
@@ -39,11 +60,16 @@ def source(tmp_path):
 
 
 @pytest.fixture(params=NAMES)
-def old(request, tmp_path):
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def old(name, tmp_path):
     """A destination that holds another checkpoint."""
     paths = save_all(tmp_path / "old", language_ranks(seed=9)[2])
-    convert(paths, tmp_path / "outputs" / request.param)
-    return tmp_path / "outputs" / request.param
+    convert(paths, tmp_path / "outputs" / name)
+    return tmp_path / "outputs" / name
 
 
 def in_child(function):
@@ -59,8 +85,7 @@ def after(owner, name, action, patch=setattr):
     patch(owner, name, lambda *args, **kwargs: (real(*args, **kwargs), action())[0])
 
 
-@pytest.mark.parametrize("stage", STAGES, ids=lambda stage: stage[1])
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(("stage", "number", "name"), cases(STAGES, SIGNALS, NAMES[::-1]))
 def test_a_signal_after_each_stage(number, stage, source, old):
     before = snapshot(old.parent)
 
@@ -75,7 +100,7 @@ def test_a_signal_after_each_stage(number, stage, source, old):
     assert verify(source, old) and os.listdir(old.parent) == [old.name]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(("number", "name"), cases(SIGNALS[1:], NAMES))
 def test_more_signals_do_not_stop_the_clean_up(number, source, old):
     before = snapshot(old.parent)
 
@@ -152,9 +177,10 @@ def test_a_kill_between_two_renames_is_undone_by_the_next_run(source, tmp_path):
     assert verify(source, tmp_path / "out") and sorted(os.listdir(tmp_path)) == ["out", "source"]
 
 
-@pytest.mark.parametrize(("call", "share"), [("pwrite", 0), ("pwrite", 0.5), ("pwrite", 1), ("fsync", 0)])
-def test_a_full_disk(call, share, source, old, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("when", "name"), cases([("pwrite", 0), ("pwrite", 0.5), ("pwrite", 1), ("fsync", 0)], NAMES))
+def test_a_full_disk(when, source, old, tmp_path, monkeypatch):
     """The disk fills up at the first call, half way through, or at the last."""
+    call, share = when
     real, calls, last = getattr(os, call), [], float("inf")
 
     def failing(*arguments):
@@ -169,7 +195,6 @@ def test_a_full_disk(call, share, source, old, tmp_path, monkeypatch):
     assert "disk is full" in refusal(source, old.parent, old.name, overwrite=True)
 
 
-@pytest.mark.parametrize("name", NAMES)
 def test_a_real_limit_on_the_size_of_files(name, source, tmp_path):
     def limited():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
@@ -184,7 +209,6 @@ def test_too_little_room_is_refused_before_writing(source, tmp_path, monkeypatch
     assert "100 bytes are free" in refusal(source, tmp_path)
 
 
-@pytest.mark.parametrize("name", NAMES)
 def test_a_disk_that_stores_other_bytes(name, source, tmp_path, monkeypatch):
     real = os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda file, data, at: real(file, bytes(len(data)) if at else data, at))
@@ -240,7 +264,6 @@ def test_no_file_of_the_checkpoint_passes_for_an_earlier_output(name, weights_on
     assert "never written to" in refusal(tmp_path, tmp_path, name, overwrite=True, weights_only=weights_only)
 
 
-@pytest.mark.parametrize("name", NAMES)
 def test_a_destination_inside_the_source(name, source):
     for _ in range(2):
         convert(source, source / name, overwrite=True)

@@ -50,7 +50,7 @@ def random_run(seed):
     return rng, wrappers, *trained(model, optimizer, seed=seed)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", support.seeds(8, 60))
 def test_fsdp_shards(seed, tmp_path):
     rng, wrappers, model, optimizer = random_run(seed)
     world_size, unflattened = rng.choice([1, 2, 3, 5, 11]), [path for path in wrappers if rng.random() < 0.3]
@@ -121,7 +121,7 @@ def test_oss_state(generation, tmp_path):
     assert sum(outcomes) > 0.7 * len(outcomes)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", support.seeds(10, 30))
 def test_any_box_of_any_view(seed, tmp_path, monkeypatch):
     """With tiny blocks, so that every way of cutting the work is taken."""
     rng = random.Random(seed)

@@ -133,7 +133,7 @@ def outcome(source, path, saved):
     return path.read_bytes()
 
 
-@pytest.mark.parametrize("seed", seeds(24, 600))
+@pytest.mark.parametrize("seed", seeds(9, 600))
 def test_the_right_model_or_a_refusal(seed, tmp_path):
     rng, run = random.Random(seed), tmp_path / "run"
     trainer, damage, ranks = rng.choice(TRAINERS), rng.choice(DAMAGES), rng.choice([2, 3, 4])

@@ -44,6 +44,8 @@ CASES = {
     "hf_trainer_fsdp2_sharded": (TRAINER, 2, "scheduler trainer_state"),
 }
 WITHOUT_NAMES = ("hf_trainer_plain", "lightning_fsdp_full")
+# Each is a variant of a case that the default suite has.
+SLOW = ("fairseq2_old", "torchtitan_040", "torchtune_flat_meta", "lightning_model_parallel", "hf_trainer_fsdp1_full")
 TRANSLATED = ("torchtune_flat_hf", "torchtune_flat_meta", "torchtune_epoch")
 
 
@@ -69,7 +71,9 @@ def state_by_name(optimizer):
     return {name: optimizer["state"][key] for name, key in pairs}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in CASES]
+)
 def test_one_command_gives_everything(name, tmp_path):
     source, expected = unpacked(name, tmp_path)
     output, report = converted(source, tmp_path)
