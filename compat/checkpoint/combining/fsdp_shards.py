@@ -9,6 +9,8 @@ from compat.checkpoint.tensors.lazy import Chain, LazyTensor, Span
 
 
 class Held(enum.Enum):
+    """How the ranks hold a unit."""
+
     SHARDED = enum.auto()
     COPIED = enum.auto()  # whole on every rank: frozen and left gathered, unwrapped, or on a group of one rank
     EXPERT = enum.auto()  # whole on every rank, different on each, and kept so
@@ -37,7 +39,7 @@ class Placed:
     @property
     def names(self) -> list[str]:
         if self.held is Held.EXPERT:
-            return [name for own in self.expert_names for name in own]
+            return [name for of_rank in self.expert_names for name in of_rank]
         return [member.name for member in self.unit.members]
 
     def unflatten(self, tensors: Sequence[LazyTensor]) -> dict[str, LazyTensor]:
@@ -55,4 +57,6 @@ class Placed:
 def misplaced_rank(unit: Unit, paddings: Sequence[int | None]) -> int | None:
     """The first rank whose metadata does not have that rank's padding, which shows files in the wrong order."""
     count = len(paddings)
-    return next((rank for rank, own in enumerate(paddings) if own != shard_padding(unit.numel, count, rank)), None)
+    return next(
+        (rank for rank, padding in enumerate(paddings) if padding != shard_padding(unit.numel, count, rank)), None
+    )

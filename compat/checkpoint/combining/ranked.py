@@ -22,6 +22,8 @@ _SAMPLED_TENSORS = 4
 
 @dataclass(frozen=True)
 class Ranked(Generic[T]):
+    """One value for each rank, in order, with its file and its number. With another `word`, it serves parts too."""
+
     values: list[T]
     files: list[Location]
     numbers: list[int]
@@ -47,7 +49,10 @@ class Ranked(Generic[T]):
         """The ranks at these positions, in this order."""
         values, files, numbers = self.values, self.files, self.numbers
         return replace(
-            self, values=[values[p] for p in kept], files=[files[p] for p in kept], numbers=[numbers[p] for p in kept]
+            self,
+            values=[values[position] for position in kept],
+            files=[files[position] for position in kept],
+            numbers=[numbers[position] for position in kept],
         )
 
     def require_complete(self) -> None:
@@ -86,8 +91,8 @@ class Ranked(Generic[T]):
         if all(same_value(keys[0], other) for other in keys[1:]):
             return None
         kinds: list[int] = []
-        for position, found in enumerate(keys):
-            kinds.append(next((kind for kind in dict.fromkeys(kinds) if same_value(keys[kind], found)), position))
+        for position, value in enumerate(keys):
+            kinds.append(next((kind for kind in dict.fromkeys(kinds) if same_value(keys[kind], value)), position))
         usual = Counter(kinds).most_common(1)[0][0]
         return next(position for position, kind in enumerate(kinds) if kind != usual), usual
 
@@ -95,19 +100,23 @@ class Ranked(Generic[T]):
         self, key: Callable[[T], Any], describe: Callable[[Any, Any], str], advice: str = ONE_SAVE
     ) -> None:
         """Require one `key` of all values. `describe` gets the odd one and the usual one."""
-        if found := self.odd_one(key):
-            odd, usual = found
+        if positions := self.odd_one(key):
+            odd, usual = positions
             difference = describe(key(self.values[odd]), key(self.values[usual]))
             cause = f"does not belong with {self.files[usual]}: {difference}"
             raise MismatchError(cause, file=self.files[odd], advice=advice)
 
 
 def show(value: object) -> str:
+    """A value in a few characters, for a message."""
     return repr(value.item() if isinstance(value, LazyTensor) and value.numel == 1 else value)[:80]
 
 
 def first_difference(odd: dict, usual: dict) -> str:
-    key = next(k for k in [*usual, *odd] if k not in odd or k not in usual or not same_value(odd[k], usual[k]))
+    """Say in words where two dicts first differ. They must differ."""
+    key = next(
+        key for key in [*usual, *odd] if key not in odd or key not in usual or not same_value(odd[key], usual[key])
+    )
     if key not in odd or key not in usual:
         return f"it {'has' if key in odd else 'lacks'} {key}"
     return f"{key} is {show(odd[key])} here and {show(usual[key])} there"

@@ -12,9 +12,8 @@ from compat.checkpoint.tensors.compare import distance, known_to_differ, same_bi
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 Copies = Ranked[dict[str, LazyTensor]]
-Refusal = Callable[
-    [str, Location, Location], CheckpointError
-]  # from the name, the file that differs, and the first file
+# It is made from the tensor's name, the file that differs, and the first file.
+Refusal = Callable[[str, Location, Location], CheckpointError]
 
 
 def _is_known_unequal(copies: Copies, name: str) -> bool:
@@ -22,6 +21,7 @@ def _is_known_unequal(copies: Copies, name: str) -> bool:
 
 
 def is_unequal(copies: Copies, name: str) -> bool:
+    """Whether any rank's copy of a tensor differs from the first. This may read all of them."""
     first = copies.first[name]
     return _is_known_unequal(copies, name) or not all(same_bits(first, other[name]) for other in copies.values[1:])
 

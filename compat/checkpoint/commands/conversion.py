@@ -74,9 +74,9 @@ def convert_on(team: Team, source: Source, reading: Reading, output: Output, pro
             if team.size > 1:
                 _require_same_work(checkpoint, plan, storages(), team)
             team.run(lambda: require_listed_md5(checkpoint.origin, progress and team.is_first, team.index, team.size))
-            found = team.gather(lambda: checks.run_share_of_checks(checkpoint, team.index, team.size))
+            notices = team.gather(lambda: checks.run_share_of_checks(checkpoint, team.index, team.size))
             write_plan(output, plan, stage, team, storages, progress)
-        for notice in itertools.chain(*found, stage.notices):
+        for notice in itertools.chain(*notices, stage.notices):
             checkpoint.findings.notice(notice)
     return Report(
         **summarise(checkpoint),
@@ -108,7 +108,7 @@ def prepare(sources: Located, reading: Reading, output: Output, progress: bool) 
 
 def _notice_retyped_state(checkpoint: Checkpoint) -> None:
     saved = checkpoint.origin.module_state.items()
-    if names := [name for name, state in saved if any(isinstance(own, Foreign) for own in descendants(state))]:
+    if names := [name for name, state in saved if any(isinstance(value, Foreign) for value in descendants(state))]:
         checkpoint.findings.notice(
             f"Objects in {listing(names, None)} are now plain data, such as a list for a deque. compat's load gives "
             "them the types that the module's present state has, and load_state_dict does not."
@@ -116,9 +116,11 @@ def _notice_retyped_state(checkpoint: Checkpoint) -> None:
 
 
 def _require_same_work(checkpoint: Checkpoint, plan: OutputPlan, storages: list[Storage], team: Team) -> None:
+    """Refuse ranks that see different files, since each of them writes a part of one output."""
+
     def digest() -> str:
         files = [(file.name, file.size, file.extents) for file in plan.files]
-        return checks.digest((files, [(str(own.file.path), own.nbytes, own.crc) for own in storages]))
+        return checks.digest((files, [(str(storage.file.path), storage.nbytes, storage.crc) for storage in storages]))
 
     if not checks.reads_same_files(checkpoint, team) or len(set(team.gather(digest))) > 1:
         advice = "Put the source on a file system that all ranks share, at one path."

@@ -26,6 +26,7 @@ def inspect(
 
 
 def describe(source: Source, reading: Reading, progress: bool = True) -> Description:
+    """Do the work of `inspect`."""
     sources = located(source)
     with progress_bar("reading", None, progress, unit=" files") as advance:
         checkpoint = read(sources, reading, advance=advance)
@@ -34,7 +35,9 @@ def describe(source: Source, reading: Reading, progress: bool = True) -> Descrip
         models.notice_next_step(checkpoint)
     elif checkpoint.optimizer is not None:
         checkpoint.findings.notice("A folder for transformers has only the weights. To train on, convert to NAME.pt.")
-    weights = {name: {"shape": list(t.shape), "dtype": t.dtype.name} for name, t in checkpoint.weights.items()}
+    weights = {
+        name: {"shape": list(tensor.shape), "dtype": tensor.dtype.name} for name, tensor in checkpoint.weights.items()
+    }
     return Description(
         **summarise(checkpoint),
         needs_conversion=not checkpoint.origin.is_native,
@@ -58,6 +61,7 @@ def _would_run_in_transformers(checkpoint: Checkpoint) -> bool:
 
 
 def _next_step(checkpoint: Checkpoint, sources: list[Location], reading: Reading, is_a_model: bool) -> str:
+    """The command to run next, with the reading options that this one had."""
     paths = [f"./{source}" if str(source).startswith("-") else str(source) for source in sources]
     name = "converted.pt" if checkpoint.optimizer else "converted.safetensors"
     output = ["-o", "converted", *OPTIONS["format"].words("transformers")] if is_a_model else ["-o", name]

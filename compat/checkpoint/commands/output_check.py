@@ -89,4 +89,5 @@ def _flaws_of_the_container(stored: Container) -> Iterator[str]:
 
 
 def reading_for(output: Output, reading: Reading) -> Reading:
+    """The reading options for an output. One that holds only weights needs no optimizer state."""
     return replace(reading, weights_only=True) if output.holds_only_weights else reading

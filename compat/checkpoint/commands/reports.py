@@ -37,6 +37,8 @@ class Summary:
 
 @dataclass(kw_only=True)
 class Report(Summary):
+    """What `convert` returns."""
+
     destination: str
     format: str
     bare: bool = False
@@ -46,6 +48,8 @@ class Report(Summary):
 
 @dataclass(kw_only=True)
 class Description(Summary):
+    """What `inspect` returns."""
+
     needs_conversion: bool
     next_step: str
     weights: dict[str, dict[str, Any]]
@@ -53,6 +57,8 @@ class Description(Summary):
 
 @dataclass(kw_only=True)
 class Verdict(Summary):
+    """What `verify` returns. It is true if nothing differs."""
+
     destination: str
     differences: list[str] = field(default_factory=list)
 
@@ -67,7 +73,9 @@ class Verdict(Summary):
 def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     """The fields of a `Summary`."""
     origin, weights = checkpoint.origin, checkpoint.weights
-    counted = [t for name, t in weights.items() if name not in checkpoint.ties and name not in checkpoint.buffers]
+    counted = [
+        tensor for name, tensor in weights.items() if name not in checkpoint.ties and name not in checkpoint.buffers
+    ]
     has_checksums = origin.container.has_checksums and all(storage.crc is not None for storage in origin.storages)
     return {
         "kind": origin.kind,

@@ -10,6 +10,8 @@ from compat.checkpoint.errors import CheckpointError, DamagedError, MissingError
 
 
 class State(enum.Enum):
+    """What became of one checkpoint of a run."""
+
     READABLE = "readable"
     CONVERTED = "converted"
     KEPT = "kept"  # its output was there, and verifies
@@ -42,15 +44,17 @@ class Entry:
         return self.refusal is None
 
     def to_dict(self) -> dict[str, Any]:
-        own = {"name": self.name, "source": self.source, "step": self.step, "size": self.size}
-        own |= {"state": self.state.value, "ok": self.ok}
+        fields = {"name": self.name, "source": self.source, "step": self.step, "size": self.size}
+        fields |= {"state": self.state.value, "ok": self.ok}
         if self.destination is not None:
-            own["destination"] = self.destination
-        return own | (self.refusal or {}) | (self.summary.to_dict() if self.summary else {})
+            fields["destination"] = self.destination
+        return fields | (self.refusal or {}) | (self.summary.to_dict() if self.summary else {})
 
 
 @dataclass(kw_only=True)
 class RunReport:
+    """All checkpoints of a run, and the files that are in none of them."""
+
     checkpoints: list[Entry]
     ignored_files: list[str]
     notices: list[str]
@@ -61,8 +65,8 @@ class RunReport:
         return all(entry.ok for entry in self.checkpoints)
 
     def to_dict(self) -> dict[str, Any]:
-        own = {"checkpoints": [entry.to_dict() for entry in self.checkpoints], "ignored_files": self.ignored_files}
-        return own | {"notices": self.notices} | ({"next_step": self.next_step} if self.next_step else {})
+        fields = {"checkpoints": [entry.to_dict() for entry in self.checkpoints], "ignored_files": self.ignored_files}
+        return fields | {"notices": self.notices} | ({"next_step": self.next_step} if self.next_step else {})
 
 
 def refusal_of(error: CheckpointError) -> dict[str, Any]:

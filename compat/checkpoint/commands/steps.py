@@ -14,14 +14,15 @@ def recorded_step(checkpoint: Checkpoint) -> int | None:
     level: list[Any] = [checkpoint.extra]
     for _ in range(_DEEPEST):
         for key in assumptions.STEP_KEYS:
-            counters = (_count(step_of({"step": own.get(key)})) for own in level if isinstance(own, dict))
-            if (step := next((counter for counter in counters if counter is not None), None)) is not None:
-                return step
-        level = [child for own in level for child in _children(own)]
+            for value in level:
+                if isinstance(value, dict) and (step := _count(step_of({"step": value.get(key)}))) is not None:
+                    return step
+        level = [child for value in level for child in _children(value)]
     return None
 
 
 def optimizer_step(checkpoint: Checkpoint) -> int | None:
+    """The first step count in the optimizer state."""
     entries = [] if checkpoint.optimizer is None else checkpoint.optimizer.entries
     return _count(next(filter(None, map(step_of, entries)), None))
 

@@ -43,15 +43,16 @@ Announce = Callable[[int, int, Entry], None]  # told of each finished checkpoint
 
 
 def describe_all(source: Source, reading: Reading) -> RunReport:
+    """Do the work of `inspect --all`."""
     sources, findings = located(source).paths, Findings()
     built = with_model_built(reading, findings)
     run = survey_run(sources, built)
     checkpoints = _checkpoints(run, sources[0])
-    entries = [_entry(found, State.READABLE) for found in checkpoints]
+    entries = [_entry(found_source, State.READABLE) for found_source in checkpoints]
     with progress_bar("reading", len(entries), True, unit=" checkpoints") as advance:
-        for found, entry in zip(checkpoints, entries, strict=True):
+        for found_source, entry in zip(checkpoints, entries, strict=True):
             with _recording_refusal(entry):
-                _describe(entry, found, built)
+                _describe(entry, found_source, built)
             advance(1)
     return _report(run, entries, findings, _next_step(sources, reading, entries))
 
@@ -63,8 +64,8 @@ def _checkpoints(run: Run, source: Location) -> list[FoundSource]:
     return [FoundSource.of(name, save) for name, save in run.saves.items()]
 
 
-def _describe(entry: Entry, found: FoundSource, reading: Reading) -> None:
-    checkpoint = read(found, reading)
+def _describe(entry: Entry, found_source: FoundSource, reading: Reading) -> None:
+    checkpoint = read(found_source, reading)
     entry.summary = Summary(**summarise(checkpoint))
     known = (steps.recorded_step(checkpoint), entry.step, steps.optimizer_step(checkpoint))
     entry.step = next((step for step in known if step is not None), None)
@@ -78,7 +79,10 @@ def _next_step(sources: list[Location], reading: Reading, entries: list[Entry]) 
 
 
 def convert_all(team: Team, source: Source, reading: Reading, pattern: Output, announce: Announce) -> RunReport:
-    """The destination of `pattern` has `{name}` in it. The ranks of a team share the work on each checkpoint."""
+    """Do the work of `convert --all`.
+
+    The destination of `pattern` has `{name}` in it. The ranks of a team share the work on each checkpoint.
+    """
     sources, findings = located(source).paths, Findings()
     built = team.run(lambda: with_model_built(reading, findings))
     wanted = replace(built, weights_only=built.weights_only or pattern.holds_only_weights)
@@ -88,15 +92,17 @@ def convert_all(team: Team, source: Source, reading: Reading, pattern: Output, a
         advice = "Put the source on a file system that all ranks share. If it is being saved to, run again."
         raise MismatchError("is not the same on every rank", file=sources[0], advice=advice)
     checkpoints = _checkpoints(run, sources[0])
-    guard = team.run(lambda: SourceGuard([file for found in checkpoints for file in found.save.stored_files]))
-    entries = team.run(lambda: [_entry(found, State.CONVERTED) for found in checkpoints])
-    for number, (found, entry) in enumerate(zip(checkpoints, entries, strict=True), 1):
-        output = outputs.of(found.name)
+    guard = team.run(
+        lambda: SourceGuard([file for found_source in checkpoints for file in found_source.save.stored_files])
+    )
+    entries = team.run(lambda: [_entry(found_source, State.CONVERTED) for found_source in checkpoints])
+    for number, (found_source, entry) in enumerate(zip(checkpoints, entries, strict=True), 1):
+        output = outputs.of(found_source.name)
         entry.destination = str(output.destination)
         with _recording_refusal(entry):
-            entry.state, entry.summary = _convert(team, found, built, output, outputs, guard)
+            entry.state, entry.summary = _convert(team, found_source, built, output, outputs, guard)
         announce(number, len(entries), entry)
-    destinations = {outputs.of(found.name).destination.resolved() for found in checkpoints}
+    destinations = {outputs.of(found_source.name).destination.resolved() for found_source in checkpoints}
     if unclaimed := [place for place in outputs.in_the_run if place not in destinations]:
         run.ignored += unclaimed
         findings.notice(
@@ -107,15 +113,16 @@ def convert_all(team: Team, source: Source, reading: Reading, pattern: Output, a
 
 
 def _convert(
-    team: Team, found: FoundSource, reading: Reading, output: Output, outputs: Outputs, guard: SourceGuard
+    team: Team, found_source: FoundSource, reading: Reading, output: Output, outputs: Outputs, guard: SourceGuard
 ) -> tuple[State, Summary]:
+    """Convert one checkpoint of the run, unless its output is there and verifies."""
     destination = output.destination
 
     def check_what_is_there() -> Verdict | list[str]:
         """The verdict on an output that stays, or else why it is not this checkpoint's."""
         guard.require_apart(destination)
         try:
-            verdict = compare_as_asked(found, reading, output)
+            verdict = compare_as_asked(found_source, reading, output)
             reasons = verdict.differences
         except _OF_THE_CONTENT as error:
             if not _is_about(destination, error):
@@ -131,7 +138,7 @@ def _convert(
     if isinstance(standing, Verdict):
         return State.KEPT, standing
     try:
-        return State.CONVERTED, convert_on(team, found, reading, output)
+        return State.CONVERTED, convert_on(team, found_source, reading, output)
     except TakenError:
         raise DestinationError(
             "already exists, and is not what this checkpoint converts to:",
@@ -143,20 +150,24 @@ def _convert(
 
 
 def _is_about(destination: Location, error: CheckpointError) -> bool:
+    """Whether a refusal names the destination, or a file in it."""
     file, spelled = error.file or "", str(destination)
     return file.startswith(spelled) and file[len(spelled) :][:1] in ("", "/", "\\")
 
 
-def _entry(found: FoundSource, state: State) -> Entry:
+def _entry(found_source: FoundSource, state: State) -> Entry:
     size = 0
-    for file in found.save.stored_files:
+    for file in found_source.save.stored_files:
         with contextlib.suppress(OSError):  # it is refused when it is read
             size += file.status().size
-    return Entry(name=found.name, source=str(found), size=size, step=naming.step_in(found.name), state=state)
+    return Entry(
+        name=found_source.name, source=str(found_source), size=size, step=naming.step_in(found_source.name), state=state
+    )
 
 
 @contextlib.contextmanager
 def _recording_refusal(entry: Entry) -> Iterator[None]:
+    """Put a refusal into the entry, so that the next checkpoint still gets its turn."""
     try:
         with blaming(entry.source), owning_up():
             yield

@@ -41,9 +41,11 @@ class OptimizerState:
         return [list(itertools.islice(remaining, group.size)) for group in self.groups]
 
     def state_dict(self, *, positional: bool, with_param_names: bool) -> dict[str, Any]:
+        """The state as `Optimizer.load_state_dict` takes it: keyed by name where it has names, unless `positional`."""
         keys = range(len(self.entries)) if positional or self.names is None else self.names
         groups = [
-            {**group.settings, "params": own} for group, own in zip(self.groups, self.by_group(keys), strict=True)
+            {**group.settings, "params": members}
+            for group, members in zip(self.groups, self.by_group(keys), strict=True)
         ]
         if with_param_names and self.names is not None:
             for group, names in zip(groups, self.by_group(self.names), strict=True):
@@ -89,6 +91,7 @@ class Findings:
     _lines: set[tuple[str, str]] = field(default_factory=set, repr=False, compare=False)  # all so far, by kind
 
     def notice(self, text: str) -> None:
+        """Tell the user something. A line that was added before is not repeated."""
         self._add("notice", self.notices, text)
 
     def assume(self, text: str, *, as_notice_too: bool = False) -> None:
@@ -128,12 +131,14 @@ class Findings:
         return is_new
 
     def check(self, check: Callable[[], None], *, now: bool = False) -> None:
+        """Keep a check that reads values until `run_checks`, or with `now` run it at once."""
         if now:
             check()
         else:
             self.checks.append(check)
 
     def run_checks(self) -> None:
+        """Run the checks that were kept, and any that those add."""
         while self.checks:
             checks, self.checks = self.checks, []
             for check in checks:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 
 class ModelParameter(NamedTuple):
+    """What a model tells about one of its parameters."""
+
     shape: tuple[int, ...]
     trainable: bool
     owner: str  # the first of its names
@@ -12,6 +14,8 @@ class ModelParameter(NamedTuple):
 
 @dataclass(frozen=True)
 class PlainModel:
+    """The user's model without its wrappers, and the groups of its optimizer if that was given too."""
+
     parameters: dict[str, ModelParameter]  # in the model's order, under every tied name
     buffers: dict[str, tuple[int, ...]]  # the persistent ones
     order: list[str]  # the keys of its state dict
@@ -26,8 +30,10 @@ class PlainModel:
 
     @property
     def ties(self) -> dict[str, str]:
+        """The owner of each later name of a tied parameter."""
         return {name: parameter.owner for name, parameter in self.parameters.items() if parameter.owner != name}
 
     @property
     def owners(self) -> list[str]:
+        """Each parameter once, under its first name."""
         return [name for name, parameter in self.parameters.items() if parameter.owner == name]

@@ -8,6 +8,8 @@ _CAPTURABLE = {**_EVERY, "capturable": False}
 
 
 class Algorithm(NamedTuple):
+    """One of torch's optimizers, by the keys of its groups."""
+
     name: str
     oldest_keys: set[str]  # the settings that tell it from those below it
     later_keys: dict[str, Any]  # the settings that later releases added, with the values that change nothing
@@ -32,4 +34,5 @@ _UNKNOWN = Algorithm("an optimizer from outside torch", set(), {})
 
 
 def algorithm_of(settings: dict[str, Any]) -> Algorithm:
+    """The optimizer that has a group with these settings."""
     return next((algorithm for algorithm in ALGORITHMS if algorithm.oldest_keys <= settings.keys()), _UNKNOWN)

@@ -22,6 +22,8 @@ _KEPT_BY_RANK = re.compile(r"(^|\.)rank_[0-9]+\.")
 
 
 class ExpertName(NamedTuple):
+    """The name of an expert's tensor, cut as `{layer}.experts.{number}.{rest}`."""
+
     layer: str
     number: int
     rest: str
@@ -117,5 +119,10 @@ def in_expert_order(names: Iterable[str], layers: Iterable[str], behind_gates: b
         if layer is not None and layer not in placed:
             placed.add(layer)
             ordered.append(members[layer])
-    by_number = (sorted(own, key=lambda name: name.number) if isinstance(own, list) else [own] for own in ordered)
-    return [str(name) for own in by_number for name in own]
+    flat: list[str] = []
+    for item in ordered:
+        if isinstance(item, list):
+            flat += map(str, sorted(item, key=lambda expert: expert.number))
+        else:
+            flat.append(item)
+    return flat

@@ -13,6 +13,7 @@ _ANY_WORLD = 2**62
 
 
 def shard_size(numel: int, world_size: int) -> int:
+    """The length of every rank's shard, with its padding."""
     return -(-numel // world_size)
 
 
@@ -26,7 +27,10 @@ def world_sizes(numel: int, size: int) -> range:
     """The numbers of ranks that give a unit shards of this size."""
     if size == 0:
         return range(1, 1 if numel else _ANY_WORLD)
-    return range(max(shard_size(numel, size), 1), shard_size(numel, size - 1) if size > 1 else _ANY_WORLD * (numel > 0))
+    fewest = max(shard_size(numel, size), 1)
+    if size > 1:
+        return range(fewest, shard_size(numel, size - 1))
+    return range(fewest, _ANY_WORLD if numel else 0)
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Unit:
 
 @dataclass(frozen=True)
 class Wrapper:
+    """One FSDP wrapper: the path of its module in the plain model, and the units that it owns."""
+
     path: str
     units: tuple[Unit, ...]
     ties: tuple[tuple[str, str], ...] = ()  # owner and alias, by full name
@@ -89,7 +95,10 @@ class Layout:
 
     def without_padding(self) -> "Layout":
         """The layout as all ranks have it."""
-        wrappers = (replace(w, units=tuple(replace(unit, padding=None) for unit in w.units)) for w in self.wrappers)
+        wrappers = (
+            replace(wrapper, units=tuple(replace(unit, padding=None) for unit in wrapper.units))
+            for wrapper in self.wrappers
+        )
         return replace(self, wrappers=tuple(wrappers))
 
 

@@ -14,11 +14,14 @@ FROZEN_COST = 1
 
 
 class Parameter(NamedTuple):
+    """What the partition needs to know of a parameter."""
+
     shape: tuple[int, ...]
     trainable: bool = True
 
 
 def next_owner(loads: Sequence[int]) -> int:
+    """The rank that gets the next parameter: the first of those with the fewest elements so far."""
     return loads.index(min(loads))
 
 
@@ -83,19 +86,21 @@ def merge_for(ranks: Sequence[Saved], groups: Sequence[Sequence[Parameter]], *, 
     for frozen_is_cheap in (False,) if old else (True, False):
         owners = partition(groups, len(ranks), frozen_is_cheap=frozen_is_cheap)
         merged = merge_ranks(ranks, owners)
-        if merged and all(state_fits(entry, parameters[i].shape) for i, entry in merged["state"].items()):
+        if merged and all(state_fits(entry, parameters[index].shape) for index, entry in merged["state"].items()):
             fitting[tuple(rank for group in owners for rank in group)] = merged
-    found = list(fitting.values())
-    if len(found) > 1:
-        found = [m for m in found if all(parameters[i].trainable for i in m["state"])] or found
-    if not found:
+    possible = list(fitting.values())
+    if len(possible) > 1:
+        possible = [
+            merged for merged in possible if all(parameters[index].trainable for index in merged["state"])
+        ] or possible
+    if not possible:
         raise MismatchError(
             f"the OSS state of {len(ranks)} ranks does not fit these parameters",
             advice="Give the optimizer the parameters and groups of the saving run, in the same order.",
         )
-    if len(found) > 1:
+    if len(possible) > 1:
         raise AmbiguousError(
             "with frozen parameters, this OSS state fits the partitions of both older and newer fairscale",
             advice="Load it with the fairscale release that wrote it, and save it in a plain optimizer's layout.",
         )
-    return found[0]
+    return possible[0]

@@ -18,7 +18,7 @@ from compat.checkpoint.layouts.optimizer import parameter_ids
 from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs.archive import Archive
 from compat.checkpoint.outputs.dcp_items import Items, dcp_tree, stored_items
-from compat.checkpoint.outputs.dcp_metadata import Place, Places, planned_metadata
+from compat.checkpoint.outputs.dcp_metadata import Placement, Places, planned_metadata
 from compat.checkpoint.outputs.dcp_optimizer import review_weight_decay
 from compat.checkpoint.outputs.format import Format
 from compat.checkpoint.outputs.plan import Frames, OutputPlan, PlannedFile
@@ -52,7 +52,7 @@ class DataFile:
         self._archives: list[Archive] = []
         self._by_kind: dict[tuple[DType, Shape], Archive] = {}
         self._size = 0
-        self._stored: dict[LazyTensor, Place] = {}  # tied names share their bytes
+        self._stored: dict[LazyTensor, Placement] = {}  # tied names share their bytes
 
     def add_object(self, name: str, value: Any) -> None:
         self.places[name, None] = self._store(value)
@@ -67,7 +67,7 @@ class DataFile:
         extents = [extent for archive in self._archives for extent in archive.extents]
         return PlannedFile(self._name, self._size, extents, self._frames)
 
-    def _store(self, value: Any) -> Place:
+    def _store(self, value: Any) -> Placement:
         start = self._size + -self._size % _ALIGNMENT
         if not isinstance(value, LazyTensor):
             archive = Archive(value, start)
@@ -77,7 +77,7 @@ class DataFile:
             archive = self._by_kind[value.dtype, value.shape] = Archive(value, start)
         self._archives.append(archive)
         self._size = archive.start + archive.size
-        return Place(self._name, archive.start, archive.size)
+        return Placement(self._name, archive.start, archive.size)
 
     def _frames(self, checksums: Sequence[int]) -> Frames:
         remaining = iter(checksums)

@@ -22,7 +22,7 @@ _METADATA = "torch.distributed.checkpoint.metadata"
 _MOST_SHARED_SHAPES = 100_000
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """Where one saved object lies in the folder."""
 
     relative_path: str
@@ -30,7 +30,7 @@ class Place(NamedTuple):
     length: int
 
 
-Places = dict[tuple[str, Shape | None], Place]  # by an item's name and, for a tensor, the corner of a chunk
+Places = dict[tuple[str, Shape | None], Placement]  # by an item's name and, for a tensor, the corner of a chunk
 
 
 def planned_metadata(items: Items, places: Places) -> PlannedFile:
@@ -70,14 +70,16 @@ class _Records:
         self._chunk = self._template(Global(_METADATA, "ChunkStorageMetadata"), "offsets", "sizes")
         self._object_index = self._template(Global(_METADATA, "MetadataIndex"), "fqn", "index")
         self._chunk_index = self._template(Global(_METADATA, "MetadataIndex"), "fqn", "index", "offset")
-        self._place = self._template(Global("torch.distributed.checkpoint.filesystem", "_StorageInfo"), *Place._fields)
+        self._place = self._template(
+            Global("torch.distributed.checkpoint.filesystem", "_StorageInfo"), *Placement._fields
+        )
 
     def tensor(self, tensor: Mosaic) -> Instructions:
         chunks = b"".join(self._chunk % (self._size(corner), self._size(tile.shape)) for corner, tile in tensor.tiles)
         listed = pickle.EMPTY_LIST + pickle.MARK + chunks + pickle.APPENDS
         return Instructions(self._tensor % (self._properties(tensor.dtype.name), self._size(tensor.shape), listed))
 
-    def stored(self, name: str, position: int | None, corner: Shape | None, place: Place) -> bytes:
+    def stored(self, name: str, position: int | None, corner: Shape | None, place: Placement) -> bytes:
         """A key of `storage_data`, and its value."""
         if position is None or corner is None:
             index = self._object_index % (self._name(name), pickle.NONE)

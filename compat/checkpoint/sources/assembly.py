@@ -1,4 +1,4 @@
-"""One part's files as a `Checkpoint`."""
+"""Join the ranks of one tensor-parallel part into a `Checkpoint`: first the weights, then the optimizer and `extra`."""
 
 import functools
 from dataclasses import replace
@@ -16,7 +16,7 @@ from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.extra import read_extra
 from compat.checkpoint.sources.saved import same_save, shard_signs
 from compat.checkpoint.sources.saved.envelope import Weights
-from compat.checkpoint.sources.saved.part_files import PartFiles, Place, part_layouts, part_weights, structures
+from compat.checkpoint.sources.saved.part_files import PartFiles, SavedAt, part_layouts, part_weights, structures
 from compat.checkpoint.sources.saved.plain_data import PlainData, dotted
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, require_sound
 from compat.checkpoint.sources.schemes import require_same_tensors, scheme_of
@@ -30,6 +30,7 @@ from compat.checkpoint.sources.trained_names import read_as_trained
 def assemble(
     part: PartFiles, model: PlainModel | None, reading: Reading, findings: Findings, is_one_of_parts: bool = False
 ) -> Checkpoint:
+    """Make a checkpoint of one part's opened files. `model` has the shapes of that part."""
     origin = Origin(container=part.main.first.container, side_files=dict(part.side_files))
     checkpoint = Checkpoint({}, model=model, findings=findings, origin=origin)
     require_same_tensors(part_weights(part, model))
@@ -37,12 +38,13 @@ def assemble(
     part, saved = _rank_weights(part, model, reading, findings)
     joined = _join_weights(checkpoint, part, saved)
     checkpoint.origin.weights_form, checkpoint.origin.ranks = joined.form, max(len(saved.ranks), 1)
-    has_own_optimizer = part.optimizer is not None and part.optimizer.envelopes is part.main
-    if joined.form.is_cut and not same_step and not has_own_optimizer:
+    has_optimizer_inside = part.optimizer is not None and part.optimizer.envelopes is part.main
+    if joined.form.is_cut and not same_step and not has_optimizer_inside:
         _compare_unused_optimizers(part)
     if part.optimizer is not None:
         _add_optimizer(checkpoint, part, part.optimizer, saved, joined, same_step)
-    sizes = [saved.ranks.first.tensors[p.unit.key].numel for p in joined.units or () if p.held is Held.SHARDED]
+    sharded = [placed.unit for placed in joined.units or () if placed.held is Held.SHARDED]
+    sizes = [saved.ranks.first.tensors[unit.key].numel for unit in sharded]
     checkpoint.extra = read_extra(checkpoint, part, {*sizes, sum(sizes)} - {0}, is_one_of_parts)
     return checkpoint
 
@@ -82,6 +84,7 @@ def _state_prefixes(findings: Findings, prefixes: tuple[str, ...]) -> None:
 
 
 def _join_weights(checkpoint: Checkpoint, part: PartFiles, saved: RankWeights) -> Joined:
+    """Put the whole weights into the checkpoint, by the scheme that recognises them."""
     if not saved.ranks.values:
         return Joined(WeightsForm.ABSENT)
     model, first = checkpoint.model, saved.ranks.first
@@ -91,8 +94,8 @@ def _join_weights(checkpoint: Checkpoint, part: PartFiles, saved: RankWeights) -
     joined = scheme.join(checkpoint, saved)
     if model is None:
         _state_prefixes(checkpoint.findings, first.prefixes)
-    own = replace(first, others=saved.ranks.values[saved.named].others)
-    _keep_module_state(checkpoint, with_numbered_modules(own, saved.ranks.values, joined.experts))
+    of_named_file = replace(first, others=saved.ranks.values[saved.named].others)
+    _keep_module_state(checkpoint, with_numbered_modules(of_named_file, saved.ranks.values, joined.experts))
     if model is not None and all(name in checkpoint.weights for name in model.owners):
         _follow_model(checkpoint, model)
         return joined._replace(knows_order=True)
@@ -100,22 +103,27 @@ def _join_weights(checkpoint: Checkpoint, part: PartFiles, saved: RankWeights) -
 
 
 def _add_optimizer(
-    checkpoint: Checkpoint, part: PartFiles, place: Place, weights: RankWeights, joined: Joined, same_step: bool
+    checkpoint: Checkpoint, part: PartFiles, place: SavedAt, weights: RankWeights, joined: Joined, same_step: bool
 ) -> None:
+    """Put the optimizer state into a checkpoint that has its weights.
+
+    `same_step` says that the files' counters agree.
+    """
     saved = structures(place.envelopes, "optimizers", place.at)
     with blaming(saved.files[0]):
         require_sound(saved.first, checkpoint.findings)
     if joined.units is not None:
         saved = _without_criterion(checkpoint, part, saved, len(joined.units))
-    models = [own for own in part.main.first.weights.values() if own.is_certain]
+    models = [state_dict for state_dict in part.main.first.weights.values() if state_dict.is_certain]
     is_alone = place.envelopes is part.main and len(models) <= 1
     wrappers = shard_signs.wrapper_paths(weights.ranks.first) if weights.ranks.values else []
     around = Surroundings(joined.units, weights.layout, wrappers, weights.ranks, is_alone, same_step, joined.experts)
     read = functools.partial(read_optimizer, saved=saved, around=around)
     with blaming(saved.files[0]):
-        outcome = (
-            read(checkpoint) if part.trainer is None else read_as_trained(checkpoint, part.trainer, saved.first, read)
-        )
+        if part.trainer is None:
+            outcome = read(checkpoint)
+        else:
+            outcome = read_as_trained(checkpoint, part.trainer, saved.first, read)
     if outcome.state is None and part.trainer is not None and part.trainer.optimizes_in_order:
         cause = f"has less optimizer state than the weights need, though {part.trainer.name} saves all of it"
         raise AmbiguousError(cause, file=saved.files[0], advice=ask_for_model(checkpoint))
@@ -152,16 +160,19 @@ def _without_criterion(
 ) -> Ranked[SavedOptimizer]:
     """The criterion is not wrapped, and is not part of the model. Like its weights, its state goes to `extra`."""
     envelope, groups = part.main.first, saved.first.plain["param_groups"]
-    criterion = envelope.weights.get(at) if (at := envelope.trainer and envelope.trainer.criterion_at) else None
+    criterion_at = envelope.trainer and envelope.trainer.criterion_at
+    criterion = envelope.weights.get(criterion_at) if criterion_at else None
     surplus = saved.first.entries[unit_count:]
     if criterion is None or len(groups) != 1 or not 0 < len(surplus) <= len(criterion.tensors):
         return saved
     saved.first.surplus["criterion_state"] = surplus
     checkpoint.findings.notice("The optimizer state of the criterion's parameters is in `extra`, as criterion_state.")
 
-    def shortened(own: SavedOptimizer) -> SavedOptimizer:
-        group = {**own.plain["param_groups"][0], "params": list(range(unit_count))}
-        return replace(own, ranks=[{"state": dict(enumerate(own.entries[:unit_count])), "param_groups": [group]}])
+    def shortened(rank_state: SavedOptimizer) -> SavedOptimizer:
+        group = {**rank_state.plain["param_groups"][0], "params": list(range(unit_count))}
+        return replace(
+            rank_state, ranks=[{"state": dict(enumerate(rank_state.entries[:unit_count])), "param_groups": [group]}]
+        )
 
     return saved.map(shortened)
 
@@ -182,6 +193,7 @@ def _compare_unused_optimizers(part: PartFiles) -> None:
 
 
 def _keep_module_state(checkpoint: Checkpoint, weights: Weights) -> None:
+    """Keep the modules' extra state and versions, which a state dict has beside its tensors."""
     plain = PlainData(checkpoint.findings)
     checkpoint.origin.module_state = weights.others
     checkpoint.module_state = {key: plain.convert(value, (key,)) for key, value in weights.others.items()}

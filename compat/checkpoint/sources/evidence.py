@@ -20,6 +20,7 @@ def models_in(envelope: Envelope) -> list[Weights]:
 
 
 def is_shard(envelope: Envelope, model: PlainModel | None) -> bool:
+    """Whether a file's weights are of no use without other ranks' files."""
     certain = [weights for weights in envelope.weights.values() if weights.is_certain]
     return any(needs_other_ranks(weights, envelope.layouts.values(), model) for weights in certain)
 

@@ -1,4 +1,4 @@
-"""The rest of rank 0's envelope, without anything that is only one rank's shard."""
+"""Build `extra`: the rest of rank 0's envelope and the counters beside it, without any one rank's shard."""
 
 from typing import Any
 
@@ -35,12 +35,14 @@ def report_differences(checkpoint: Checkpoint, envelopes: Ranked[Envelope]) -> N
 
 def _state_of_numbered_experts(checkpoint: Checkpoint, first: Envelope) -> set[KeyPath]:
     """The paths of the experts' extra state, if the output has that of every rank."""
-    held = [(*at, key) for at, weights in first.weights.items() for key in weights.others if parse_expert(key)]
+    held = []
+    for at, weights in first.weights.items():
+        held += [(*at, key) for key in weights.others if parse_expert(key)]
     return set(held) if len(list(filter(parse_expert, checkpoint.module_state))) > len(held) else set()
 
 
 def read_extra(checkpoint: Checkpoint, part: PartFiles, shard_sizes: set[int], is_one_of_parts: bool) -> dict[Any, Any]:
-    """`shard_sizes` are the lengths of the weights' shards."""
+    """Collect all that is neither weights nor optimizer state. `shard_sizes` are the lengths of the weights' shards."""
     extra: dict[Any, Any] = {}
     findings = checkpoint.findings
     for envelopes in part.file_sets:
@@ -56,9 +58,9 @@ def read_extra(checkpoint: Checkpoint, part: PartFiles, shard_sizes: set[int], i
         key = dotted(part.optimizer.at) if part.optimizer.at else "optimizer"
         extra[key] = PlainData(findings).convert(surplus, (key,))
     for key, envelopes in part.state.items():
-        has_own_keys = key.startswith("(")
-        state = PlainData(findings).convert(envelopes.first.tree, () if has_own_keys else (key,))
-        _add_keys(extra, state if has_own_keys else {key: state}, envelopes)
+        is_merged_in = key.startswith("(")
+        state = PlainData(findings).convert(envelopes.first.tree, () if is_merged_in else (key,))
+        _add_keys(extra, state if is_merged_in else {key: state}, envelopes)
         report_differences(checkpoint, envelopes)
     return extra
 
@@ -81,7 +83,10 @@ def _add_keys(extra: dict[Any, Any], content: Any, envelopes: Ranked[Envelope]) 
 
 
 class _Exclusions:
-    """Why a value of an envelope is left out of `extra`, in the form that `PlainData` takes."""
+    """Tells `PlainData` which values of an envelope to leave out of `extra`.
+
+    A call gives None to keep a value, "" for one that is converted elsewhere, and otherwise the reason for the report.
+    """
 
     def __init__(
         self, part: PartFiles, envelopes: Ranked[Envelope], shard_sizes: set[int], is_one_of_parts: bool
@@ -117,7 +122,7 @@ class _Exclusions:
     def _is_shard(self, path: KeyPath) -> bool:
         weights = self._envelope.weights[path]
         layouts: list[Layout | None] = [*self._envelope.layouts.values()] or [None]
-        if weights.is_certain and (self._is_one_of_parts or any(is_local(weights, own, None) for own in layouts)):
+        if weights.is_certain and (self._is_one_of_parts or any(is_local(weights, layout, None) for layout in layouts)):
             return True
         return any(self._is_loose_shard((*path, key), tensor) for key, tensor in weights.tensors.items())
 

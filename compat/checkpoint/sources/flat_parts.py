@@ -8,6 +8,7 @@ from compat.checkpoint.combining.ranked import Ranked
 from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import AmbiguousError, MismatchError, UnsupportedError
 from compat.checkpoint.layouts import names
+from compat.checkpoint.layouts.fsdp import Member
 from compat.checkpoint.models.family import FlatPart
 from compat.checkpoint.options import option
 from compat.checkpoint.sources.saved.envelope import Weights
@@ -42,22 +43,29 @@ def model_from_settings(parts: Ranked[PartFiles], given: PlainModel | None) -> P
 
 def _require_same_cuts(weights: Ranked[Weights], stated: PlainModel, given: PlainModel) -> None:
     """The given model may have other names for the same tensors, and nothing else."""
-    ours, theirs = (layout_from_model(weights.first, own, len(weights)).units for own in (stated, given))
-    for pair in zip(*([member for unit in own for member in unit.members] for own in (ours, theirs)), strict=False):
-        is_elsewhere = pair[0].name != pair[1].name and pair[0].name in given.parameters
-        if pair[0].shape != pair[1].shape or is_elsewhere:
-            cause = f"has {pair[0].name} by its cfg, where the model that was given has {pair[1].name}"
+
+    def members_of(model: PlainModel) -> list[Member]:
+        return [
+            member for unit in layout_from_model(weights.first, model, len(weights)).units for member in unit.members
+        ]
+
+    for by_settings, by_user in zip(members_of(stated), members_of(given), strict=False):
+        is_elsewhere = by_settings.name != by_user.name and by_settings.name in given.parameters
+        if by_settings.shape != by_user.shape or is_elsewhere:
+            cause = f"has {by_settings.name} by its cfg, where the model that was given has {by_user.name}"
             raise MismatchError(cause, advice=_build_it_as_saved())
 
 
 def _stated(flat: FlatPart) -> PlainModel | None:
+    """The model that the settings describe, if a known family can tell it from them."""
     return next(filter(None, (family.model_of_flat(flat) for family in models.FAMILIES.values())), None)
 
 
 def _with_training_of(stated: PlainModel, given: PlainModel) -> PlainModel:
     """The stated order of the parameters, with what only the given model knows: frozen ones, groups and buffers."""
     parameters = {
-        name: own._replace(trainable=given.parameters[name].trainable) for name, own in stated.parameters.items()
+        name: parameter._replace(trainable=given.parameters[name].trainable)
+        for name, parameter in stated.parameters.items()
     }
     return replace(given, parameters=parameters, description=stated.description)
 

@@ -17,6 +17,7 @@ from compat.checkpoint.options import option
 
 
 def plain_model(given: Any, findings: Findings) -> PlainModel | None:
+    """Describe what the user gave as `model`: a module, a (module, optimizer), a callable, or a callable's name."""
     if given is None or isinstance(given, PlainModel):
         return given
     import torch
@@ -42,6 +43,7 @@ def _importing_from(spec: object) -> Iterator[None]:
 
 
 def _resolve(spec: str) -> Callable[[], Any]:
+    """Import the callable that `FILE.py:NAME` or `MODULE:NAME` names."""
     import torch
 
     place, _, name = spec.rpartition(":")
@@ -54,17 +56,18 @@ def _resolve(spec: str) -> Callable[[], Any]:
     except (Exception, SystemExit) as error:
         raise _failure("cannot be imported", error, place) from error
     first, *rest = name.split(".")
-    found = scope.get(first)
+    target = scope.get(first)
     for attribute in rest:
-        found = getattr(found, attribute, None)
-    if isinstance(found, torch.nn.Module):
-        return lambda: found
-    if not callable(found):
+        target = getattr(target, attribute, None)
+    if isinstance(target, torch.nn.Module):
+        return lambda: target
+    if not callable(target):
         raise MissingError(f"has no callable named {name}", file=place, advice=_how_to_name_a_model())
-    return found
+    return target
 
 
 def _build(factory: Callable[[], Any], findings: Findings) -> Any:
+    """Call the factory on the meta device, where a model costs no memory, and on the CPU if that fails."""
     import torch
 
     with torch.random.fork_rng(devices=[]):
@@ -92,18 +95,22 @@ def _describe(built: Any) -> PlainModel:
         raise MismatchError(f"{option('model')} gave a {type(built).__name__}", advice=_how_to_name_a_model())
     owners: dict[int, str] = {}
     parameters = {
-        name: ModelParameter(tuple(p.shape), p.requires_grad, owners.setdefault(id(p), name))
-        for name, p in module.named_parameters(remove_duplicate=False)
+        name: ModelParameter(tuple(parameter.shape), parameter.requires_grad, owners.setdefault(id(parameter), name))
+        for name, parameter in module.named_parameters(remove_duplicate=False)
     }
     state = module.state_dict()
-    buffers = {name: tuple(t.shape) for name, t in state.items() if name not in parameters and torch.is_tensor(t)}
+    buffers = {
+        name: tuple(tensor.shape)
+        for name, tensor in state.items()
+        if name not in parameters and torch.is_tensor(tensor)
+    }
     if optimizer is None:
         return PlainModel(parameters, buffers, list(state))
-    if any(id(p) not in owners for group in optimizer.param_groups for p in group["params"]):
+    if any(id(parameter) not in owners for group in optimizer.param_groups for parameter in group["params"]):
         advice = "Return one module that holds all of them, or the model alone."
         raise MismatchError(f"the optimizer from {option('model')} has parameters that its model lacks", advice=advice)
-    groups = [[owners[id(p)] for p in group["params"]] for group in optimizer.param_groups]
-    return PlainModel(parameters, buffers, list(state), groups, [settings(g) for g in optimizer.param_groups])
+    groups = [[owners[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+    return PlainModel(parameters, buffers, list(state), groups, [settings(group) for group in optimizer.param_groups])
 
 
 def _how_to_name_a_model() -> str:

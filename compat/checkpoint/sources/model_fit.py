@@ -8,11 +8,13 @@ from compat.checkpoint.tensors.compare import same_value
 
 
 def compare_with_model(checkpoint: Checkpoint, model: PlainModel, keep_experts: bool) -> None:
+    """Refuse a checkpoint that lacks the model's parameters or shapes. Other differences get a notice."""
     shapes, held = model.shapes, checkpoint.shapes
     missing = [name for name in shapes if name not in held and not keep_experts]
-    misshapen = [
-        f"{n} is {list(held[n])}, not {list(shape)}" for n, shape in shapes.items() if held.get(n, shape) != shape
-    ]
+    misshapen = []
+    for name, shape in shapes.items():
+        if held.get(name, shape) != shape:
+            misshapen.append(f"{name} is {list(held[name])}, not {list(shape)}")
     if missing or misshapen:
         problem = f"it lacks {listing(missing)}" if missing else listing(misshapen, 2)
         advice = "Pass the model exactly as the saving run built it, without its wrappers."
@@ -30,10 +32,13 @@ def compare_with_model(checkpoint: Checkpoint, model: PlainModel, keep_experts: 
 
 def _notice_broken_ties(checkpoint: Checkpoint, model: PlainModel) -> None:
     weights = checkpoint.weights
-    pairs = [(name, p.owner) for name, p in model.parameters.items() if {name, p.owner} <= weights.keys()]
+    pairs = [
+        (name, parameter.owner)
+        for name, parameter in model.parameters.items()
+        if {name, parameter.owner} <= weights.keys()
+    ]
     if broken := [f"{owner} and {name}" for name, owner in pairs if not same_value(weights[name], weights[owner])]:
         checkpoint.findings.notice(
             f"The model ties {listing(broken, None)}, but the saving run trained them apart, as FSDP does with a tie "
-            "across "
-            "wrappers. Both are kept: a tied model would load only one."
+            "across wrappers. Both are kept: a tied model would load only one."
         )

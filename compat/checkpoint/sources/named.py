@@ -38,6 +38,7 @@ Source = Spelling | Iterable[Spelling] | Located
 
 
 def located(source: Source, storage_options: StorageOptions = None) -> Located:
+    """Find the store of each path, URL or glob of a source."""
     if isinstance(source, Located):
         return source
     if isinstance(source, FoundSource):

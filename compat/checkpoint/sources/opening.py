@@ -16,10 +16,11 @@ from compat.checkpoint.sources.saved import children, keys, same_save
 from compat.checkpoint.sources.saved.bundles import ranks_in
 from compat.checkpoint.sources.saved.envelope import Envelope
 from compat.checkpoint.sources.saved.opened_files import OpenedFiles
-from compat.checkpoint.sources.saved.part_files import PartFiles, Place
+from compat.checkpoint.sources.saved.part_files import PartFiles, SavedAt
 from compat.checkpoint.sources.saved.plain_data import dotted
 from compat.checkpoint.sources.saved.shard_signs import without_wrappers
 from compat.checkpoint.sources.saved.split_files import divide_keys, join_pieces, join_split_files
+from compat.checkpoint.stores import Location
 
 Grid = Ranked[Ranked[Envelope]]  # by part, and then by rank
 
@@ -27,7 +28,10 @@ Grid = Ranked[Ranked[Envelope]]  # by part, and then by rank
 def open_parts(
     save: Save, weights: SavedFiles, files: OpenedFiles, reading: Reading, findings: Findings
 ) -> Ranked[PartFiles]:
-    """`reading.model` is a `PlainModel` or None."""
+    """Open a save's files, and say for each part where its structures are.
+
+    `reading.model` is a `PlainModel` or None.
+    """
     opener = _Opener(save, files, reading, findings)
     parts = opener.weights(weights).map(opener.part)
     if save.trainer is not None and parts.first.main.first.is_native:
@@ -57,12 +61,15 @@ def _without_the_trainers_files(save: Save, findings: Findings) -> Save:
 
 @dataclass
 class _Opener:
+    """Opens the sets of files of one save."""
+
     save: Save
     files: OpenedFiles
     reading: Reading
     findings: Findings
 
     def weights(self, saved: SavedFiles) -> Grid:
+        """Open the files of the weights. Files that divide one rank's state dict become one envelope."""
         grid = self._grid(saved)
         if self.save.experts is not None:
             grid = join_split_files(grid, self._grid(self.save.experts))
@@ -79,6 +86,7 @@ class _Opener:
         return grid.map(self._unbundled)
 
     def _grid(self, saved: SavedFiles) -> Grid:
+        """Open a set of files, by part and by rank."""
         by_part = {part: list(files) for part, files in itertools.groupby(saved.files, lambda file: file.part)}
         parts = [self._ranks(files, saved) for files in by_part.values()]
         first_files = [ranks.files[0] for ranks in parts]
@@ -88,13 +96,14 @@ class _Opener:
         return grid
 
     def _ranks(self, files: list[SavedFile], saved: SavedFiles) -> Ranked[Envelope]:
+        """Open the files of one part."""
         for file, following in itertools.pairwise(files):
             if file[:3] == following[:3]:
                 cause = f"has the same number, {file.rank}, as {file.path}"
                 raise MismatchError(cause, file=following.path, advice="Move the copy out of the folder.")
-        by_rank = {
-            rank: [file.path for file in same] for rank, same in itertools.groupby(files, lambda file: file.rank)
-        }
+        by_rank: dict[int, list[Location]] = {}
+        for file in files:
+            by_rank.setdefault(file.rank, []).append(file.path)
         envelopes: list[Envelope] = []
         for paths in by_rank.values():
             if len(paths) > 1:
@@ -122,12 +131,14 @@ class _Opener:
 
     def _refuse_experts_alone(self, ranks: Ranked[Envelope]) -> None:
         shared = self.save.shared_file
-        names = [name for weights in ranks.first.weights.values() if weights.is_certain for name in weights.tensors]
+        models = [weights for weights in ranks.first.weights.values() if weights.is_certain]
+        names = [name for weights in models for name in weights.tensors]
         if shared is not None and names and all("expert" in name for name in names):
             cause = f"holds only experts, and {shared.name} with the rest of the model is missing"
             self.findings.lack(MissingError(cause, file=ranks.files[0], advice="Put that file beside this one."))
 
     def _unbundled(self, envelopes: Ranked[Envelope]) -> Ranked[Envelope]:
+        """Take a single file with a list of every rank's shards for those ranks' files."""
         first = envelopes.first
         is_alone = len(envelopes) == 1 and not envelopes.is_numbered and self.reading.key is None
         if not is_alone or (ranks := ranks_in(first)) is None or not evidence.is_shard(first, self.reading.model):
@@ -137,6 +148,7 @@ class _Opener:
         return ranks
 
     def part(self, envelopes: Ranked[Envelope]) -> PartFiles:
+        """Choose the model among the state dicts in one part's files."""
         holder = _first(envelopes, lambda envelope: envelope.weights)
         if holder is None and not self.save.is_optimizer_alone:
             cause = "has no model's state dict, as the files that are named like it have"
@@ -156,12 +168,14 @@ class _Opener:
         return self._ranks([file for file in saved.files if file.part == saved.files[0].part], saved)
 
     def add_metadata(self, parts: Ranked[PartFiles]) -> None:
+        """Find each part's shard metadata: in the weights' files, or else in its companion."""
         is_inside = any(envelope.layouts for envelope in parts.first.main.values)
         holders = self._holders(parts, Companion() if is_inside else self.save.metadata, "metadata")
         for part, envelopes in zip(parts.values, holders, strict=True):
             part.layout = self._layout(part, envelopes)
 
     def add_optimizer(self, parts: Ranked[PartFiles]) -> None:
+        """Find each part's optimizer state: in a file that the user named, in the weights', or in a companion."""
         companion, key = self.save.optimizer, self.reading.optimizer_key
         is_inside = any(keys.has_optimizer(envelope, key) for envelope in parts.first.main.values)
         holders = self._holders(
@@ -189,7 +203,7 @@ class _Opener:
             raise MismatchError(cause, file=grid.files[0], advice=advice)
         return grid.values
 
-    def _layout(self, part: PartFiles, envelopes: Ranked[Envelope]) -> Place | None:
+    def _layout(self, part: PartFiles, envelopes: Ranked[Envelope]) -> SavedAt | None:
         holder = _first(envelopes, lambda envelope: envelope.layouts)
         owner = _first(part.main, lambda envelope: part.weights_at in envelope.weights)
         if holder is None or owner is None or part.weights_at is None:
@@ -201,9 +215,9 @@ class _Opener:
             if self.reading.model is None:
                 raise
             return None
-        return None if at is None else Place(envelopes, at)
+        return None if at is None else SavedAt(envelopes, at)
 
-    def _optimizer(self, part: PartFiles, envelopes: Ranked[Envelope]) -> Place | None:
+    def _optimizer(self, part: PartFiles, envelopes: Ranked[Envelope]) -> SavedAt | None:
         holder = _first(envelopes, lambda envelope: envelope.optimizers) or envelopes.first
         key, is_inside = self.reading.optimizer_key, envelopes is part.main
         if key is None and not is_inside and len(keys.model_paths(part.main.first)) > 1:
@@ -214,10 +228,11 @@ class _Opener:
                 advice=f"Confirm it with {confirmed}, or pass {option('weights_only')}.",
             )
         at = keys.choose_optimizer(holder, key, part.weights_at if is_inside else None)
-        return None if at is None else Place(envelopes, at)
+        return None if at is None else SavedAt(envelopes, at)
 
 
 def _ranks_as_parts(ranks: Ranked[Envelope]) -> Grid:
+    """Take files that are numbered like ranks for tensor-parallel parts, of one rank each."""
     return replace(ranks.map(lambda envelope: Ranked([envelope], [envelope.path], [0])), word="part")
 
 

@@ -55,23 +55,29 @@ def _changes(part: PartFiles, checkpoint: Checkpoint) -> dict[KeyPath, Any]:
 
 
 def _weights(checkpoint: Checkpoint, part: PartFiles) -> Any:
+    """The whole weights as a state dict with the prefix and the other items that the source's had."""
     envelope, at = part.main.first, part.weights_at or ()
     saved, plain = envelope.weights[at], part_weights(part, checkpoint.model).first
     # The loader of a script that saved its DistributedDataParallel wrapper wants that prefix again.
-    theirs, ours = next(iter(saved.tensors)), next(iter(plain.tensors))
-    prefix = (part.child and f"{part.child}.") + names.unwrapped(theirs).removesuffix(ours)
+    saved_key, plain_name = next(iter(saved.tensors)), next(iter(plain.tensors))
+    prefix = (part.child and f"{part.child}.") + names.unwrapped(saved_key).removesuffix(plain_name)
     weights = StateDict({prefix + name: value for name, value in checkpoint.state_dict().items()})
     if versions := checkpoint.module_versions:  # without them, a module's load hook takes its state for an old one
-        prefixed = {names.join(prefix.removesuffix("."), path): own for path, own in versions.items()}
+        prefixed = {names.join(prefix.removesuffix("."), path): version for path, version in versions.items()}
         weights.attributes = {"_metadata": StateDict(prefixed)}
     held = member_at(envelope.tree, at)
-    weights |= {k: v for k, v in (as_dict(held) or {}).items() if k not in saved.tensors and k not in saved.others}
+    weights |= {
+        key: value
+        for key, value in (as_dict(held) or {}).items()
+        if key not in saved.tensors and key not in saved.others
+    }
     return weights if isinstance(held, StateDict) else dict(weights)
 
 
 def _optimizer(
     optimizer: OptimizerState, saved: SavedOptimizer, part: PartFiles, layout: Layout | None
 ) -> dict[str, Any]:
+    """The whole optimizer state in the form that the source's trainer loads."""
     trainer = part.main.first.trainer
     if isinstance(next(filter(None, (entry.get("step") for entry in saved.entries)), None), int | float):
         # Optimizers of that time count in numbers, and today's accept one.
@@ -86,10 +92,9 @@ def _optimizer(
 
 def _gathered(optimizer: OptimizerState, layout: Layout) -> dict[str, Any]:
     """The form of `gather_full_optim_state_dict()`."""
-    wrappers = [
-        [m.name for unit in wrapper.units for m in unit.members] for wrapper in layout.wrappers if wrapper.units
-    ]
-    members = [(name, index) for index, own in enumerate(wrappers) for name in own]
+    members = []  # each parameter's name, with the number of its wrapper
+    for number, wrapper in enumerate(wrapper for wrapper in layout.wrappers if wrapper.units):
+        members += [(member.name, number) for unit in wrapper.units for member in unit.members]
     state = dict(zip(optimizer.names or (), optimizer.entries, strict=False))
     if len(optimizer.groups) != 1 or not state.keys() <= {name for name, _ in members} or optimizer.names is None:
         cause = "gathered optimizer state has one group and no experts, and this optimizer does not fit that"

@@ -21,13 +21,16 @@ from compat.checkpoint.transforms.merging import experts_of_one_part, merge_part
 
 
 def read_parts(parts: Ranked[PartFiles], save: Save, reading: Reading, findings: Findings) -> Checkpoint:
-    """`reading.model` is a `PlainModel` or None."""
+    """Make one checkpoint of a save's parts, and refuse one that lacks a part.
+
+    `reading.model` is a `PlainModel` or None.
+    """
     model = reading.model
     if len(parts) > 1:
         same_save.require_same_marks([part.main for part in parts.values])
     with blaming(parts.files[0]):
-        own_model = _model_of_one_part(parts, model, reading)
-    assembled = parts.map(lambda part: assemble(part, own_model, reading, findings, len(parts) > 1))
+        model_of_part = _model_of_one_part(parts, model, reading)
+    assembled = parts.map(lambda part: assemble(part, model_of_part, reading, findings, len(parts) > 1))
     is_ours = parts.first.main.first.is_native
     with blaming(parts.files[0]):
         family = models.recognise(assembled.first.shapes)
@@ -44,33 +47,39 @@ def read_parts(parts: Ranked[PartFiles], save: Save, reading: Reading, findings:
                 hint = f" If this is a whole model with such shapes, say so with {option('model')}."
                 findings.lack(parts.incomplete(count, hint))
     if len(parts) == 1 and reading.tensor_parallel is not None:  # it may say how to cut the output
-        known = PartRules.find(reading.tensor_parallel, checkpoint.shapes)
-        checkpoint.origin.splits = known.own_rules_for(checkpoint.shapes)
+        part_rules = PartRules.find(reading.tensor_parallel, checkpoint.shapes)
+        checkpoint.origin.splits = part_rules.own_rules_for(checkpoint.shapes)
     checkpoint.model = model
     return checkpoint
 
 
 def _merged(parts: Ranked[Checkpoint], save: Save, reading: Reading) -> Checkpoint:
+    """Merge the parts by the user's plan, or by the rules of their model's family."""
     first = parts.first
-    known = PartRules.find(reading.tensor_parallel, first.shapes)
+    part_rules = PartRules.find(reading.tensor_parallel, first.shapes)
     experts = experts_of_one_part(parts)
     common = parts.map(lambda part: {name: shape for name, shape in part.shapes.items() if name not in experts})
     common.require_same(dict.fromkeys, lambda *pair: f"another model ({first_difference(*pair)})")
-    rules = known.for_each(common.first, first.ties, _one_of(len(parts))) if len(parts) > 1 else {}
+    rules = part_rules.for_each(common.first, first.ties, _one_of(len(parts))) if len(parts) > 1 else {}
     _require_all_parts(
-        parts, save, known, is_confirmed=reading.model is not None or reading.tensor_parallel is not None
+        parts, save, part_rules, is_confirmed=reading.model is not None or reading.tensor_parallel is not None
     )
     first.origin.splits = rules
     return merge_parts(parts, rules) if len(parts) > 1 else first
 
 
-def _require_all_parts(parts: Ranked[Checkpoint], save: Save, known: PartRules, is_confirmed: bool) -> None:
+def _require_all_parts(parts: Ranked[Checkpoint], save: Save, part_rules: PartRules, is_confirmed: bool) -> None:
     """Compare the number of files with what the shapes show, and with what the files beside them state."""
     shapes = parts.first.shapes
-    if known.family is not None and not known.own_rules_suffice(shapes):
-        shown, stated = known.family.part_count(shapes), known.family.stated_part_count(shapes, save.side_files)
+    if part_rules.family is not None and not part_rules.own_rules_suffice(shapes):
+        shown, stated = (
+            part_rules.family.part_count(shapes),
+            part_rules.family.stated_part_count(shapes, save.side_files),
+        )
         is_believed = stated == len(parts) or not is_confirmed
-        count = stated if stated and is_believed and (shown or 0) < stated else shown or stated
+        count = shown or stated
+        if stated and is_believed and (shown or 0) < stated:
+            count = stated
         if count is not None and count > len(parts):
             parts.first.findings.lack(parts.incomplete(count))
         if count is not None and count < len(parts) and not is_confirmed:
@@ -124,21 +133,21 @@ def _lacks_shapes(parts: Ranked[PartFiles], reading: Reading) -> bool:
         return True
     # A shard makes vectors of matrices too. Norms are the weights that every part has whole, and those are compared.
     shapes = weights.first.shapes
-    known = PartRules.find(reading.tensor_parallel, shapes)
+    part_rules = PartRules.find(reading.tensor_parallel, shapes)
     vectors = [name for name, shape in shapes.items() if len(shape) == 1 and name.endswith("weight")]
-    if any(known.rule_for(name, shapes) != REPLICATED for name in vectors):
+    if any(part_rules.rule_for(name, shapes) != REPLICATED for name in vectors):
         return True
     for part in parts.values:
         part.holds_whole_tensors = True
     return False
 
 
-def _share_of(model: PlainModel, known: PartRules, count: int, held: Shapes) -> PlainModel:
+def _share_of(model: PlainModel, part_rules: PartRules, count: int, held: Shapes) -> PlainModel:
     """The model of one of `count` parts. `held` are the shapes in a part's file, which some rules depend on."""
     shapes = model.shapes
     seen = {name: shape for name, shape in held.items() if name in shapes and len(shape) == len(shapes[name]) > 1}
     parameters = {}
-    for name, rule in known.for_each({**shapes, **seen}, model.ties, _one_of(count)).items():
+    for name, rule in part_rules.for_each({**shapes, **seen}, model.ties, _one_of(count)).items():
         shape = list(shapes[name])
         if isinstance(rule, Split):
             if shape[rule.dim] % (count * rule.units):

@@ -48,20 +48,21 @@ class OpenSource:
         be an earlier output of this source. Otherwise it is read, and so is known as a source.
         """
         self._source, self._advance = located(source), advance
-        self._found: Save | Listing = self._source.save or list_files(self._source.paths)
-        if isinstance(self._found, Listing):
-            if exclude is not None and not (is_replaced and self._found.has_a_checkpoint_at(exclude)):
-                self._found = self._found.without_destination(exclude)
+        self._save_or_listing: Save | Listing = self._source.save or list_files(self._source.paths)
+        if isinstance(self._save_or_listing, Listing):
+            if exclude is not None and not (is_replaced and self._save_or_listing.has_a_checkpoint_at(exclude)):
+                self._save_or_listing = self._save_or_listing.without_destination(exclude)
             if alone:
-                self._found = self._found.alone()
+                self._save_or_listing = self._save_or_listing.alone()
         self.files = OpenedFiles(advance)
         self._base: OpenSource | None = None
         self._excluded_from_base = None if is_replaced else exclude
 
     def read(self, reading: Reading) -> Checkpoint:
+        """Interpret the files under these options, and apply the transforms that they ask for."""
         findings = Findings(allows_partial=reading.partial)
         reading = replace(reading, model=plain_model(reading.model, findings))
-        with blaming(self._found.source), owning_up(), collector_paused():
+        with blaming(self._save_or_listing.source), owning_up(), collector_paused():
             checkpoint = self._with_base(reading, findings) if reading.base else self._as_saved(reading, findings)
             if not checkpoint.origin.is_ours:  # it was whole, or taken as partial, when we wrote it
                 wholeness.require_all_values(checkpoint)
@@ -73,15 +74,17 @@ class OpenSource:
         return checkpoint
 
     def _as_saved(self, reading: Reading, findings: Findings, family: Family | None = None) -> Checkpoint:
-        found = self._found
-        save = found if isinstance(found, Save) else survey.the_save(found, reading, self.files)
+        """The checkpoint of this source alone, without a base and before any transform."""
+        listed = self._save_or_listing
+        save = listed if isinstance(listed, Save) else survey.the_save(listed, reading, self.files)
         return read_save(save, reading, findings, self.files, family)
 
     def _with_base(self, reading: Reading, findings: Findings) -> Checkpoint:
+        """The checkpoint of this source, laid over that of `reading.base`."""
         if self._base is None:
             source = located(reading.base, self._source.storage_options)
             self._base = OpenSource(source, exclude=self._excluded_from_base, advance=self._advance)
-        with blaming(self._base._found.source):
+        with blaming(self._base._save_or_listing.source):
             base = self._base._as_saved(replace(reading, key=None, optimizer_key=None, weights_only=True), findings)
         family, model = models.recognise(base.shapes), reading.model
         if model is None and not self._can_read(reading, family):
@@ -102,6 +105,7 @@ class OpenSource:
 def read(
     source: Source, reading: Reading, *, exclude: Location | None = None, advance: Advance = unobserved
 ) -> Checkpoint:
+    """Read a source once. `exclude` is a destination, which is not searched."""
     return OpenSource(source, exclude=exclude, advance=advance).read(reading)
 
 
@@ -129,6 +133,7 @@ def read_save(
 
 
 def _record_origin(checkpoint: Checkpoint, parts: Ranked[PartFiles], save: Save) -> None:
+    """Note the files that were read, and their form, for the report and for the checks of their bytes."""
     origin, first = checkpoint.origin, parts.first.main.first
     file_sets = [*(ranks for part in parts.values for ranks in part.file_sets), *parts.first.state.values()]
     envelopes = [envelope for ranks in file_sets for envelope in ranks.values]

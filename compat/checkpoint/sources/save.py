@@ -9,6 +9,8 @@ from compat.checkpoint.stores import Location
 
 
 class SavedFile(NamedTuple):
+    """One file of a save, with the numbers that its name gives it. A number that the name lacks is 0."""
+
     part: int  # of tensor parallelism
     rank: int
     piece: int  # among files that each hold some of the keys

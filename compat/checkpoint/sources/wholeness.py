@@ -67,7 +67,10 @@ def _flat_slices(shapes: dict[str, tuple[int, ...]]) -> list[str]:
 
 
 def require_last_piece(checkpoint: Checkpoint) -> None:
-    """For files that divide the keys, and do not say how many they are. Only the config shows a missing last one."""
+    """Refuse files that divide the keys and lack their last one.
+
+    They do not say how many they are, so only the config shows it.
+    """
     config = config_files.config_beside(checkpoint)
     count = config.get("num_hidden_layers")
     layers = {match[1] for name in checkpoint.weights if (match := _LAYER.search(name))}

@@ -1,8 +1,8 @@
-"""Trainers that shard with torch's own FSDP. Each layout is that of the trainer's source."""
+"""Trainers that shard with torch's own FSDP. Each arrangement is that of the trainer's source."""
 
 import functools
 
-from compat.checkpoint.trainers.trainer import Folder, Trainer
+from compat.checkpoint.trainers.trainer import Arrangement, Trainer
 
 _DCP = r"(__\d+)?\.metadata"
 _HUB_WEIGHTS = r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?"
@@ -12,10 +12,10 @@ def _of_verl(kind: str) -> str:
     return rf"{kind}_world_size_\d+_rank_\d+\.pt"
 
 
-def _of_accelerate(mark: str, state: dict[str, str]) -> tuple[Folder, ...]:
+def _of_accelerate(mark: str, state: dict[str, str]) -> tuple[Arrangement, ...]:
     """FSDP's sharded state, its full state, and a plain model. transformers saves FSDP through accelerate."""
-    layout = functools.partial(
-        Folder,
+    arrangement = functools.partial(
+        Arrangement,
         mark=mark,
         optimizer=r"optimizer\.(bin|pt)",
         state=state,
@@ -23,9 +23,9 @@ def _of_accelerate(mark: str, state: dict[str, str]) -> tuple[Folder, ...]:
         further_optimizers=r"optimizer_[1-9]\d*(\.bin)?",
     )
     return (
-        layout(weights=f"pytorch_model_fsdp_0/{_DCP}", optimizer=f"optimizer_0/{_DCP}", copies=_HUB_WEIGHTS),
-        layout(weights=r"pytorch_model_fsdp\.bin", copies=_HUB_WEIGHTS),
-        layout(weights=_HUB_WEIGHTS),
+        arrangement(weights=f"pytorch_model_fsdp_0/{_DCP}", optimizer=f"optimizer_0/{_DCP}", copies=_HUB_WEIGHTS),
+        arrangement(weights=r"pytorch_model_fsdp\.bin", copies=_HUB_WEIGHTS),
+        arrangement(weights=_HUB_WEIGHTS),
     )
 
 
@@ -37,7 +37,7 @@ TRAINERS = [
     Trainer(
         name="verl",
         folders=(
-            Folder(
+            Arrangement(
                 weights=_of_verl("model"),
                 optimizer=_of_verl("optim"),
                 state={"extra_state": _of_verl("extra_state")},
@@ -53,7 +53,7 @@ TRAINERS = [
     Trainer(
         name="fairseq2",
         folders=(
-            Folder(
+            Arrangement(
                 weights=_of_fairseq2("model"),
                 optimizer=_of_fairseq2("optimizer"),
                 state={"trainer": r"trainer/rank_\d+\.pt"},
@@ -61,9 +61,8 @@ TRAINERS = [
                 every_data_rank=r"data_reader/dp_\d+\.pt",
                 cuts_rows=True,
             ),
-            Folder(
-                weights=r"([\w ]* )?sdp_(?P<rank>\d\d+)( [\w ()-]*)?\.pt", cuts_rows=True
-            ),  # taken out of their folders
+            # The same slices, taken out of their folders.
+            Arrangement(weights=r"([\w ]* )?sdp_(?P<rank>\d\d+)( [\w ()-]*)?\.pt", cuts_rows=True),
         ),
         recognise=lambda tree: tree.get("fs2") is True,  # until 0.4, in one file
         weights_at=("model",),
@@ -71,7 +70,7 @@ TRAINERS = [
     ),
     Trainer(
         name="Lightning",
-        folders=(Folder(weights=_DCP, mark=r"meta\.pt", state={"(meta.pt)": r"meta\.pt"}),),
+        folders=(Arrangement(weights=_DCP, mark=r"meta\.pt", state={"(meta.pt)": r"meta\.pt"}),),
         recognise=lambda tree: "pytorch-lightning_version" in tree,
         weights_at=("state_dict",),
         without_fairscale='Lightning reads this file as it is: change strategy="ddp_sharded" to strategy="ddp".',

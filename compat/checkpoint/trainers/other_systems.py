@@ -14,6 +14,8 @@ class OtherSystemError(UnsupportedError):
 
 
 class _System(NamedTuple):
+    """Another system, with the keys and the classes by which its files are known."""
+
     name: str
     keys: tuple[str, ...]
     classes: tuple[str, ...]
@@ -54,18 +56,19 @@ def _is_a_modules_own(key: object) -> bool:
 
 
 def refuse_other_systems(tree: Any) -> None:
+    """Refuse a file whose first levels have the keys or the classes of another system's shards."""
     keys, classes, level = set(), set(), [tree]
     for depth in range(_DEPTH + 1):
         classes |= {value.kind for value in level if isinstance(value, Foreign)}
-        dicts = list({id(value): value for value in level if isinstance(value, dict)}.values())
-        keys |= {
-            key.rpartition(".")[2]
-            for items in dicts
-            for key, value in items.items()
-            if isinstance(key, str) and (depth == 0 or isinstance(value, dict | list | Foreign | LazyTensor))
-            if not isinstance(value, Piece)
-        }
-        level = [value for items in dicts for key, value in items.items() if not _is_a_modules_own(key)]
+        dicts = {id(value): value for value in level if isinstance(value, dict)}
+        level = []
+        for items in dicts.values():
+            for key, value in items.items():
+                is_structure = depth == 0 or isinstance(value, dict | list | Foreign | LazyTensor)
+                if isinstance(key, str) and is_structure and not isinstance(value, Piece):
+                    keys.add(leaf(key))
+                if not _is_a_modules_own(key):
+                    level.append(value)
     for system in _SYSTEMS:
         if keys & set(system.keys) or any(kind.startswith(system.classes) for kind in classes):
             raise OtherSystemError(f"is a shard of {system.name}, not a fairscale checkpoint", advice=system.advice)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from compat.checkpoint.contents.advice import or_weights_only
 from compat.checkpoint.errors import UnsupportedError
-from compat.checkpoint.trainers.trainer import AsTrained, Folder, Trainer, Tree
+from compat.checkpoint.trainers.trainer import Arrangement, AsTrained, Trainer, Tree
 
 # A model's modules under torchtune's, transformers' and Meta's names, in the order of transformers' model.
 _MODULES = (
@@ -29,6 +29,7 @@ _LAYER = re.compile(r"(?<=layers\.)[0-9]{1,9}(?=\.)")
 
 
 def _as_trained(saved: Collection[str], config: Tree) -> AsTrained | None:
+    """How torchtune's own model named and ordered these saved weights. None if they are in its own form."""
     is_metas = "layers.0.attention.wq.weight" in saved
     if not is_metas and "model.embed_tokens.weight" not in saved:
         return None
@@ -47,18 +48,23 @@ def _as_trained(saved: Collection[str], config: Tree) -> AsTrained | None:
 
 
 def _tunes_name(name: str, modules: dict[str, str]) -> str:
-    """Empty for a name that is not known."""
+    """torchtune's name for a saved weight, or "" for a name that is not known."""
     module, _, leaf = name.rpartition(".")
-    layer, own = _LAYER.search(name), modules.get(_LAYER.sub("N", f"{module}.").removesuffix("."))
-    if own is None:
+    layer, tunes_module = _LAYER.search(name), modules.get(_LAYER.sub("N", f"{module}.").removesuffix("."))
+    if tunes_module is None:
         return ""
-    return f"{own.replace('N', layer[0] if layer else '')}.{'scale' if own.endswith('norm') else leaf}"
+    return (
+        f"{tunes_module.replace('N', layer[0] if layer else '')}.{'scale' if tunes_module.endswith('norm') else leaf}"
+    )
 
 
 def _place(name: str, order: list[str]) -> tuple[int, int, int, bool]:
     """The embedding comes first, then layer after layer, and then the rest."""
     layer, position = _LAYER.search(name), order.index(_LAYER.sub("N", name).rpartition(".")[0])
-    return (1 if layer else 2 if position else 0), int(layer[0]) if layer else 0, position, name.endswith("bias")
+    is_bias = name.endswith("bias")
+    if layer:
+        return 1, int(layer[0]), position, is_bias
+    return 0 if position == 0 else 2, 0, position, is_bias
 
 
 def _head_rows(config: Tree) -> int:
@@ -79,21 +85,21 @@ _FILES = r"(model\.safetensors\.index\.json|(ft-)?model(-\d+-of-\d+)?\.(safetens
 TRAINER = Trainer(
     name="torchtune",
     folders=(
-        Folder(
+        Arrangement(
             weights=r"hf_model_(?P<piece>\d{4})_(?P<step>\d+)\.pt",
             optimizer=_RECIPE,
             is_of_save=_is_of_epoch,
             first_piece=1,
         ),
-        Folder(weights=r"(meta|torchtune)_model_(?P<step>\d+)\.pt", optimizer=_RECIPE, is_of_save=_is_of_epoch),
-        Folder(
+        Arrangement(weights=r"(meta|torchtune)_model_(?P<step>\d+)\.pt", optimizer=_RECIPE, is_of_save=_is_of_epoch),
+        Arrangement(
             weights=r"model-\d+-of-\d+_(?P<step>\d+)\.safetensors",
             mark=_RECIPE,
             optimizer=_RECIPE,
             is_of_save=_is_of_epoch,
         ),
-        Folder(weights=_FILES, mark=_RECIPE, optimizer=_RECIPE),
-        Folder(
+        Arrangement(weights=_FILES, mark=_RECIPE, optimizer=_RECIPE),
+        Arrangement(
             weights=rf"epoch_(?P<step>\d+)/{_FILES}",
             mark="recipe_state",
             optimizer=f"recipe_state/{_RECIPE}",

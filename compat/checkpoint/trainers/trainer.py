@@ -1,6 +1,11 @@
 """What the converter knows about a trainer: where it puts its files, and what its envelope calls things.
 
-Whatever a record leaves out is found out from the files, as for any script.
+Whatever a record leaves out is found out from the files, as for any script. This is a whole record:
+
+    Trainer(
+        name="mine",
+        folders=(Arrangement(weights="net_(?P<rank>[0-9]+).pt", optimizer="adam_(?P<rank>[0-9]+).pt"),),
+    )
 """
 
 import functools
@@ -15,9 +20,10 @@ Tree = dict[Any, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Folder:
-    """The files of one checkpoint. Each pattern is a regular expression for a path below the checkpoint's folder.
+class Arrangement:
+    """How a trainer arranges the files of one checkpoint.
 
+    Each pattern is a regular expression for a path below the checkpoint's folder.
     A group says what a number counts: `(?P<rank>...)`, `(?P<part>...)` for tensor parallelism, or `(?P<piece>...)` for
     files that each hold some of the keys. `(?P<step>...)` tells the saves apart.
     """
@@ -59,6 +65,7 @@ class Folder:
 
 @functools.cache
 def at_end(pattern: str) -> re.Pattern[str]:
+    """Compile a pattern so that it matches the last components of a path."""
     return re.compile(rf"/(?:{pattern})\Z")
 
 
@@ -72,8 +79,10 @@ class AsTrained(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Trainer:
+    """One trainer. It is known by the paths in `folders`, or by a file's content through `recognise`."""
+
     name: str
-    folders: tuple[Folder, ...] = ()  # one for each way in which it saves
+    folders: tuple[Arrangement, ...] = ()  # one for each way in which it saves
     recognise: Callable[[Tree], bool] = lambda tree: False  # by a file's top-level dict
     weights_at: tuple[str, ...] | None = None  # where the file holds other weights too
     criterion_at: tuple[str, ...] | None = None  # a module whose parameters follow the model's in the optimizer

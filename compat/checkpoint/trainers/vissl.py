@@ -33,7 +33,7 @@ def _sets(by_part: Any) -> dict[str, Tree]:
     """Each shard set, by its path in the model. Heads are a list if any of them is wrapped."""
     heads = _checked(by_part).get("heads") or {}
     listed = {f"heads.{i}": head for i, head in enumerate(heads)} if isinstance(heads, list) else {"heads": heads}
-    return {path: _checked(own or {}) for path, own in {"trunk": by_part.get("trunk"), **listed}.items()}
+    return {path: _checked(shard_set or {}) for path, shard_set in {"trunk": by_part.get("trunk"), **listed}.items()}
 
 
 def _checked(value: Any) -> Tree:
@@ -53,6 +53,7 @@ def _malformed() -> DamagedError:
 
 
 def _prepare(tree: Tree, path: Location) -> Tree:
+    """Make one state dict, with one set of metadata, of the trunk and the heads."""
     if _kind(tree) == "slice_list":
         return {"type": "consolidated", **_with_base_model({}, {"model": _slices(tree, path)})}
     if _kind(tree) == "slice":
@@ -70,8 +71,8 @@ def _joined_weights(by_part: Tree) -> StateDict:
     weights, modules = StateDict(), StateDict()
     for prefix, state in _sets(by_part).items():
         weights.update((join(prefix, key), value) for key, value in state.items())
-        own = _checked((getattr(state, "attributes", None) or {}).get("_metadata") or {})
-        modules.update((join(prefix, module), version) for module, version in own.items())
+        versions = _checked((getattr(state, "attributes", None) or {}).get("_metadata") or {})
+        modules.update((join(prefix, module), version) for module, version in versions.items())
     weights.attributes = {"_metadata": modules} if modules else None
     return weights
 
@@ -81,7 +82,9 @@ def _joined_metadata(by_part: Any) -> Tree:
     for prefix, meta in _sets(by_part).items():
         if wrappers := meta.get("param_metadata"):
             parse_metadata(meta, ())  # it refuses what is malformed
-            metadata["param_metadata"] += [{**own, "fsdp_path": join(prefix, own["fsdp_path"])} for own in wrappers]
+            metadata["param_metadata"] += [
+                {**wrapper, "fsdp_path": join(prefix, wrapper["fsdp_path"])} for wrapper in wrappers
+            ]
             metadata["buffer_names"] += [join(prefix, name) for name in meta.get("buffer_names", ())]
     return metadata
 
@@ -94,6 +97,7 @@ def _slices(tree: Tree, path: Location) -> StateDict:
 
 
 def _restore(tree: Tree) -> Tree:
+    """Divide whole weights into the trunk and the heads again."""
     base = {key: value for key, value in tree["classy_state_dict"]["base_model"].items() if key != "meta"}
     model: Tree = {"trunk": StateDict(), "heads": StateDict()}
     for name, value in base["model"].items():

@@ -21,6 +21,7 @@ _MERGE = "Merge them with the library that trained them, as with peft's merge_an
 
 
 def refuse_adapters(tuned: Checkpoint) -> None:
+    """Refuse a fine-tune whose tensors need arithmetic with the base's, and do not replace them."""
     if adapters := [name for name in tuned.weights if assumptions.ADAPTER.search(name)]:
         raise UnsupportedError(
             f"holds adapters, such as {adapters[0]}, which have to be multiplied into the base's weights",
@@ -34,6 +35,7 @@ def refuse_adapters(tuned: Checkpoint) -> None:
 
 
 def require_same_model(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str, str]) -> None:
+    """Refuse a base with other shapes or names than the fine-tune's. With a model, that decides what is new."""
     shapes, file = base.shapes, base.origin.files[0]
     for name, shape in tuned.shapes.items():
         weight = shapes.get(f"{parent(name)}.weight", ()) if name.endswith(".bias") and name not in shapes else ()

@@ -63,11 +63,11 @@ def _by_new_name(values: dict[str, T], change: Change) -> dict[str, T]:
 
 def _carried_versions(versions: dict[str, Any], new_names: dict[str, list[str]]) -> dict[str, Any]:
     """A module's version follows its tensors, and so does that of each module above it that keeps its shape."""
-    if all(own == [name] for name, own in new_names.items()):
+    if all(carried_names == [name] for name, carried_names in new_names.items()):
         return versions
     moved = {}
-    for name, own in new_names.items():
-        for new in own:
+    for name, carried_names in new_names.items():
+        for new in carried_names:
             old_parts, new_parts = name.split("."), new.split(".")
             while old_parts and new_parts and old_parts.pop() == new_parts.pop():
                 if (module := ".".join(old_parts)) in versions:
@@ -80,7 +80,9 @@ def carried_model(model: PlainModel, change: Change) -> PlainModel:
     parameters: dict[str, ModelParameter] = {}
     for name, parameter in model.parameters.items():
         owners = change.names(parameter.owner) or change.names(name)
-        parameters |= {new: parameter._replace(owner=own) for new, own in zip(change.names(name), owners, strict=False)}
+        parameters |= {
+            new: parameter._replace(owner=owner) for new, owner in zip(change.names(name), owners, strict=False)
+        }
     groups = model.groups and [[new for name in group for new in change.names(name)] for group in model.groups]
     order = [new for name in model.order for new in change.names(name)]
     return replace(
@@ -90,14 +92,15 @@ def carried_model(model: PlainModel, change: Change) -> PlainModel:
 
 def _require_distinct(new_names: dict[str, list[str]]) -> None:
     origins: dict[str, str] = {}
-    for old, own in new_names.items():
-        for new in own:
+    for old, carried_names in new_names.items():
+        for new in carried_names:
             if origins.setdefault(new, old) != old:
                 cause = f"{origins[new]} and {old} would both be called {new}"
                 raise MismatchError(cause, advice="Give them different names, or leave one out.")
 
 
 def _carried_optimizer(checkpoint: Checkpoint, change: Change, heirs: dict[str, str]) -> OptimizerState | None:
+    """Carry the change through the optimizer state. `heirs` has the name that stands for each tied parameter."""
     optimizer = checkpoint.optimizer
     if optimizer is None:
         return None
@@ -127,6 +130,7 @@ def _only_renames(change: Change, name: str, weight: LazyTensor) -> bool:
 
 
 def _carried_entry(name: str, entry: Entry, weight: LazyTensor | None, change: Change) -> dict[str, Entry]:
+    """What becomes of one parameter's state, by the new names."""
     new_names = change.names(name)
     if weight is None or not new_names or not change.moves_elements:
         return dict.fromkeys(new_names, entry)
@@ -136,8 +140,8 @@ def _carried_entry(name: str, entry: Entry, weight: LazyTensor | None, change: C
         values: list[Any] = [value] * len(new_names)
         if isinstance(value, LazyTensor) and not is_unchanged:
             values = _carried_state(name, key, value, weight, change)
-        for own, new in zip(entries, values, strict=True):
-            own[key] = new
+        for new_entry, new in zip(entries, values, strict=True):
+            new_entry[key] = new
     return dict(zip(new_names, entries, strict=True))
 
 

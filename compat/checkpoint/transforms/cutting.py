@@ -11,6 +11,7 @@ from compat.checkpoint.transforms.carry import Change, carried
 
 
 def cut_into_parts(checkpoint: Checkpoint, rules: Mapping[str, Rule], count: int) -> list[Checkpoint]:
+    """One checkpoint for each of `count` tensor-parallel parts."""
     for name, rule in rules.items():
         shape = checkpoint.weights[name].shape
         if isinstance(rule, Split) and shape[rule.dim] % (count * rule.units):
@@ -24,9 +25,10 @@ def cut_into_parts(checkpoint: Checkpoint, rules: Mapping[str, Rule], count: int
 
 
 def _share(tensor: LazyTensor, rule: Rule, index: int, count: int) -> LazyTensor:
+    """What part `index` of `count` holds of a tensor."""
     if not isinstance(rule, Split) or count == 1:
         return tensor
-    blocks = [narrow(tensor, rule.dim, own) for own in rule.ranges(tensor.shape[rule.dim], index, count)]
+    blocks = [narrow(tensor, rule.dim, indices) for indices in rule.ranges(tensor.shape[rule.dim], index, count)]
     return blocks[0] if len(blocks) == 1 else concatenate(blocks, rule.dim)
 
 
@@ -34,7 +36,7 @@ def unfuse(checkpoint: Checkpoint, fused: str, members: tuple[str, ...]) -> Chec
     """Cut the rows of each module called `fused` into equal blocks, one for each module in `members`."""
 
     def names(name: str) -> list[str]:
-        return [name.replace(f".{fused}.", f".{own}.") for own in members] if f".{fused}." in name else [name]
+        return [name.replace(f".{fused}.", f".{member}.") for member in members] if f".{fused}." in name else [name]
 
     def values(name: str, tensor: LazyTensor) -> list[LazyTensor]:
         count = len(names(name))

@@ -81,26 +81,27 @@ def _merged_optimizer(parts: Ranked[Checkpoint], rules: dict[str, Rule]) -> Opti
         cause = "has optimizer state without names, so the plan cannot be applied to it"
         raise AmbiguousError(cause, file=parts.files[0], advice=ask_for_model(parts.first))
     optimizers.require_same(
-        lambda own: (own.names, own.groups), lambda *_: "its optimizer has other groups or settings"
+        lambda state: (state.names, state.groups), lambda *_: "its optimizer has other groups or settings"
     )
     entries = []
     for position, name in enumerate(first.names):
-        own = optimizers.map(lambda optimizer: optimizer.entries).map(itemgetter(position))
-        own.require_same(dict.fromkeys, lambda *pair: f"in the optimizer state, {first_difference(*pair)}")
+        of_parts = optimizers.map(lambda optimizer: optimizer.entries).map(itemgetter(position))
+        of_parts.require_same(dict.fromkeys, lambda *pair: f"in the optimizer state, {first_difference(*pair)}")
         shape = parts.first.weights[name].shape
-        entries.append(
-            {
-                key: _merged_state(own.map(itemgetter(key)), rules[name], shape, f"{key} of {name}", parts)
-                for key in own.first
-            }
-        )
+        entry = {}
+        for key in of_parts.first:
+            entry[key] = _merged_state(of_parts.map(itemgetter(key)), rules[name], shape, f"{key} of {name}", parts)
+        entries.append(entry)
     return replace(first, entries=entries)
 
 
 def _merged_state(values: Ranked[Any], rule: Rule, shape: Iterable[int], label: str, parts: Ranked[Checkpoint]) -> Any:
+    """Merge one item of a parameter's state as its weight is merged. A scalar must agree between the parts."""
     value = values.first
     if not isinstance(value, LazyTensor) or label.startswith("step ") or (value.numel == 1 and value.shape != shape):
-        values.require_same(lambda own: own, lambda odd, usual: f"{label} is {show(odd)} here and {show(usual)} there")
+        values.require_same(
+            lambda scalar: scalar, lambda odd, usual: f"{label} is {show(odd)} here and {show(usual)} there"
+        )
         return value
     if value.shape != shape:
         cause = f"the optimizer state {label} is not elementwise, so its parts cannot be merged"

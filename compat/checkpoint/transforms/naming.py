@@ -13,9 +13,10 @@ _PIPE = re.compile(r"(?P<outer>.*\.)?partitions\.[0-9]+\.")
 
 
 def choose(checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[str]) -> Checkpoint:
+    """Keep the tensors that match a glob of `include`, or all if it is empty, and none that match one of `exclude`."""
     names = [*checkpoint.weights, *checkpoint.module_state]
-    kept = _matching(include, names, f"{option('include')}") if include else set(names)
-    kept -= _matching(exclude, names, f"{option('exclude')}")
+    kept = _matching(include, names, option("include")) if include else set(names)
+    kept -= _matching(exclude, names, option("exclude"))
     if kept.isdisjoint(checkpoint.weights):
         raise MissingError(
             f"has no tensor that {option('include')} and {option('exclude')} leave", advice="Widen the patterns."
@@ -39,9 +40,7 @@ def rename(checkpoint: Checkpoint, rules: Mapping[str, str]) -> Checkpoint:
     for pattern in rules:
         if pattern not in used:
             is_shadowed = any(re.match(pattern, name) for name in names)
-            raise _no_match(
-                f"{option('rename')}", pattern, names, " that an earlier pattern leaves" if is_shadowed else ""
-            )
+            raise _no_match(option("rename"), pattern, names, " that an earlier pattern leaves" if is_shadowed else "")
     for name in names:
         if not new_name(name, rules):
             raise MismatchError(
@@ -51,10 +50,12 @@ def rename(checkpoint: Checkpoint, rules: Mapping[str, str]) -> Checkpoint:
 
 
 def renamed(checkpoint: Checkpoint, name_for: Callable[[str], str]) -> Checkpoint:
+    """The checkpoint with the name that `name_for` gives each tensor."""
     return carried(checkpoint, Change(names=lambda name: [name_for(name)]))
 
 
 def new_name(name: str, rules: Mapping[str, str]) -> str:
+    """What the first matching rule of `--rename` makes of a name."""
     for pattern, text in rules.items():
         if match := re.match(pattern, name):
             return match.expand(text) + name[match.end() :]
@@ -77,10 +78,10 @@ def notice_pipe(checkpoint: Checkpoint) -> None:
 def _matching(patterns: Sequence[str], names: list[str], flag: str) -> set[str]:
     matched: set[str] = set()
     for pattern in patterns:
-        own = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
-        if not own:
+        matches = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        if not matches:
             raise _no_match(flag, pattern, names)
-        matched.update(own)
+        matched.update(matches)
     return matched
 
 

@@ -12,6 +12,7 @@ from compat.checkpoint.tensors.lazy import InMemory, LazyTensor
 
 
 def are_ints(optimizer: OptimizerState | None) -> bool:
+    """Whether an optimizer has step counts, and all of them are Python's ints."""
     counts = [entry["step"] for entry in optimizer.entries if "step" in entry] if optimizer else []
     return bool(counts) and all(type(count) is int for count in counts)
 
@@ -32,6 +33,8 @@ def as_tensors(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def as_ints(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint with each whole step count as an int."""
+
     def whole_number(step: Any) -> Any:
         count = step_of({"step": step})
         return int(count) if count is not None and float(count).is_integer() else step

@@ -23,8 +23,8 @@ def ranks_in(envelope: Envelope) -> Ranked[Envelope] | None:
         tree = envelope.tree
         for path in paths:
             tree = with_value(tree, path, member_at(tree, (*path, rank)))
-        own = Envelope(envelope.path, envelope.container, tree, storages=[] if rank else envelope.storages)
-        ranks.append(search_tree(own, layouts))
+        of_rank = Envelope(envelope.path, envelope.container, tree, storages=[] if rank else envelope.storages)
+        ranks.append(search_tree(of_rank, layouts))
     return Ranked(ranks, [envelope.path] * count, list(range(count)), is_numbered=True)
 
 

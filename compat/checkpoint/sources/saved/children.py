@@ -16,18 +16,21 @@ from compat.checkpoint.sources.saved.plain_data import KeyPath, dotted
 
 
 class Child(NamedTuple):
+    """One of the state dicts that together are a trainer's model."""
+
     weights_at: KeyPath  # of the whole model
     path: str  # in that model
 
     def holds(self, name: str) -> bool:
         return names.is_within(name, self.path)
 
-    def own(self, name: str) -> str:
+    def local(self, name: str) -> str:
         """A name of the model as the child has it."""
         return name[len(self.path) + 1 :]
 
     def items(self, by_name: dict[str, Any]) -> dict[str, Any]:
-        return {self.own(name): value for name, value in by_name.items() if self.holds(name)}
+        """The items that are the child's, under its names for them."""
+        return {self.local(name): value for name, value in by_name.items() if self.holds(name)}
 
 
 def chosen_child(envelope: Envelope, key: str | None) -> Child | None:
@@ -57,11 +60,11 @@ def _narrowed(envelope: Envelope, child: Child) -> Envelope:
     whole = envelope.weights[child.weights_at]
     modules = tuple(child.items(dict.fromkeys(whole.modules or ()))) or None
     tensors, others = child.items(whole.tensors), child.items(whole.others)
-    own = replace(whole, tensors=tensors, others=others, modules=modules, versions=child.items(whole.versions))
+    narrowed = replace(whole, tensors=tensors, others=others, modules=modules, versions=child.items(whole.versions))
     return replace(
         envelope,
         tree=None if envelope.is_slim else with_value(envelope.tree, child.weights_at, tensors | others),
-        weights={**envelope.weights, child.weights_at: own},
+        weights={**envelope.weights, child.weights_at: narrowed},
         layouts={path: _narrowed_layout(layout, child) for path, layout in envelope.layouts.items()},
     )
 
@@ -70,12 +73,12 @@ def _narrowed_layout(layout: Layout, child: Child) -> Layout:
     wrappers = []
     for wrapper in (wrapper for wrapper in layout.wrappers if child.holds(wrapper.path)):
         units = tuple(_narrowed_unit(unit, child) for unit in wrapper.units)
-        ties = tuple((child.own(owner), child.own(alias)) for owner, alias in wrapper.ties)
-        wrappers.append(replace(wrapper, path=child.own(wrapper.path), units=units, ties=ties))
+        ties = tuple((child.local(owner), child.local(alias)) for owner, alias in wrapper.ties)
+        wrappers.append(replace(wrapper, path=child.local(wrapper.path), units=units, ties=ties))
     buffer_names = tuple(child.items(dict.fromkeys(layout.buffer_names)))
     return replace(layout, wrappers=tuple(wrappers), buffer_names=buffer_names)
 
 
 def _narrowed_unit(unit: Unit, child: Child) -> Unit:
-    members = tuple(Member(child.own(member.name), member.shape) for member in unit.members)
-    return replace(unit, key=child.own(unit.key), members=members)
+    members = tuple(Member(child.local(member.name), member.shape) for member in unit.members)
+    return replace(unit, key=child.local(unit.key), members=members)

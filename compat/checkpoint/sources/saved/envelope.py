@@ -105,6 +105,7 @@ class LayoutCache:
 
 
 def open_envelope(container: Container, layouts: LayoutCache) -> Envelope:
+    """Search a file for its structures, after its trainer has put them into the usual form."""
     path = container.file.path
     members = [member.path for member in container.members]
     envelope = Envelope(path, container.kind, container.tree, storages=container.storages, members=members)
@@ -133,7 +134,7 @@ def _search_native(envelope: Envelope, layouts: LayoutCache) -> Envelope:
     if not envelope.optimizers and not tree.get("model"):
         envelope.weights["model",] = Weights({})
     elif ("model",) not in envelope.weights and isinstance(state := tree.get("model"), dict) and state:
-        envelope.weights["model",] = Weights({}, {key: own for key, own in state.items() if _is_module_state(key)})
+        envelope.weights["model",] = Weights({}, {key: value for key, value in state.items() if _is_module_state(key)})
     for weights in envelope.weights.values():
         weights.is_known_whole = True
         weights.has_final_names = not envelope.container.is_chunked  # stock dcp writes such folders too
@@ -152,6 +153,7 @@ def _is_module_state(key: object) -> bool:
 
 
 def search_tree(envelope: Envelope, layouts: LayoutCache) -> Envelope:
+    """Fill the envelope with the structures in its tree, and return it."""
     with blaming(envelope.path):
         _search(envelope.tree, (), envelope, set(), layouts)
     for weights in envelope.weights.values():
@@ -160,6 +162,7 @@ def search_tree(envelope: Envelope, layouts: LayoutCache) -> Envelope:
 
 
 def _search(value: Any, path: KeyPath, envelope: Envelope, seen: set[int], layouts: LayoutCache) -> None:
+    """Walk one value of the tree, and record the structures, the counters and the other tensors in it."""
     if isinstance(value, LazyTensor):
         envelope.loose[path] = value
     if isinstance(value, int | str | LazyTensor):
@@ -178,6 +181,7 @@ def _search(value: Any, path: KeyPath, envelope: Envelope, seen: set[int], layou
 
 
 def _note_mark(value: int | str | LazyTensor, path: KeyPath, envelope: Envelope) -> None:
+    """Record a value if its key shows a counter of progress, the id of a run, or a rank."""
     key = path[-1] if path and len(path) <= 3 and isinstance(path[-1], str) else ""
     is_count = type(value) is int or (isinstance(value, LazyTensor) and value.numel == 1)
     is_shared = not assumptions.NO_WEIGHT.search(key) and not any(
@@ -254,6 +258,7 @@ def _belongs_to_a_module(key: str, value: object) -> bool:
 
 
 def require_readable(weights: Weights) -> None:
+    """Refuse a state dict with a tensor of a kind that is not read, such as a sparse one."""
     for key, value in weights.others.items():
         if names.leaf(key) != names.EXTRA_STATE:
             advice = "Load the file in torch, make this a dense tensor, and save it again."

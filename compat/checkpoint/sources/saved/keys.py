@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from compat.checkpoint.errors import AmbiguousError, MissingError, listing
-from compat.checkpoint.layouts.fsdp import Layout
+from compat.checkpoint.layouts.fsdp import Layout, shard_size
 from compat.checkpoint.options import option, value_of_option
 from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights, search_extra
@@ -28,6 +28,7 @@ def matching(key: str, paths: Collection[KeyPath]) -> list[KeyPath]:
 
 
 def model_paths(envelope: Envelope) -> list[KeyPath]:
+    """The paths of the state dicts that surely are models, or else of all dicts of tensors."""
     return [path for path, weights in envelope.weights.items() if weights.is_certain] or list(envelope.weights)
 
 
@@ -36,12 +37,13 @@ def has_optimizer(envelope: Envelope, key: str | None) -> bool:
 
 
 def choose_weights(envelope: Envelope, key: str | None) -> KeyPath:
+    """The path of the model: the one that `key` picks, the trainer's, or the only one."""
     if key is not None:
         _search_extra_for(key, envelope.weights, envelope)
-        return _one(matching(key, envelope.weights), list(envelope.weights), envelope, "model", f"{option('key')}", key)
+        return _one(matching(key, envelope.weights), list(envelope.weights), envelope, "model", option("key"), key)
     if envelope.trainer is not None and envelope.trainer.weights_at in envelope.weights:
         return envelope.trainer.weights_at
-    return _one(model_paths(envelope), [], envelope, "model", f"{option('key')}", None)
+    return _one(model_paths(envelope), [], envelope, "model", option("key"), None)
 
 
 def _search_extra_for(key: str, known: Collection[KeyPath], envelope: Envelope) -> None:
@@ -55,23 +57,19 @@ def choose_optimizer(envelope: Envelope, key: str | None, weights_at: KeyPath | 
         _search_extra_for(key, envelope.optimizers, envelope)
     paths = list(envelope.optimizers)
     if key is not None:
-        return _one(matching(key, paths), paths, envelope, "optimizer", f"{option('optimizer_key')}", key)
+        return _one(matching(key, paths), paths, envelope, "optimizer", option("optimizer_key"), key)
     paths = [path for path in paths if not envelope.is_in_native_extra(path)]
-    rivals = [
-        path
-        for path in model_paths(envelope)
-        if path != weights_at and not assumptions.AVERAGED_MODEL.search(dotted(path))
-    ]
+    rivals = _rivals(envelope, weights_at)
     is_the_trainers = envelope.trainer is not None and envelope.trainer.weights_at == weights_at
     if weights_at is not None and rivals and not is_the_trainers:
         # What stands with one model in a branch of its own is that model's.
         depth = 1 + max(_shared_depth(weights_at, rival) for rival in rivals)
-        own = [path for path in paths if _shared_depth(path, weights_at) >= depth]
-        if len(own) == 1:
-            return own[0]
-        if paths and not own:
+        in_its_branch = [path for path in paths if _shared_depth(path, weights_at) >= depth]
+        if len(in_its_branch) == 1:
+            return in_its_branch[0]
+        if paths and not in_its_branch:
             raise _several(paths, envelope, "holds several models, and does not say whose optimizer is whose")
-        paths = own
+        paths = in_its_branch
     if len(paths) > 1:
         raise _several(paths, envelope, f"holds {len(paths)} optimizers")
     return paths[0] if paths else None
@@ -115,19 +113,24 @@ def _differ(envelope: Envelope, paths: list[KeyPath]) -> bool:
 
 
 def _describes(layout: Layout, weights: Weights) -> bool:
-    keys = weights.tensors
-    return all(key_of_unit(u.key, weights) in keys or all(m.name in keys for m in u.members) for u in layout.units)
+    """Whether the weights have every unit of the layout: flat, or as its whole members."""
+    for unit in layout.units:
+        is_flat = key_of_unit(unit.key, weights) in weights.tensors
+        if not is_flat and not all(member.name in weights.tensors for member in unit.members):
+            return False
+    return True
 
 
 def _sizes_fit(layout: Layout, weights: Weights) -> bool:
     """Whether rank 0's shards are a whole fraction of the units, give or take the padding."""
     held = [(weights.tensors.get(key_of_unit(unit.key, weights)), unit.numel) for unit in layout.units]
     sizes = [(tensor.numel, numel) for tensor, numel in held if tensor is not None and 0 < tensor.numel != numel]
-    ranks = max((-(-numel // size) for size, numel in sizes), default=1)
-    return all(-(-numel // ranks) == size for size, numel in sizes)
+    ranks = max((-(-numel // size) for size, numel in sizes), default=1)  # rounded up
+    return all(shard_size(numel, ranks) == size for size, numel in sizes)
 
 
 def _closeness(first: KeyPath, second: KeyPath) -> tuple[int, int]:
+    """How much two paths have in common: first their leading keys, and then their words."""
     return _shared_depth(first, second), _shared_words(first, second)
 
 
@@ -144,6 +147,7 @@ def _shared_words(first: KeyPath, second: KeyPath) -> int:
 def _one(
     paths: list[KeyPath], available: list[KeyPath], envelope: Envelope, what: str, flag: str, key: str | None
 ) -> KeyPath:
+    """The only one of the paths. Otherwise a refusal that lists what `flag` can pick."""
     if len(paths) == 1:
         return paths[0]
     if paths:

@@ -19,8 +19,8 @@ from compat.checkpoint.trainers import Trainer
 
 
 @dataclass
-class Place:
-    """A structure that each rank's file has under the same keys."""
+class SavedAt:
+    """Where a structure is saved: in each rank's file of a set, under the same keys."""
 
     envelopes: Ranked[Envelope]
     at: KeyPath
@@ -39,8 +39,8 @@ class PartFiles:
 
     main: Ranked[Envelope]
     weights_at: KeyPath | None  # None for a file of optimizer state alone
-    optimizer: Place | None = None
-    layout: Place | None = None
+    optimizer: SavedAt | None = None
+    layout: SavedAt | None = None
     named: Location | None = None  # the one file with whole weights that the user named
     child: str = ""  # the path of the weights in the trainer's model, if --key chose only some
     holds_whole_tensors: bool = False  # there is evidence that vectors are no shards
@@ -56,6 +56,7 @@ class PartFiles:
 
     @property
     def file_sets(self) -> list[Ranked[Envelope]]:
+        """The sets of files with the weights, the metadata and the optimizer state, each once."""
         sets = [self.main, *(place.envelopes for place in (self.layout, self.optimizer) if place)]
         return list({id(envelopes): envelopes for envelopes in sets}.values())
 
@@ -67,16 +68,18 @@ def structures(envelopes: Ranked[Envelope], kind: str, at: KeyPath | None) -> Ra
 
 
 def part_weights(part: PartFiles, model: PlainModel | None) -> Ranked[Weights]:
+    """Each rank's state dict, under the names of the unwrapped model."""
     weights = structures(part.main, "weights", part.weights_at)
     if weights.values:
         with blaming(weights.files[0]):
             require_readable(weights.first)
     if part.holds_whole_tensors:
-        weights = weights.map(lambda own: replace(own, is_known_whole=True))
+        weights = weights.map(lambda of_rank: replace(of_rank, is_known_whole=True))
     if part.cuts_rows:
-        weights = weights.map(lambda own: replace(own, is_row_slice=True))
-    return weights.map(lambda own: shard_signs.without_wrappers(own, model))
+        weights = weights.map(lambda of_rank: replace(of_rank, is_row_slice=True))
+    return weights.map(lambda of_rank: shard_signs.without_wrappers(of_rank, model))
 
 
 def part_layouts(part: PartFiles) -> Ranked[Layout] | None:
+    """Each rank's shard metadata, if there is any."""
     return None if part.layout is None else structures(part.layout.envelopes, "layouts", part.layout.at)

@@ -24,6 +24,7 @@ _NUMPY_CODES = {"b1", "c8", "c16", "f2", "f4", "f8"} | {f"{kind}{size}" for kind
 
 
 def dotted(path: KeyPath) -> str:
+    """A path as the user spells it: `nets.0.weights`, or a dot for the top of the file."""
     return ".".join(map(str, path)) or "."
 
 
@@ -33,9 +34,10 @@ def prefixes(path: KeyPath) -> list[KeyPath]:
 
 
 class PlainData:
-    """`exclude` gives the reason to leave a value out: "" to do so without a word, None to keep it.
+    """Converts values to plain data, and reports in `findings` what is lost.
 
-    With `takes_first_ranks`, a tensor that the ranks of a dcp folder have differently becomes the first rank's.
+    `exclude` gives the reason to leave a value out: "" to do so without a word, None to keep it. With
+    `takes_first_ranks`, a tensor that the ranks of a dcp folder have differently becomes the first rank's.
     """
 
     def __init__(
@@ -112,6 +114,7 @@ class PlainData:
         return f"{key!r}{key.args!r}"[:200] if isinstance(key, Foreign) else repr(key)[:200]
 
     def _object(self, value: Foreign, path: KeyPath) -> Any:
+        """The plain form of an object whose class is not imported."""
         kind, attributes = value.kind, value.attributes
         if kind == "torch.device" and all(isinstance(arg, str | int) for arg in value.args):
             return ":".join(map(str, value.args))

@@ -20,11 +20,13 @@ def differing_paths(first: Envelope, other: Envelope) -> list[KeyPath]:
 
 
 class _Comparison:
+    """Walks the trees of two ranks' files side by side."""
+
     def __init__(self, first: Envelope, other: Envelope) -> None:
         self._first, self._other = first, other
         self._seen: set[tuple[int, int]] = set()
         self._to_structures = {
-            at for own in (*other.weights, *other.optimizers, *other.layouts) for at in prefixes(own)
+            at for structure in (*other.weights, *other.optimizers, *other.layouts) for at in prefixes(structure)
         }
 
     def paths(self, ours: Any, theirs: Any, path: KeyPath) -> Iterator[KeyPath]:

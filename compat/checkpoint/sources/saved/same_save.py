@@ -21,57 +21,68 @@ def require_same_marks(file_sets: Sequence[Ranked[Envelope]]) -> bool:
         _require_recorded_order(ranked)
     envelopes = [envelope for ranked in file_sets for envelope in ranked.values]
     everything = Ranked(envelopes, [envelope.path for envelope in envelopes], list(range(len(envelopes))))
-    marks = everything.map(lambda e: {dotted(path): value for path, value in (e.counters | e.run_marks).items()})
-    for name in dict.fromkeys(name for own in marks.values for name in own):
+    marks = everything.map(_marks_by_name)
+    for name in dict.fromkeys(name for of_file in marks.values for name in of_file):
         _require_same_mark(marks, name)
-    return all(any("epoch" not in str(path[-1]) for path in envelope.counters) for envelope in file_sets[-1].values)
+    return all(map(_counts_steps, file_sets[-1].values))
+
+
+def _marks_by_name(envelope: Envelope) -> dict[str, object]:
+    return {dotted(path): value for path, value in (envelope.counters | envelope.run_marks).items()}
+
+
+def _counts_steps(envelope: Envelope) -> bool:
+    return any("epoch" not in str(path[-1]) for path in envelope.counters)
 
 
 def _require_recorded_order(envelopes: Ranked[Envelope]) -> None:
     """Some scripts save the rank, which fairscale does not."""
     recorded = [envelope.recorded_rank for envelope in envelopes.values if envelope.recorded_rank is not None]
     if len(set(recorded)) == len(envelopes):
-        for file, number, own, expected in zip(
+        for file, number, rank, expected in zip(
             envelopes.files, envelopes.numbers, recorded, sorted(recorded), strict=True
         ):
-            if own != expected:
-                cause = f"is not rank {number}: it says that rank {own} wrote it"
+            if rank != expected:
+                cause = f"is not rank {number}: it says that rank {rank} wrote it"
                 raise MismatchError(cause, file=file, advice="Rename the files after the ranks that wrote them.")
 
 
 def _require_same_mark(marks: Ranked[dict[str, object]], name: str) -> None:
-    holders = marks.where(lambda own: name in own)
+    holders = marks.where(lambda of_file: name in of_file)
     holders.require_same(
-        lambda own: {name: own[name]}, lambda *pair: f"another step or run ({first_difference(*pair)})"
+        lambda of_file: {name: of_file[name]}, lambda *pair: f"another step or run ({first_difference(*pair)})"
     )
 
 
 def require_same_step(saved: Ranked[SavedOptimizer]) -> None:
+    """Refuse ranks whose optimizers are at different steps."""
     latest = saved.map(lambda rank: max(filter(None, map(step_of, rank.entries)), default=0)).where(bool)
     latest.require_same(float, lambda odd, usual: f"its optimizer is at step {odd:g}, and that one's at {usual:g}")
 
 
 def require_same_schedule(saved: Ranked[SavedOptimizer]) -> None:
+    """Refuse ranks whose optimizers have different learning rates."""
     rates = saved.map(lambda rank: {"lr": [group.settings.get("lr") for group in groups_of(rank.plain)]})
-    rates.require_same(lambda own: own, lambda *pair: f"another step or run ({first_difference(*pair)})")
+    rates.require_same(lambda of_rank: of_rank, lambda *pair: f"another step or run ({first_difference(*pair)})")
 
 
 def require_same_layout(layouts: Ranked[Layout]) -> None:
     """All but the padding is the same on every rank."""
     distinct = {id(layout): layout for layout in layouts.values}
     units = {key: layout.members_by_key for key, layout in distinct.items()}
-    if found := layouts.odd_one(lambda layout: units[id(layout)]):
-        cause = f"does not belong with {layouts.files[found[1]]}: its shard metadata describes another model"
-        raise MismatchError(cause, file=layouts.files[found[0]], advice=ONE_SAVE)
+    if positions := layouts.odd_one(lambda layout: units[id(layout)]):
+        odd, usual = positions
+        cause = f"does not belong with {layouts.files[usual]}: its shard metadata describes another model"
+        raise MismatchError(cause, file=layouts.files[odd], advice=ONE_SAVE)
 
 
 def require_saved_order(files: Ranked[Envelope]) -> None:
     """A zip records the name under which it was saved. Where those names count ranks, they must be in this order."""
     recorded = [re.split("([0-9]+)", envelope.saved_as or "") for envelope in files.values]
-    if len(files) == 1 or len({tuple(pieces[::2]) for pieces in recorded}) > 1:
+    if len(files) == 1 or len({tuple(segments[::2]) for segments in recorded}) > 1:
         return
     for at in range(1, len(recorded[0]), 2):
-        numbers, label = [int(pieces[at]) for pieces in recorded], recorded[0][at - 1].lower()
+        numbers, label = [int(segments[at]) for segments in recorded], recorded[0][at - 1].lower()
         in_order = sorted(set(numbers))
         is_labelled = assumptions.PLAIN_LABEL.search(label) and len(in_order) == len(files)
         if numbers != in_order and (is_labelled or in_order in (files.numbers, list(range(len(files))))):

@@ -19,6 +19,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 @dataclass
 class SavedOptimizer:
+    """An optimizer's state dict as one file has it. It may be whole, or one rank's share."""
+
     ranks: list[dict[str, Any]]  # plain state dicts: one, or each rank's from OSS generations 1 to 3
     generation: int = 4
     wrapper_of: dict[int, Any] | None = None  # `param_id_map` of gathered state
@@ -30,6 +32,7 @@ class SavedOptimizer:
 
     @property
     def plain(self) -> dict[str, Any]:
+        """The first, and usually the only, plain state dict."""
         return self.ranks[0]
 
     @property
@@ -49,6 +52,7 @@ class SavedOptimizer:
 
 
 def is_optimizer(value: dict) -> bool:
+    """Whether a dict is an optimizer's state dict: torch's, or OSS's of any generation."""
     ranks = value.get("states", value.get("state"))
     if isinstance(ranks, list) and "partition" not in value:
         return bool(ranks) and all(isinstance(rank, dict) and _has_groups(rank) for rank in ranks)
@@ -66,6 +70,7 @@ def _has_groups(value: dict) -> bool:
 
 
 def saved_optimizer(value: dict) -> SavedOptimizer:
+    """Take a state dict apart. A flaw is only recorded, since the user may want the weights alone."""
     value = _with_ids_as_numbers({"state": {}, **value})
     if (flaw := next(_flaws(value), None)) is not None:
         return SavedOptimizer([{"state": {}, "param_groups": []}], flaw=flaw)
@@ -129,12 +134,14 @@ def _are_ids(values: Any) -> bool:
 
 
 def _is_a_map_of_ids(value: Any) -> bool:
-    return isinstance(value, dict) and _are_ids([*value, *(own for own in value.values() if own is not None)])
+    return isinstance(value, dict) and _are_ids(
+        [*value, *(wrapper for wrapper in value.values() if wrapper is not None)]
+    )
 
 
 def _is_a_partition(ranges: Any, count: int) -> bool:
     is_list = isinstance(ranges, list | tuple) and len(ranges) == count > 0
-    return is_list and all(_are_ids(own) and len(own) == 2 for own in ranges)
+    return is_list and all(_are_ids(bounds) and len(bounds) == 2 for bounds in ranges)
 
 
 def _is_a_factor(value: Any) -> bool:
@@ -149,6 +156,7 @@ def _is_an_entry(entry: Any) -> bool:
 
 
 def require_sound(saved: SavedOptimizer, findings: Findings) -> None:
+    """Raise what `saved_optimizer` recorded, now that the state is wanted."""
     if saved.flaw is not None:
         raise DamagedError(f"has optimizer state that is malformed in {saved.flaw}", advice=or_weights_only())
     for lost in saved.lost_state.not_kept:

@@ -11,9 +11,9 @@ from compat.checkpoint.sources.saved.plain_data import PlainData
 def settings_of(envelope: Envelope) -> dict[Any, Any]:
     """The settings as plain data. Empty where the file has none."""
     for first, *rest in envelope.trainer.settings_at if envelope.trainer else ():
-        found = PlainData(Findings()).convert((as_dict(envelope.tree) or {}).get(first), ())
+        settings = PlainData(Findings()).convert((as_dict(envelope.tree) or {}).get(first), ())
         for key in rest:
-            found = found.get(key) if isinstance(found, dict) else None
-        if isinstance(found, dict) and found:
-            return found
+            settings = settings.get(key) if isinstance(settings, dict) else None
+        if isinstance(settings, dict) and settings:
+            return settings
     return {}

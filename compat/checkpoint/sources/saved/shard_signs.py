@@ -47,6 +47,7 @@ def wrapper_paths(weights: Weights) -> list[str]:
 
 
 def module_order(weights: Weights) -> list[str] | None:
+    """The plain model's modules in their order, if `_metadata` records them."""
     return None if weights.modules is None else list(dict.fromkeys(map(names.unwrapped, weights.modules)))
 
 
@@ -67,6 +68,7 @@ def without_wrappers(weights: Weights, model: PlainModel | None) -> Weights:
 
 
 def _is_wrapper_prefix(prefix: str, weights: Weights, model: PlainModel | None) -> bool:
+    """Whether all keys start with `prefix` because of a wrapper, and not because the model has such a child."""
     if model is not None and _depth(prefix, model.order) >= max(_depth(prefix, weights.tensors), 1):
         return False  # the model has a child of that name
     if weights.has_final_names and model is None:
@@ -87,6 +89,8 @@ def _depth(prefix: str, keys: Iterable[str]) -> int:
 
 
 def _renamed(weights: Weights, prefix: str) -> Weights:
+    """The weights without a prefix, and without the children that FSDP puts into names."""
+
     def strip(name: str) -> str:
         return name[len(prefix) + 1 :] if prefix and names.is_within(name, prefix) else name
 
@@ -96,11 +100,14 @@ def _renamed(weights: Weights, prefix: str) -> Weights:
             return dict(items)
         return {names.unwrapped(strip(key)): value for key, value in items.items()}
 
+    modules = weights.modules
+    if prefix and modules is not None:
+        modules = tuple(map(strip, modules))
     return replace(
         weights,
         tensors=renamed(weights.tensors),
         others=renamed(weights.others),
-        modules=None if weights.modules is None else tuple(map(strip, weights.modules)) if prefix else weights.modules,
+        modules=modules,
         versions=renamed(weights.versions),
     )
 
@@ -112,14 +119,13 @@ def key_of_unit(key: str, weights: Weights) -> str:
 
 
 def is_whole_under(weights: Weights, layout: Layout) -> bool:
-    """fairseq and metaseq keep the shard metadata beside weights that are whole."""
-    members = [member for unit in layout.units for member in unit.members]
-    return not has_flat_keys(weights) and not any(
-        m.name in weights.tensors
-        and weights.tensors[m.name].shape != m.shape
-        and len(weights.tensors[m.name].shape) == 1
-        for m in members
-    )
+    """Whether weights are whole, though shard metadata is beside them. fairseq and metaseq save them so."""
+    for unit in layout.units:
+        for member in unit.members:
+            tensor = weights.tensors.get(member.name)
+            if tensor is not None and tensor.shape != member.shape and len(tensor.shape) == 1:
+                return False
+    return not has_flat_keys(weights)
 
 
 def is_local(weights: Weights, layout: Layout | None, model: PlainModel | None) -> bool:
@@ -134,12 +140,14 @@ def is_local(weights: Weights, layout: Layout | None, model: PlainModel | None) 
 
 
 def _is_cut_from(weights: Weights, model: PlainModel) -> bool:
+    """Whether the weights have vectors where the model has other shapes."""
     held = weights.shapes
     cut = [(held[name], shape) for name, shape in model.shapes.items() if held.get(name, shape) != shape]
     return any(len(saved) == 1 and len(whole) != 1 for saved, whole in cut) or (bool(cut) and _is_all_1d(weights))
 
 
 def _looks_local(weights: Weights) -> bool:
+    """Whether a state dict is one rank's, where neither metadata nor a model can tell."""
     if _has_cut_wrapper(weights):
         return True
     if _is_recorded_as_whole(weights):

@@ -14,62 +14,65 @@ from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer
 from compat.checkpoint.tensors.compare import same_value
 
 
-def join_split_files(main: Ranked[Ranked[Envelope]], own: Ranked[Ranked[Envelope]]) -> Ranked[Ranked[Envelope]]:
-    """`main` holds what the ranks share, whole in one file or in shards. `own` holds each rank's experts."""
-    if main.numbers != own.numbers:
-        raise own.incomplete(len(main))
-    return replace(own, values=[_join_ranks(*pair) for pair in zip(main.values, own.values, strict=True)])
+def join_split_files(main: Ranked[Ranked[Envelope]], experts: Ranked[Ranked[Envelope]]) -> Ranked[Ranked[Envelope]]:
+    """Give each rank one envelope with what the ranks share and with its experts.
+
+    `main` holds what they share, whole in one file or in shards.
+    """
+    if main.numbers != experts.numbers:
+        raise experts.incomplete(len(main))
+    return replace(experts, values=[_join_ranks(*pair) for pair in zip(main.values, experts.values, strict=True)])
 
 
-def _join_ranks(main: Ranked[Envelope], own: Ranked[Envelope]) -> Ranked[Envelope]:
-    own.require_complete()
-    if main.is_numbered and main.numbers != own.numbers:
-        raise (main if len(main) <= len(own) else own).incomplete(max(len(main), len(own)))
-    shared = main.values if main.is_numbered else main.values * len(own)
-    return replace(own, values=[_join(*pair) for pair in zip(shared, own.values, strict=True)])
+def _join_ranks(main: Ranked[Envelope], experts: Ranked[Envelope]) -> Ranked[Envelope]:
+    experts.require_complete()
+    if main.is_numbered and main.numbers != experts.numbers:
+        raise (main if len(main) <= len(experts) else experts).incomplete(max(len(main), len(experts)))
+    shared = main.values if main.is_numbered else main.values * len(experts)
+    return replace(experts, values=[_join(*pair) for pair in zip(shared, experts.values, strict=True)])
 
 
-def _join(shared: Envelope, own: Envelope) -> Envelope:
-    if not same_value(shared.counters, own.counters):
-        raise MismatchError(f"is from another step than {shared.path}", file=own.path, advice=ONE_SAVE)
-    weights = dict(own.weights)
+def _join(shared: Envelope, experts: Envelope) -> Envelope:
+    if not same_value(shared.counters, experts.counters):
+        raise MismatchError(f"is from another step than {shared.path}", file=experts.path, advice=ONE_SAVE)
+    weights = dict(experts.weights)
     for path, held in shared.weights.items():
-        experts = own.weights.get(path, Weights({}))
+        expert_weights = experts.weights.get(path, Weights({}))
         weights[path] = replace(
             held,
-            tensors=held.tensors | experts.tensors,
-            others=experts.others | held.others,
-            versions=held.versions | experts.versions,
-            per_rank=frozenset(experts.tensors),
+            tensors=held.tensors | expert_weights.tensors,
+            others=expert_weights.others | held.others,
+            versions=held.versions | expert_weights.versions,
+            per_rank=frozenset(expert_weights.tensors),
         )
-    optimizers = own.optimizers | shared.optimizers
-    for path in own.optimizers.keys() & shared.optimizers.keys():
-        optimizers[path] = _join_optimizers(shared.optimizers[path], own.optimizers[path])
-    only_with_experts = [] if shared.is_slim or own.is_slim else differing_paths(shared, own)
+    optimizers = experts.optimizers | shared.optimizers
+    for path in experts.optimizers.keys() & shared.optimizers.keys():
+        optimizers[path] = _join_optimizers(shared.optimizers[path], experts.optimizers[path])
+    only_with_experts = [] if shared.is_slim or experts.is_slim else differing_paths(shared, experts)
     return replace(
-        own,
+        experts,
         tree=shared.tree,
         is_slim=shared.is_slim,
-        differs_at=[*shared.differs_at, *own.differs_at, *only_with_experts],
+        differs_at=[*shared.differs_at, *experts.differs_at, *only_with_experts],
         weights=weights,
         optimizers=optimizers,
-        layouts=shared.layouts | own.layouts,
-        storages=shared.storages + own.storages,
+        layouts=shared.layouts | experts.layouts,
+        storages=shared.storages + experts.storages,
         joined=[shared.path],
     )
 
 
-def _join_optimizers(shared: SavedOptimizer, own: SavedOptimizer) -> SavedOptimizer:
+def _join_optimizers(shared: SavedOptimizer, experts: SavedOptimizer) -> SavedOptimizer:
     """Both keep the ids of the whole optimizer."""
-    if len(shared.plain["param_groups"]) != len(own.plain["param_groups"]):
+    if len(shared.plain["param_groups"]) != len(experts.plain["param_groups"]):
         return shared
     groups = shared.plain["param_groups"]
-    if parameter_ids(shared.plain) != parameter_ids(own.plain):
-        pairs = zip(groups, own.plain["param_groups"], strict=True)
+    if parameter_ids(shared.plain) != parameter_ids(experts.plain):
+        pairs = zip(groups, experts.plain["param_groups"], strict=True)
         groups = [{**first, "params": sorted({*first["params"], *second["params"]})} for first, second in pairs]
-    plain = {"state": shared.plain["state"] | own.plain["state"], "param_groups": groups}
-    wrapper_of = None if shared.wrapper_of is None else shared.wrapper_of | (own.wrapper_of or {})
-    return replace(shared, ranks=[plain], wrapper_of=wrapper_of, flaw=shared.flaw or own.flaw)
+    plain = {"state": shared.plain["state"] | experts.plain["state"], "param_groups": groups}
+    wrapper_of = None if shared.wrapper_of is None else shared.wrapper_of | (experts.wrapper_of or {})
+    return replace(shared, ranks=[plain], wrapper_of=wrapper_of, flaw=shared.flaw or experts.flaw)
 
 
 def divide_keys(files: list[Envelope]) -> bool:

@@ -1,4 +1,8 @@
-"""The ways in which ranks cut a model. To add one, write a module with a `Scheme`, and list it here."""
+"""The ways in which ranks cut a model. To add one, write a module with a `Scheme`, and list it here.
+
+Start at `scheme`. fsdp/, torch_fsdp/, whole/ and `rows` each join one kind of weights, with the optimizer state that
+goes with it. `optimizer_forms` tells which kind of state the files have. The other modules serve several schemes.
+"""
 
 from collections.abc import Collection
 
@@ -17,6 +21,7 @@ _SCHEMES = (torch_fsdp_weights.SCHEME, rows.SCHEME, fsdp_weights.SCHEME, whole_w
 
 
 def scheme_of(weights: Weights, layout: Layout | None, model: PlainModel | None) -> Scheme:
+    """The scheme for the first rank's state dict."""
     return next(scheme for scheme in _SCHEMES if scheme.recognise(weights, layout, model))
 
 

@@ -71,8 +71,8 @@ class Experts:
         """With more ranks than experts, the later ranks repeat the earlier ones. `key` is in the state dicts."""
         tensors = self._ranks.map(lambda weights: weights.tensors)
         for first in range(min(holders, len(tensors) - holders)):
-            own = tensors.at(range(first, len(tensors), holders))
-            replicas.compare_weights(own, [key], self._findings, assumptions.REPLICA_DRIFT, _not_a_copy)
+            copies = tensors.at(range(first, len(tensors), holders))
+            replicas.compare_weights(copies, [key], self._findings, assumptions.REPLICA_DRIFT, _not_a_copy)
 
     def put_in_order(self, checkpoint: Checkpoint) -> None:
         """Sort the experts by their numbers, as the model on one GPU has them."""
@@ -83,15 +83,19 @@ class Experts:
 
 def with_numbered_modules(weights: Weights, ranks: list[Weights], experts: Mapping[str, tuple[str, ...]]) -> Weights:
     """One rank's state dict, with the versions and the extra state of all ranks' numbered experts."""
-    paths = {_expert_path(name): list(map(_expert_path, own)) for name, own in experts.items() if own[0] == name}
+    paths = {}  # for an expert's module in the files, that of each rank in the output
+    for name, by_rank in experts.items():
+        if by_rank[0] == name:
+            paths[_expert_path(name)] = list(map(_expert_path, by_rank))
     others, versions = dict(weights.others), dict(weights.versions)
     for key in weights.others:
         if (path := innermost(key, paths)) is not None:
-            held = zip(paths[path], ranks, strict=False)
-            others |= {own + key[len(path) :]: rank.others[key] for own, rank in held if key in rank.others}
+            for new_path, rank in zip(paths[path], ranks, strict=False):
+                if key in rank.others:
+                    others[new_path + key[len(path) :]] = rank.others[key]
     for key, version in weights.versions.items():
-        if (path := key if key in paths else innermost(key, paths)) is not None:
-            versions |= {own + key[len(path) :]: version for own in paths[path]}
+        if (path := innermost(key, paths)) is not None:
+            versions |= {new_path + key[len(path) :]: version for new_path in paths[path]}
     return replace(weights, others=others, versions=versions)
 
 

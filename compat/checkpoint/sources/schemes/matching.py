@@ -24,14 +24,14 @@ def only_pairing(
 
     `required` are the positions of the items that must be used.
     """
-    search = _Search(groups, items, fits, set(required))
-    found = list(itertools.islice(search.pairings(), 2))
-    if len(found) > 1:
+    search = _PairingSearch(groups, items, fits, set(required))
+    pairings = list(itertools.islice(search.pairings(), 2))
+    if len(pairings) > 1:
         raise Undecided
-    return [items[position] for position in found[0]] if found else None
+    return [items[position] for position in pairings[0]] if pairings else None
 
 
-class _Search:
+class _PairingSearch:
     """A depth-first search that fills the slots from the first on. It keeps its own stack, since slots are many."""
 
     def __init__(
@@ -89,8 +89,14 @@ def _windows(group: Sequence[Any], items: Sequence[Any], fits: Callable[[Any, An
     """The first and the last item that each slot can have, or nothing if the group does not fit at all."""
 
     def greedy(slots: Sequence[Any], positions: range) -> list[int]:
-        remaining = iter(positions)
-        return [p for slot in slots if (p := next((p for p in remaining if fits(slot, items[p])), -1)) >= 0]
+        """Give each slot the next item that fits it, for as long as items are left."""
+        remaining, taken = iter(positions), []
+        for slot in slots:
+            for position in remaining:
+                if fits(slot, items[position]):
+                    taken.append(position)
+                    break
+        return taken
 
     earliest, latest = greedy(group, range(len(items))), greedy(group[::-1], range(len(items))[::-1])
     return list(zip(earliest, reversed(latest), strict=True)) if len(earliest) == len(group) else []

@@ -74,6 +74,7 @@ def _is_sliced(name: str, tensors: replicas.Copies, checkpoint: Checkpoint) -> b
 
 
 def _joined(name: str, slices: Ranked[LazyTensor]) -> LazyTensor:
+    """Join the ranks' rows of one tensor, if their numbers are those that `torch.chunk` gives."""
     rows = [tensor.shape[0] if tensor.shape else -1 for tensor in slices.values]
     held = slices.where(lambda tensor: tensor.numel or tensor is slices.first)
     held.require_same(

@@ -40,6 +40,8 @@ class Joined(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
+    """One way to cut a model over ranks. `join` puts the whole weights into the checkpoint."""
+
     recognise: Callable[[Weights, Layout | None, PlainModel | None], bool]  # by the first rank's state dict
     needs_other_ranks: Callable[[Weights, Collection[Layout], PlainModel | None], bool]  # as far as one file tells
     needs_every_rank: bool = True  # False if a rank's file may have no weights

@@ -15,7 +15,7 @@ from compat.checkpoint.options import option
 from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.save import Companion, SavedFiles
 from compat.checkpoint.sources.survey import filenames
-from compat.checkpoint.sources.survey.drafts import Sorted
+from compat.checkpoint.sources.survey.drafts import SortedFiles
 from compat.checkpoint.sources.survey.file_sets import FileSet, Identity, split_into_sets
 from compat.checkpoint.sources.survey.filenames import Name, Role
 from compat.checkpoint.sources.survey.series import Holds, Series
@@ -29,15 +29,25 @@ _KINDS = Holds.OPTIMIZER | Holds.METADATA | Holds.STATE
 
 
 class _Candidate(NamedTuple):
+    """Files that may belong to a save."""
+
     files: FileSet
     series: Series
 
 
 class Companions:
-    """The companions of each of `drafts`. The work grows with the number of files, and not with its square."""
+    """Finds the optimizer state, the metadata and the counters of each of `drafts`.
 
-    def __init__(self, found: Sorted, drafts: list[Draft]) -> None:
-        self._sampler, self._trainers, self._folders = found.sampler, found.trainers, found.sampler.listing.folders
+    First each set of files is offered to the drafts that it may belong to. Then `optimizer`, `metadata` and `state`
+    choose among one draft's candidates. The work grows with the number of files, and not with its square.
+    """
+
+    def __init__(self, sorted_files: SortedFiles, drafts: list[Draft]) -> None:
+        self._sampler, self._trainers, self._folders = (
+            sorted_files.sampler,
+            sorted_files.trainers,
+            sorted_files.sampler.listing.folders,
+        )
         self._drafts = drafts
         self._below: dict[Location, list[Draft]] = defaultdict(list)
         self._by_identity: dict[Identity, list[Draft]] = defaultdict(list)
@@ -53,10 +63,10 @@ class Companions:
         for path in self._sampler.listing.everything:
             if assumptions.OPTIMIZER_FILE.search(path.name) and path.suffix not in (".py", ".json"):
                 self._optimizers_by_name[path.parent].append(path)
-        for series in found.others:
+        for series in sorted_files.others:
             if series.holds & _KINDS:
                 self._offer(series)
-        for names in found.unopened:
+        for names in sorted_files.unopened:
             self._offer_nearby(names)
 
     def _offer(self, series: Series) -> None:
@@ -82,8 +92,9 @@ class Companions:
                     raise series.error
                 if series.holds == Holds.DAMAGE and files.paths != (drafts[0].experts or drafts[0].siblings).paths:
                     series.holds |= Holds.OPTIMIZER  # nothing says what it held, and that would be the greatest loss
-                for draft in drafts if Holds.MODEL not in series.holds else ():
-                    self._candidates[draft].append(_Candidate(files, series))
+                if Holds.MODEL not in series.holds:
+                    for draft in drafts:
+                        self._candidates[draft].append(_Candidate(files, series))
 
     def _takes_nearby_files(self, draft: Draft) -> bool:
         weights = draft.siblings
@@ -108,17 +119,19 @@ class Companions:
                 yield files, drafts
             else:
                 left += files.names
-        for files in split_into_sets(left, _bare_rank(left)) if left else ():
-            yield (
-                files,
-                [draft for draft in self._named_like(files) if files.first_rank == 0 or len(draft.siblings) > 1],
-            )
+        if not left:
+            return
+        for files in split_into_sets(left, _bare_rank(left)):
+            drafts = [draft for draft in self._named_like(files) if files.first_rank == 0 or len(draft.siblings) > 1]
+            yield files, drafts
 
     def _named_like(self, files: FileSet) -> list[Draft]:
+        """The saves whose weights are named like these files. Those in the same folder go first."""
         identity = files.identity()
-        beside = self._by_numbers.get((files.folder, identity.numbers), [])
         exact = self._by_identity.get(identity, [])
-        for drafts in ([draft for draft in exact if draft.siblings.folder == files.folder], beside, exact):
+        exact_beside = [draft for draft in exact if draft.siblings.folder == files.folder]
+        beside = self._by_numbers.get((files.folder, identity.numbers), [])
+        for drafts in (exact_beside, beside, exact):
             if alike := [draft for draft in drafts if files.is_named_like(draft.siblings)]:
                 return alike
         return []
@@ -131,21 +144,32 @@ class Companions:
         return [draft for draft in below if not files.identity(draft.siblings).numbers]
 
     def optimizer(self, draft: Draft) -> Companion:
-        known, candidates = self._trainers.get(draft), self._of_kind(draft, Holds.OPTIMIZER)
+        """The files of a save's optimizer state. Those that the user named go before the trainer's."""
+        trainer_folder, candidates = self._trainers.get(draft), self._of_kind(draft, Holds.OPTIMIZER)
         advice = f"Name the file that does as a second source, or pass {option('weights_only')}."
-        if known is not None and not any(map(self._is_named, candidates)):
-            sets = self._of_trainer(draft, known.layout.optimizer)
+        if trainer_folder is not None and not any(map(self._is_named, candidates)):
+            sets = self._of_trainer(draft, trainer_folder.arrangement.optimizer)
             if len(sets) == 1:
-                return self._of_this_save(sets[0], draft, known, advice)
+                return self._of_this_save(sets[0], draft, trainer_folder, advice)
         companion = self._one_of(candidates, draft.siblings, "optimizer state", advice)
-        if known is not None and companion.files and self._is_of_another_save(companion.files.paths[0], draft, known):
+        if (
+            trainer_folder is not None
+            and companion.files
+            and self._is_of_another_save(companion.files.paths[0], draft, trainer_folder)
+        ):
             cause = f"is of another save than {draft.weights.paths[0]}"
             advice = f"Name the weights of its own save, or pass {option('weights_only')}."
             return Companion(is_named=True, refusal=MismatchError(cause, file=companion.files.paths[0], advice=advice))
-        own = set(draft.siblings.paths)
+        return self._with_note_of_absence(companion, draft)
+
+    def _with_note_of_absence(self, companion: Companion, draft: Draft) -> Companion:
+        """Name the files that may hold optimizer state, in case the save ends up without any."""
+        weights_paths = set(draft.siblings.paths)
         around = self._optimizers_by_name.get(draft.weights.paths[0].parent, [])
-        left_out = [path for path in around[: _MOST_LISTED + len(own)] if path not in own]
-        left_out += [found.paths[0] for found, series in self._candidates[draft] if Holds.OPTIMIZER in series.holds]
+        left_out = [path for path in around[: _MOST_LISTED + len(weights_paths)] if path not in weights_paths]
+        left_out += [
+            candidate.paths[0] for candidate, series in self._candidates[draft] if Holds.OPTIMIZER in series.holds
+        ]
         if not left_out:
             return companion
         files = listing(dict.fromkeys(left_out))
@@ -154,13 +178,12 @@ class Companions:
             absence=f"No optimizer state is converted. If it is in {files}, name that file as a second source.",
         )
 
-    def _of_this_save(self, optimizer: FileSet, draft: Draft, known: TrainerFolder, advice: str) -> Companion:
-        if self._is_of_another_save(optimizer.paths[0], draft, known):
+    def _of_this_save(self, optimizer: FileSet, draft: Draft, trainer_folder: TrainerFolder, advice: str) -> Companion:
+        """Take the file in which a trainer keeps its optimizer, unless it is another save's or model's."""
+        if self._is_of_another_save(optimizer.paths[0], draft, trainer_folder):
             return Companion(absence=f"{optimizer} is of another save, so no optimizer state is converted.")
-        models, optimizers = (
-            known.files(pattern, self._folders)
-            for pattern in (known.layout.further_models, known.layout.further_optimizers)
-        )
+        models = trainer_folder.files(trainer_folder.arrangement.further_models, self._folders)
+        optimizers = trainer_folder.files(trainer_folder.arrangement.further_optimizers, self._folders)
         if len(models) != len(optimizers):
             cause = (
                 f"is one of {len(models) + 1} models with {len(optimizers) + 1} optimizers, and nothing says which "
@@ -170,11 +193,11 @@ class Companions:
         assumed = f"The first of several optimizers, {optimizer}, is taken to be the first model's." if models else None
         return Companion(optimizer.frozen(), assumed=assumed)
 
-    def _is_of_another_save(self, optimizer: Location, draft: Draft, known: TrainerFolder) -> bool:
-        is_of_save = known.layout.is_of_save
+    def _is_of_another_save(self, optimizer: Location, draft: Draft, trainer_folder: TrainerFolder) -> bool:
+        is_of_save = trainer_folder.arrangement.is_of_save
         if is_of_save is None or (envelope := self._sampler.opened(optimizer)) is None:
             return False
-        return not is_of_save(as_dict(envelope.tree) or {}, known.step_of(draft.weights))
+        return not is_of_save(as_dict(envelope.tree) or {}, trainer_folder.step_of(draft.weights))
 
     def metadata(self, draft: Draft) -> Companion:
         advice = "Name the file that does as a second source."
@@ -183,21 +206,18 @@ class Companions:
     def state(self, draft: Draft, optimizer: Companion) -> dict[str, SavedFiles]:
         """Schedulers and counters, by their key in `extra`. A file with keys of its own has its name in brackets."""
         state: dict[str, FileSet] = {}
-        if (known := self._trainers.get(draft)) is not None:
-            for key, pattern in known.layout.state.items():
+        if (trainer_folder := self._trainers.get(draft)) is not None:
+            for key, pattern in trainer_folder.arrangement.state.items():
                 if sets := self._of_trainer(draft, pattern):
                     state[key] = sets[0]
         taken = {path for files in state.values() for path in files.paths}
-        like = [draft.siblings]
-        like += [
-            files for files, _ in self._candidates[draft] if optimizer.files and files.paths[0] in optimizer.files.paths
-        ]
+        weights, optimizer_paths = draft.siblings, optimizer.files.paths if optimizer.files else []
+        namesakes = [weights, *(files for files, _ in self._candidates[draft] if files.paths[0] in optimizer_paths)]
         for candidate in self._of_kind(draft, Holds.STATE):
             files = candidate.files
-            is_alike = any(map(files.is_named_like, like))
-            is_asked_for = self._is_named(candidate) and not files.identity(like[0]).contradicts(
-                like[0].identity(files)
-            )
+            is_alike = any(map(files.is_named_like, namesakes))
+            is_named = self._is_named(candidate)
+            is_asked_for = is_named and not files.identity(weights).contradicts(weights.identity(files))
             if (is_alike or is_asked_for) and taken.isdisjoint(files.paths):
                 role = assumptions.SIDE_FILE.match(files.paths[0].name)
                 state.setdefault(role[0].lower() if role else f"({files.paths[0].name})", files)
@@ -209,7 +229,10 @@ class Companions:
         return [files for files in sets if draft.named is None or self._sampler.wants(files.names)]
 
     def _of_kind(self, draft: Draft, kind: Holds) -> list[_Candidate]:
-        """Files of another step in a folder of their own are what is left of another save."""
+        """A save's candidates of one kind.
+
+        Files of another step in a folder of their own are what is left of another save, and do not count.
+        """
         weights, kept = draft.siblings, []
         for candidate in self._candidates[draft]:
             files = candidate.files
@@ -228,6 +251,7 @@ class Companions:
         return not self._sampler.named.isdisjoint(candidate.files.paths)
 
     def _one_of(self, candidates: list[_Candidate], weights: FileSet, what: str, advice: str) -> Companion:
+        """Choose the set that the user named, or that is named like the weights, or else the only one."""
         named = list(filter(self._is_named, candidates))
         sets = [candidate.files for candidate in named or candidates]
         alike = [files for files in sets if files.is_named_like(weights)]

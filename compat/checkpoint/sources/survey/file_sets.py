@@ -28,9 +28,14 @@ class Identity(NamedTuple):
 
     def _spells(self, other: "Identity") -> bool:
         """Whether each of the other's words is among these, as `gen` or `G` stands for `generator`."""
-        return all(any(ours.startswith(word) or word.startswith(ours) for ours in self.words) for word in other.words)
+
+        def has(word: str) -> bool:
+            return any(ours.startswith(word) or word.startswith(ours) for ours in self.words)
+
+        return all(map(has, other.words))
 
     def matches(self, other: "Identity") -> bool:
+        """Whether both name one checkpoint."""
         has_same_numbers = self.numbers == other.numbers and not self._has_other_settings(other)
         return has_same_numbers and self._spells(other) and other._spells(self)
 
@@ -38,13 +43,18 @@ class Identity(NamedTuple):
         return bool(self.numbers and other.numbers and self.numbers != other.numbers) or self._has_other_settings(other)
 
     def contradicts(self, other: "Identity") -> bool:
+        """Whether they name two checkpoints. A path that says less than the other does not contradict it."""
         has_other_words = not (self._spells(other) or other._spells(self)) or "best" in self.words ^ other.words
         return has_other_words or self.has_other_numbers(other)
 
 
 @dataclass(eq=False)
 class FileSet:
-    """One file, or one for each rank, part and piece. The `_at` are positions among the numbers of the names."""
+    """The files of one save that hold one kind of thing: a single file, or one for each rank, part and piece.
+
+    `rank_at`, `part_at` and `piece_at` say which of the numbers in a name counts what. For `step_20/shard3.pt`,
+    `rank_at` is 1.
+    """
 
     names: list[Name]
     rank_at: int | None = None
@@ -72,7 +82,7 @@ class FileSet:
 
     @property
     def first_rank(self) -> int:
-        return 0 if self.rank_at is None else self.names[0].numbers[self.rank_at]
+        return _number_at(self.names[0], self.rank_at)
 
     @property
     def is_named_as_parts(self) -> bool:
@@ -98,10 +108,8 @@ class FileSet:
         """The files with their numbers, which is all that `read` needs of the names."""
         files = []
         for index, name in enumerate(self.names):
-            part, rank, piece = (
-                0 if at is None else name.numbers[at] for at in (self.part_at, self.rank_at, self.piece_at)
-            )
-            files.append(SavedFile(part, index if self.in_given_order else rank, piece, name.path))
+            rank = index if self.in_given_order else _number_at(name, self.rank_at)
+            files.append(SavedFile(_number_at(name, self.part_at), rank, _number_at(name, self.piece_at), name.path))
         return SavedFiles(
             tuple(sorted(files, key=lambda file: file[:3])),
             Numbering(self.rank_at is not None or self.in_given_order, self.total(self.rank_at)),
@@ -137,8 +145,15 @@ class FileSet:
         return self.identity(other).matches(other.identity(self))
 
 
+def _number_at(name: Name, position: int | None) -> int:
+    return 0 if position is None else name.numbers[position]
+
+
 def split_into_sets(names: list[Name], rank_at: int | None = None) -> list[FileSet]:
-    """The sets of a series. `rank_at` is the position of the rank, for names that call no number so."""
+    """Divide a series into the sets of single saves.
+
+    `rank_at` is the position of the rank, for names that call no number so.
+    """
     called_rank = labelled(names, Role.RANK)
     rank_at = rank_at if called_rank is None else called_rank
     part_at, piece_at = labelled(names, Role.PART), labelled(names, Role.PIECE)
@@ -160,5 +175,5 @@ def _follows_rank(names: list[Name], position: int, rank_at: int) -> bool:
     if role is not Role.UNLABELLED:
         return role is Role.NODE or (role is Role.RANK and is_one_per_rank)
     # With two ranks, two values are more likely two saves.
-    is_each_ranks_own = len({value for value, _ in pairs}) == len(pairs) > 2
-    return is_one_per_rank and (is_each_ranks_own or all(value == rank for value, rank in pairs))
+    is_unique_to_each_rank = len({value for value, _ in pairs}) == len(pairs) > 2
+    return is_one_per_rank and (is_unique_to_each_rank or all(value == rank for value, rank in pairs))

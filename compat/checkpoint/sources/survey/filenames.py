@@ -5,6 +5,7 @@ RANK). The names with one template are a series.
 """
 
 import enum
+import itertools
 import os
 import re
 from collections import defaultdict
@@ -20,6 +21,8 @@ _NUMBER = re.compile("([0-9]+)")
 
 
 class Role(enum.Enum):
+    """What a number in a path counts."""
+
     RANK = enum.auto()
     PART = enum.auto()  # of tensor parallelism
     PIECE = enum.auto()  # one of several files that each hold some of the keys
@@ -58,12 +61,13 @@ class Name:
 
 
 def parse_name(path: Location) -> Name:
+    """Cut a path at its numbers, and give each a role: by the word before it, or by a trainer's record."""
     folder, file = os.path.split(path.absolute().path)
-    pieces = _NUMBER.split(os.path.join(folder, file.casefold()))
-    texts, digits = tuple(pieces[::2]), tuple(pieces[1::2])
+    segments = _NUMBER.split(os.path.join(folder, file.casefold()))
+    texts, digits = tuple(segments[::2]), tuple(segments[1::2])
     in_folders, folder_name = count_numbers(folder), os.path.basename(folder)
     roles = [_role_after(text) for text in texts[:-1]]
-    plain = {in_folders - 1} if assumptions.PLAIN_FOLDER.fullmatch(folder_name) else set()
+    plainly_labelled = {in_folders - 1} if assumptions.PLAIN_FOLDER.fullmatch(folder_name) else set()
     for position, role in enumerate(roles):
         is_before_total = position + 1 < len(roles) and texts[position + 1].strip("-_ ") == "of"
         is_in_a_parts_folder = position >= in_folders and assumptions.PART_FOLDER.fullmatch(folder_name)
@@ -72,12 +76,12 @@ def parse_name(path: Location) -> Name:
         if position >= in_folders and (
             assumptions.PLAIN_LABEL.search(texts[position]) or "-of-" in texts[position + 1]
         ):
-            plain.add(position)
+            plainly_labelled.add(position)
     for position, role in _roles_by_trainers(path.absolute().path.as_posix()):
         roles[position] = role
         if role in WITHIN_A_SAVE:
-            plain.add(position)
-    return Name(path, texts, digits, tuple(map(int, digits)), tuple(roles), in_folders, frozenset(plain))
+            plainly_labelled.add(position)
+    return Name(path, texts, digits, tuple(map(int, digits)), tuple(roles), in_folders, frozenset(plainly_labelled))
 
 
 def _role_after(text: str) -> Role:
@@ -85,11 +89,11 @@ def _role_after(text: str) -> Role:
 
 
 def _roles_by_trainers(path: str) -> Iterator[tuple[int, Role]]:
+    """The position and the role of each number that a trainer's pattern names."""
     for pattern in trainers.numbered_patterns:
         if match := pattern.search(path):
-            yield from (
-                (count_numbers(path[: match.start(group)]), Role[group.upper()]) for group in pattern.groupindex
-            )
+            for group in pattern.groupindex:
+                yield count_numbers(path[: match.start(group)]), Role[group.upper()]
 
 
 def count_numbers(text: str) -> int:
@@ -137,12 +141,14 @@ def by_place(names: list[Name]) -> list[list[Name]]:
     roles, in_folders = names[0].roles, names[0].in_folders
     inside = [at for at in range(in_folders, len(roles)) if roles[at] in (Role.UNLABELLED, *WITHIN_A_SAVE)]
     places = _divided(names, [at for at in range(in_folders) if roles[at] in (Role.STEP, Role.UNLABELLED)])
-    if any({0, 1} <= {name.numbers[at] for name in place} for place in places for at in inside):
-        return places
+    for place, at in itertools.product(places, inside):
+        if {0, 1} <= {name.numbers[at] for name in place}:
+            return places
     return _divided(names, [at for at in range(in_folders) if roles[at] is Role.STEP])
 
 
 def _divided(names: list[Name], positions: list[int]) -> list[list[Name]]:
+    """Group the names by their numbers at these positions."""
     groups = defaultdict(list)
     for name in names:
         groups[tuple(map(name.value, positions))].append(name)
@@ -156,18 +162,21 @@ def varying(names: list[Name]) -> list[int]:
 
 def labelled(names: list[Name], role: Role) -> int | None:
     """The position of the number that is called a rank, a part or a piece."""
-    positions = [at for at, found in enumerate(names[0].roles) if found is role]
+    positions = [at for at, role_there in enumerate(names[0].roles) if role_there is role]
     changing = varying(names) if positions else []
     fitting = [at for at in positions if at in changing] or [at for at in positions if at in names[0].plainly_labelled]
     return fitting[-1] if fitting else None
 
 
 def unlabelled_rank(names: list[Name]) -> int | None:
-    """The position of the bare number that counts like a rank, or else of the node's, for one rank on each."""
+    """Find the position of a number without a label that counts like a rank.
+
+    A node's number serves where there is none, since each node may have had one rank.
+    """
     changing, roles = varying(names), names[0].roles
     bare = [at for at in changing if roles[at] is Role.UNLABELLED] or [at for at in changing if roles[at] is Role.NODE]
     values = {at: {name.numbers[at] for name in names} for at in bare}
-    dense = [at for at, seen in values.items() if max(seen) <= 2 * len(seen)]
+    dense = [at for at, seen in values.items() if max(seen) <= 2 * len(seen)]  # ranks have few gaps, and steps many
     dense = [at for at in dense if 0 in values[at]] or dense
     if len(dense) > 1 and values[dense[-1]] == values[dense[-2]] and len(names) > len(values[dense[-1]]):
         raise AmbiguousError(

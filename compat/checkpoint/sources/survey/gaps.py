@@ -16,18 +16,21 @@ from compat.checkpoint.stores import Location
 _PUT_BACK = "Put the missing files beside this one."
 
 
-def missing_files(draft: Draft, known: TrainerFolder | None, sampler: Sampler) -> Iterator[CheckpointError]:
-    """Missing ranks are not among these: the content of the others tells whether they are needed."""
+def missing_files(draft: Draft, trainer_folder: TrainerFolder | None, sampler: Sampler) -> Iterator[CheckpointError]:
+    """Yield a refusal for each sign of an absent file.
+
+    Missing ranks are not among these: the content of the others tells whether they are needed.
+    """
     weights = draft.weights
     for index in weights.paths:
         present = set(sampler.present_members(index))
         for path in sampler.listing.members.get(index, ()):
             if path not in present:
                 yield MissingError(f"does not exist, and {index.name} lists it", file=path, advice="Get it again.")
-    if weights.piece_at is not None and known is not None:
-        yield from _missing_pieces(draft, weights.piece_at, known.layout.first_piece)
-    if known is not None and known.layout.cuts_rows:
-        yield from _missing_slices(draft, known, sampler.listing.folders)
+    if weights.piece_at is not None and trainer_folder is not None:
+        yield from _missing_pieces(draft, weights.piece_at, trainer_folder.arrangement.first_piece)
+    if trainer_folder is not None and trainer_folder.arrangement.cuts_rows:
+        yield from _missing_slices(draft, trainer_folder, sampler.listing.folders)
     if weights.part_at is not None and len(weights) > 1 and not _shows_its_parts(draft, sampler):
         yield from _parts_left_out(draft, weights.part_at)
 
@@ -42,13 +45,13 @@ def _missing_pieces(draft: Draft, piece_at: int, first_piece: int) -> Iterator[C
         yield MissingError(cause, file=weights.paths[0], advice=_PUT_BACK)
 
 
-def _missing_slices(draft: Draft, known: TrainerFolder, folders: Folders) -> Iterator[CheckpointError]:
+def _missing_slices(draft: Draft, trainer_folder: TrainerFolder, folders: Folders) -> Iterator[CheckpointError]:
     """Plain slices do not say how many they are, and the trainer's other files do. Replicas write no slices."""
-    weights, layout = draft.weights, known.layout
-    optimizers, ranks, data_ranks = (
-        len(known.files(pattern, folders)) for pattern in (layout.optimizer, layout.every_rank, layout.every_data_rank)
-    )
-    paths = known.files(layout.weights, folders)
+    weights, arrangement = draft.weights, trainer_folder.arrangement
+    optimizers = len(trainer_folder.files(arrangement.optimizer, folders))
+    ranks = len(trainer_folder.files(arrangement.every_rank, folders))
+    data_ranks = len(trainer_folder.files(arrangement.every_data_rank, folders))
+    paths = trainer_folder.files(arrangement.weights, folders)
     present, parts_and_stages = len(paths), len({path.parent for path in paths})
     lacks_a_folder = data_ranks and ranks > data_ranks * parts_and_stages
     if not optimizers and ranks > present:
@@ -64,16 +67,17 @@ def _missing_slices(draft: Draft, known: TrainerFolder, folders: Folders) -> Ite
 
 
 def _parts_left_out(draft: Draft, part_at: int) -> Iterator[CheckpointError]:
+    """The user named several parts, and more of them lie beside those."""
     weights = draft.weights
+    if not weights.is_named_as_parts:
+        return
     held = {name.numbers[part_at] for name in weights.names}
-    for found in split_into_sets(draft.series.names, weights.rank_at) if weights.is_named_as_parts else ():
-        if weights.paths[0] in found.paths and (
-            others := [n.path for n in found.names if n.numbers[part_at] not in held]
-        ):
+    for file_set in split_into_sets(draft.series.names, weights.rank_at):
+        others = [name.path for name in file_set.names if name.numbers[part_at] not in held]
+        if others and weights.paths[0] in file_set.paths:
+            cause = "is another part of the model, and is missing from the source"
             advice = "Name all parts, or only one file, which brings in the others."
-            yield MissingError(
-                "is another part of the model, and is missing from the source", file=others[0], advice=advice
-            )
+            yield MissingError(cause, file=others[0], advice=advice)
 
 
 def _shows_its_parts(draft: Draft, sampler: Sampler) -> bool:
@@ -83,16 +87,16 @@ def _shows_its_parts(draft: Draft, sampler: Sampler) -> bool:
     return bool(has_total) or sample is None or evidence.shows_part_count(sample, sampler.reading.model)
 
 
-def unlisted_folders(draft: Draft, known: TrainerFolder | None, sampler: Sampler) -> list[Location]:
+def unlisted_folders(draft: Draft, trainer_folder: TrainerFolder | None, sampler: Sampler) -> list[Location]:
     """The folders that cannot be listed, and in which more of a save could be."""
-    weights, found = draft.weights, sampler.listing
-    folders = [folder for folder in (*found.unlisted, *found.unlisted_nearby) if _is_of_another_rank(folder, weights)]
-    if known is not None and draft.named is None and not sampler.reading.weights_only:
-        folders += [folder for folder in known.unlisted(found.folders) if folder not in folders]
+    weights, listed = draft.weights, sampler.listing
+    folders = [folder for folder in (*listed.unlisted, *listed.unlisted_nearby) if _is_of_another_rank(folder, weights)]
+    if trainer_folder is not None and draft.named is None and not sampler.reading.weights_only:
+        folders += [folder for folder in trainer_folder.unlisted(listed.folders) if folder not in folders]
     is_named_alone = len(weights) == 1 and weights.paths[0] in sampler.named
     if is_named_alone and _may_be_a_part(weights, sampler) and not _shows_its_parts(draft, sampler):
         around = {weights.folder, weights.folder.parent}
-        folders += [folder for folder in found.unlisted_nearby if folder.absolute() in around]
+        folders += [folder for folder in listed.unlisted_nearby if folder.absolute() in around]
     return folders
 
 

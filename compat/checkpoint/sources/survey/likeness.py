@@ -32,6 +32,7 @@ def adds_no_weights(sibling: Envelope, envelope: Envelope) -> bool:
 
 
 def divide_keys(first: Envelope, second: Envelope) -> bool:
+    """Whether two files have no tensor's name in common."""
     return _names(first).isdisjoint(_names(second))
 
 
@@ -40,11 +41,15 @@ def share_some_weights(first: Envelope, second: Envelope) -> bool:
     if weight_shapes(first) != weight_shapes(second) or not same_value(first.counters, second.counters):
         return False
     pairs = zip(_tensors(first), _tensors(second), strict=True)
-    are_equal = {_fingerprint(a) == _fingerprint(b) for (name, a), (_, b) in pairs if not is_known_buffer(name)}
-    return len(are_equal) == 2
+    are_equal = []
+    for (name, ours), (_, theirs) in pairs:
+        if not is_known_buffer(name):
+            are_equal.append(_fingerprint(ours) == _fingerprint(theirs))
+    return any(are_equal) and not all(are_equal)
 
 
 def share_all_but_experts(first: Envelope, second: Envelope) -> bool:
+    """Whether two files have the same names, and the same values outside their experts."""
     ours, theirs = dict(_tensors(first)), dict(_tensors(second))
     shared = [name for name in ours if is_conventional_parameter(name) and not parse_expert(name)]
     return ours.keys() == theirs.keys() and all(
@@ -85,12 +90,14 @@ def _tensors(envelope: Envelope) -> list[tuple[str, LazyTensor]]:
 
 
 def _trained(envelope: Envelope) -> list[LazyTensor]:
+    """The tensors that are named like parameters, or all of them if none is."""
     tensors = _tensors(envelope)
     named_so = [tensor for name, tensor in tensors if is_conventional_parameter(name)]
     return named_so or [tensor for _, tensor in tensors]
 
 
 def _fingerprint(tensor: LazyTensor) -> object:
+    """A cheap sign of a tensor's values: the checksum that its file records, or a few of them."""
     return recorded_checksum(tensor) or sample(tensor)
 
 

@@ -21,13 +21,16 @@ NAME_A_SOURCE = "Name a checkpoint's folder or files."
 
 
 class Folders:
-    """The names in folders. Each is listed once, and one that cannot be listed is never taken for empty."""
+    """The names in each folder that has been asked for.
+
+    A folder is listed once, and one that cannot be listed is never taken for empty.
+    """
 
     def __init__(self) -> None:
         self._names: dict[Location, list[str] | None] = {}
 
     def names(self, folder: Location) -> list[str] | None:
-        """None if the folder cannot be listed."""
+        """The names in a folder, or None if it cannot be listed."""
         if folder not in self._names:
             try:
                 self._names[folder] = folder.names()
@@ -63,11 +66,12 @@ class Listing:
         return [*self.named, *self.searched, *self.nearby]
 
     def without(self, is_output: Callable[[Location], bool]) -> "Listing":
-        """Without the files that an earlier conversion of the run wrote."""
-        named, searched, nearby = (
-            [path for path in paths if not is_output(path)] for paths in (self.named, self.searched, self.nearby)
-        )
-        return replace(self, named=named, searched=searched, nearby=nearby)
+        """Leave out the files that an earlier conversion wrote."""
+
+        def kept(paths: list[Location]) -> list[Location]:
+            return [path for path in paths if not is_output(path)]
+
+        return replace(self, named=kept(self.named), searched=kept(self.searched), nearby=kept(self.nearby))
 
     def without_destination(self, destination: Location) -> "Listing":
         """Leave out the destination, which may lie inside a source folder. A file that the user named stays."""
@@ -87,13 +91,13 @@ class Listing:
             return False
         for names in filenames.group_by_series(self.everything):
             paths = {name.path for name in names}
-            if paths & inside and paths - inside and self._count_within_or_between_saves(names):
+            if paths & inside and paths - inside and self._is_series_of_the_source(names):
                 return True
         outside = [path for path in self.everything if path not in inside]
         return bool(self._trainers_folders(inside) - self._trainers_folders(outside))
 
-    def _count_within_or_between_saves(self, names: list[filenames.Name]) -> bool:
-        """Files that only lie near a named one are the source's own if their numbers are ranks, parts or pieces."""
+    def _is_series_of_the_source(self, names: list[filenames.Name]) -> bool:
+        """A series in a named folder is the source's. One beside a named file is only if it counts ranks or parts."""
         labelled = {filenames.labelled(names, role) for role in filenames.WITHIN_A_SAVE}
         are_searched = not set(self.searched).isdisjoint(name.path for name in names)
         return are_searched or not labelled.isdisjoint(filenames.varying(names))
@@ -102,21 +106,24 @@ class Listing:
         """The searched folders in which a trainer's mark shows that one of these files has its weights."""
         folders = set()
         for path in set(self.searched).intersection(paths):
-            for _, layout, folder in trainers.folders_around(path):
-                if layout.mark and any(re.fullmatch(layout.mark, name) for name in self.folders.names(folder) or ()):
+            for _, arrangement, folder in trainers.folders_around(path):
+                if arrangement.mark and any(
+                    re.fullmatch(arrangement.mark, name) for name in self.folders.names(folder) or ()
+                ):
                     folders.add(folder.absolute())
         return folders
 
     def alone(self) -> "Listing":
-        """Only what was named, as for an output, to which its neighbours must make no difference."""
+        """Keep only what was named. An output is read so, because its neighbours must make no difference."""
         return replace(self, nearby=[], unlisted_nearby=[])
 
 
 def list_files(sources: list[Location], *, is_whole_run: bool = False) -> Listing:
     """List a source. In a whole run archives are searched too, and one bad match of a glob stops no other."""
-    search = _Search(is_whole_run)
+    search = _FileSearch(is_whole_run)
     matches = [match for source in sources for match in _matches(source, search.most)]
-    for match in [match for match in matches if not _is_leftover(match.name)] or matches:  # a shell's * brings them
+    without_leftovers = [match for match in matches if not _is_leftover(match.name)]  # a shell's * brings them
+    for match in without_leftovers or matches:
         try:
             search.add(through_archive(match))
         except CheckpointError:
@@ -127,7 +134,9 @@ def list_files(sources: list[Location], *, is_whole_run: bool = False) -> Listin
     return search.listing(sources[0].parent if sources[1:] and sources[0].is_file() else sources[0])
 
 
-class _Search:
+class _FileSearch:
+    """Collects the files of a `Listing`: `add` each source, then `add_surroundings`, and then take the `listing`."""
+
     def __init__(self, is_whole_run: bool) -> None:
         self._is_whole_run = is_whole_run
         self.most = limits.RUN_FILES if is_whole_run else limits.FILES
@@ -162,25 +171,25 @@ class _Search:
                 self._unlisted_nearby.append(folder)
             entries = _limited(self._folders.entries(folder), folder, self.most)
             self._nearby += [path for path in entries if not dcp_folder.is_member(path.name) and not path.is_folder()]
-        checkpoints = {
-            folder: None
-            for path in (*self._named, *self._searched)
-            for _, layout, folder in trainers.folders_around(path)
-            if layout.cuts_rows
-        }
+        checkpoints: dict[Location, None] = {}
+        for path in (*self._named, *self._searched):
+            for _, arrangement, folder in trainers.folders_around(path):
+                if arrangement.cuts_rows:
+                    checkpoints[folder] = None
         for folder in checkpoints:
             self._nearby += _limited(self._walk(folder, self._unlisted_nearby), folder, self.most)
 
     def listing(self, source: Location) -> Listing:
-        found = [self._named, self._searched, self._nearby]
-        members = {path: self._members(path) for paths in found for path in paths if _is_index(path)}
+        lists = [self._named, self._searched, self._nearby]
+        members = {path: self._members(path) for paths in lists for path in paths if _is_index(path)}
         index_of = {member.absolute(): index for index, files in members.items() for member in files}
         seen: set[Location] = set()
-        named, searched, nearby = (_each_once(paths, index_of, seen) for paths in found)
+        named, searched, nearby = (_each_once(paths, index_of, seen) for paths in lists)
         unlisted = [folder for folder in self.unlisted if folder.name != assumptions.SYSTEM_FOLDER]
         return Listing(source, named, searched, nearby, self._folders, unlisted, self._unlisted_nearby, members)
 
     def _walk(self, top: Location, unlisted: list[Location]) -> Iterator[Location]:
+        """Yield every file below a folder. Folders that cannot be listed are added to `unlisted`."""
         pending, visited = [top], set()
         while pending:
             folder = pending.pop()
@@ -261,6 +270,7 @@ def _is_leftover(name: str) -> bool:
 
 
 def _matches(source: Location, most: int) -> list[Location]:
+    """The paths that a source stands for: itself, or the matches of a glob."""
     if source.is_file():
         return [source]
     source = through_archive(source)
@@ -285,6 +295,7 @@ def _matches_in_archives(pattern: Location) -> Iterator[Location]:
 
 
 def _limited(paths: Iterable[Location], source: Location, most: int) -> list[Location]:
+    """Make a list of the paths, and refuse as soon as they are more than `most`."""
     kept = []
     for path in paths:
         kept.append(path)

@@ -27,12 +27,12 @@ def below(root: Location | None, path: Location) -> str:
 
 def names_of(sets: list[FileSet], root: Location | None) -> list[str]:
     """Distinct names, also where letter case does not count. Those that would not be get a hash of their path."""
-    plain = [_safe(_plain_name(found, root)) for found in sets]
+    plain = [_safe(_plain_name(file_set, root)) for file_set in sets]
     counts = Counter(name.casefold() for name in plain)
     names = []
-    for found, name in zip(sets, plain, strict=True):
+    for file_set, name in zip(sets, plain, strict=True):
         if counts[name.casefold()] > 1 or len(name.encode()) > _LONGEST or _DEVICES.fullmatch(name):
-            digest = hashlib.sha256(below(root, found.paths[0]).encode(errors="backslashreplace")).hexdigest()
+            digest = hashlib.sha256(below(root, file_set.paths[0]).encode(errors="backslashreplace")).hexdigest()
             name = f"{name.encode()[:_LONGEST].decode(errors='ignore').replace('.', '_')}-{digest[:12]}"
         names.append(name)
     return names
@@ -43,11 +43,11 @@ def _safe(name: str) -> str:
     return re.sub(r"[^\w.-]+|\.\.+", "_", name).strip(_EDGES) or "checkpoint"
 
 
-def _plain_name(found: FileSet, root: Location | None) -> str:
+def _plain_name(file_set: FileSet, root: Location | None) -> str:
     """The folders and the stem, without a stem that only says what any checkpoint's file holds."""
-    *folders, stem = _without_ranks(found, below(root, found.paths[0])).split("/")
+    *folders, stem = _without_ranks(file_set, below(root, file_set.paths[0])).split("/")
     folders = [folder.strip(_EDGES) for folder in _without_archives(folders) if folder.strip(_EDGES)]
-    stem = "" if dcp_folder.is_index(found.paths[0].name) else stem
+    stem = "" if dcp_folder.is_index(file_set.paths[0].name) else stem
     while match := _SUFFIXES.search(stem):
         stem = stem[: match.start()]
     stem = stem.strip(_EDGES)
@@ -60,7 +60,9 @@ def _without_archives(folders: list[str]) -> list[str]:
     """step_1.tar/step_1 is named as step_1 was before it was packed."""
     inner = [*folders[1:], None]
     return [
-        own.removesuffix(_ARCHIVE) for own, after in zip(folders, inner, strict=False) if own != f"{after}{_ARCHIVE}"
+        folder.removesuffix(_ARCHIVE)
+        for folder, after in zip(folders, inner, strict=False)
+        if folder != f"{after}{_ARCHIVE}"
     ]
 
 
@@ -68,22 +70,29 @@ def _is_general(word: str) -> bool:
     return not word or bool(assumptions.ROLE_WORD.fullmatch(word) or assumptions.PLAIN_LABEL.fullmatch(word))
 
 
-def _without_ranks(found: FileSet, path: str) -> str:
+def _without_ranks(file_set: FileSet, path: str) -> str:
     """The end of the first file's path, less the numbers that tell the set's files apart, and their labels."""
-    name, pieces = found.names[0], re.split("([0-9]+)", path)
-    skipped = len(name.numbers) - len(pieces) // 2
-    dropped = {found.rank_at, found.part_at, found.piece_at, *filenames.varying(found.names), *name.plainly_labelled}
-    dropped |= {p for p in range(name.in_folders, len(name.roles)) if name.roles[p] is Role.TOTAL}
+    name, segments = file_set.names[0], re.split("([0-9]+)", path)
+    skipped = len(name.numbers) - len(segments) // 2
+    dropped = {
+        file_set.rank_at,
+        file_set.part_at,
+        file_set.piece_at,
+        *filenames.varying(file_set.names),
+        *name.plainly_labelled,
+    }
+    dropped |= {at for at in range(name.in_folders, len(name.roles)) if name.roles[at] is Role.TOTAL}
     for position in range(max(skipped, 0), len(name.numbers)):
         if position in dropped:
             at = 2 * (position - skipped)
-            pieces[at] = filenames.without_label(pieces[at], name.roles[position]).rstrip(_EDGES)
-            pieces[at + 1] = ""
-    return "".join(pieces)
+            segments[at] = filenames.without_label(segments[at], name.roles[position]).rstrip(_EDGES)
+            segments[at + 1] = ""
+    return "".join(segments)
 
 
 def step_in(name: str) -> int | None:
     """The step that a save's name spells. A labelled number goes before a bare one."""
     matches = list(assumptions.STEP_IN_NAME.finditer(name))
-    labelled, bare = ([match[group] for match in matches if match[group]] for group in (1, 2))
+    labelled = [match[1] for match in matches if match[1]]
+    bare = [match[2] for match in matches if match[2]]
     return int((labelled or bare)[-1]) if matches else None

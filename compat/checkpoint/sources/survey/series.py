@@ -22,6 +22,8 @@ _TRIES = 3
 
 
 class Holds(enum.Flag):
+    """What the files of a series hold."""
+
     NOTHING = 0
     MODEL = enum.auto()
     TENSORS = enum.auto()  # a dict of them, which may be anything
@@ -46,7 +48,7 @@ class Series:
 
 @dataclass
 class Sampler:
-    """Opens the files of a listing. `reading.model` is a `PlainModel` or None."""
+    """Opens the few files of a listing that show what all of them hold. `reading.model` is a `PlainModel` or None."""
 
     listing: Listing
     reading: Reading
@@ -59,6 +61,7 @@ class Sampler:
         self.wanted = {*self.listing.named, *self.listing.searched}
 
     def wants(self, names: list[Name]) -> bool:
+        """Whether the user asked for any of these files, by its name or by its folder."""
         return any(name.path in self.wanted for name in names)
 
     def present_members(self, index: Location) -> tuple[Location, ...]:
@@ -73,7 +76,7 @@ class Sampler:
             return self.files.open(path, self.present_members(path))
 
     def opened(self, path: Location | None) -> Envelope | None:
-        """None for a file that cannot be read. That is refused later, if the file turns out to be needed."""
+        """Open a file, or return None if it cannot be read. That is refused later, if the file is needed."""
         try:
             return None if path is None else self.open(path)
         except CheckpointError:
@@ -82,19 +85,25 @@ class Sampler:
     def narrowed(self, sets: list[FileSet]) -> list[FileSet]:
         """The sets that the user asked for. One file brings in its siblings. Several are the user's own choice."""
         kept = []
-        for found in sets:
-            chosen = [name for name in found.names if name.path in self.wanted]
+        for file_set in sets:
+            chosen = [name for name in file_set.names if name.path in self.wanted]
             if chosen:
-                kept.append(replace(found, names=chosen) if len(chosen) > 1 else found)
+                kept.append(replace(file_set, names=chosen) if len(chosen) > 1 else file_set)
         return kept
 
     def describe(self, names: list[Name]) -> Series:
-        """One save may be damaged, or unlike the rest, so the search for a model goes on through a few others."""
+        """Find out what a series holds.
+
+        One save may be damaged, or unlike the rest, so the search for a model goes on through a few others.
+        """
         series, file = Series(names), names[0].path.name
         is_promising = assumptions.CHECKPOINT_SUFFIX.search(file) or assumptions.CHECKPOINT_WORD.search(file)
         firsts, other_ranks = self._candidates(names)
         for count, path in enumerate([*firsts, *other_ranks]):
-            is_done = count >= min(_TRIES, len(firsts)) if series.sample else count >= _TRIES and not is_promising
+            if series.sample is not None:
+                is_done = count >= min(_TRIES, len(firsts))
+            else:  # none could be read so far
+                is_done = count >= _TRIES and not is_promising
             if is_done or Holds.MODEL in series.holds:
                 break
             try:
@@ -118,8 +127,8 @@ class Sampler:
         if envelope is not None and evidence.is_whole_model(envelope, self.reading.model):
             return named, []  # its neighbours may be anything
         sets = split_into_sets(names)
-        sets = [found for found in sets if self.wants(found.names)] or sets
-        return [found.paths[0] for found in sets], sets[0].paths[1:_TRIES]
+        sets = [file_set for file_set in sets if self.wants(file_set.names)] or sets
+        return [file_set.paths[0] for file_set in sets], sets[0].paths[1:_TRIES]
 
     def _held_in(self, envelope: Envelope) -> Holds:
         holds, key = Holds.NOTHING, self.reading.key

@@ -23,23 +23,29 @@ class SideFiles:
 
     def __init__(self, folders: Folders) -> None:
         self._folders = folders
-        self._found: dict[tuple[Location, ...], dict[str, Location]] = {}
+        self._by_folders: dict[tuple[Location, ...], dict[str, Location]] = {}
 
-    def of(self, weights: FileSet, known: TrainerFolder | None) -> dict[str, Location]:
-        """By their names. Where two folders have one name, that nearer to the weights counts."""
+    def of(self, weights: FileSet, trainer_folder: TrainerFolder | None) -> dict[str, Location]:
+        """The side files of a save, by their names.
+
+        Where two folders have one name, the nearer to the weights counts.
+        """
         folder = weights.paths[0].parent
         places = [folder]
         if filenames.is_folder_of_one_rank(folder):
             places.append(folder.absolute().parent)
-        if known is not None:
-            places.append(known.folder)
-            if known.layout.side_folder is not None and self._folders.has(known.folder / known.layout.side_folder):
-                places.append(known.folder / known.layout.side_folder)
-        if (key := tuple(dict.fromkeys(places))) not in self._found:
-            self._found[key] = self._in_folders(key, is_metas=weights.is_named_as_parts)
-        return self._found[key]
+        if trainer_folder is not None:
+            places.append(trainer_folder.folder)
+            if trainer_folder.arrangement.side_folder is not None and self._folders.has(
+                trainer_folder.folder / trainer_folder.arrangement.side_folder
+            ):
+                places.append(trainer_folder.folder / trainer_folder.arrangement.side_folder)
+        if (key := tuple(dict.fromkeys(places))) not in self._by_folders:
+            self._by_folders[key] = self._in_folders(key, is_metas=weights.is_named_as_parts)
+        return self._by_folders[key]
 
     def in_folder(self, folder: Location) -> dict[str, Location]:
+        """The visible files of one folder that hold no tensors."""
         names = self._folders.names(folder)
         if names is None:
             names = [name for name in (*config_files.USUAL_NAMES, CHECKLIST) if (folder / name).exists()]
@@ -47,15 +53,15 @@ class SideFiles:
         return {name: folder / name for name in visible if not _HOLDS_TENSORS.search(name)}
 
     def _in_folders(self, places: tuple[Location, ...], is_metas: bool) -> dict[str, Location]:
-        found: dict[str, Location] = {}
+        files: dict[str, Location] = {}
         for folder in reversed(places):
-            found |= self.in_folder(folder)
-        if config_files.SENTENCEPIECE not in found:
+            files |= self.in_folder(folder)
+        if config_files.SENTENCEPIECE not in files:
             if "original" in (self._folders.names(places[0]) or ()):
-                found |= _if_there(config_files.TOKENIZER_OF_ORIGINAL, places[0] / "original")
-            if is_metas or config_files.PARAMS in found:
-                found |= _if_there(config_files.TOKENIZER_ABOVE, places[0].absolute().parent)
-        return found
+                files |= _if_there(config_files.TOKENIZER_OF_ORIGINAL, places[0] / "original")
+            if is_metas or config_files.PARAMS in files:
+                files |= _if_there(config_files.TOKENIZER_ABOVE, places[0].absolute().parent)
+        return files
 
 
 def _if_there(role: str, folder: Location) -> dict[str, Location]:
@@ -64,7 +70,10 @@ def _if_there(role: str, folder: Location) -> dict[str, Location]:
 
 
 def checklist_of(weights: FileSet, side_files: dict[str, Location]) -> Checklist:
-    """A fault of the list is only recorded here, since the user may pass the list over."""
+    """What Meta's checklist says about the weights.
+
+    A fault of the list is only recorded here, since the user may pass the list over.
+    """
     try:
         return _compared(weights, side_files[CHECKLIST]) if CHECKLIST in side_files else Checklist()
     except CheckpointError as error:
@@ -78,11 +87,10 @@ def _compared(weights: FileSet, checklist: Location) -> Checklist:
     checkpoint in the folder has nothing to do with the list.
     """
     template = weights.names[0].template
-    listed = {
-        path.absolute(): md5
-        for path, md5 in _lines(checklist).items()
-        if filenames.parse_name(path).template == template
-    }
+    listed = {}
+    for path, md5 in _lines(checklist).items():
+        if filenames.parse_name(path).template == template:
+            listed[path.absolute()] = md5
     if not listed or (weights.part_at is None and weights.paths[0].absolute() not in listed):
         return Checklist()
     checksums = {}
@@ -92,7 +100,7 @@ def _compared(weights: FileSet, checklist: Location) -> Checklist:
             raise MismatchError(f"is not among the parts that {checklist} lists", file=path, advice=advice)
         checksums[path] = listed.pop(path.absolute())
     advice = f"Download it again. If the list is stale, pass {option('checklist')}."
-    absent = [path for path in listed if weights.part_at is not None]
+    absent = [] if weights.part_at is None else listed
     cause = f"is missing, and {checklist} lists it"
     return Checklist(checksums, tuple(MissingError(cause, file=path, advice=advice) for path in absent))
 

@@ -39,20 +39,20 @@ def drafts_of(series: Series, sampler: Sampler) -> list[Draft]:
     """The saves in a series that have a file which the user asked for."""
     sample = sampler.opened(series.sample)
     if sample is None:
-        return [Draft(found, series) for found in sampler.narrowed(split_into_sets(series.names))]
+        return [Draft(file_set, series) for file_set in sampler.narrowed(split_into_sets(series.names))]
     try:
         sets = sampler.narrowed(split_into_sets(series.names, _bare_rank(series.names, sample, sampler)))
     except CheckpointError as error:
         return [Draft(FileSet(series.names), series, refusal=error)]
     drafts = []
-    for found in sets:
-        wanted = [name for name in found.names if name.path in sampler.wanted]
+    for file_set in sets:
+        wanted = [name for name in file_set.names if name.path in sampler.wanted]
         if len(wanted) == 1 and wanted[0].path in sampler.named:
-            drafts.append(_NamedFile(wanted[0], found, sampler).draft(series))
-        elif _are_different_saves(found, sample, sampler):
-            drafts += [Draft(FileSet([name]), series) for name in found.names]
+            drafts.append(_NamedFile(wanted[0], file_set, sampler).draft(series))
+        elif _are_different_saves(file_set, sample, sampler):
+            drafts += [Draft(FileSet([name]), series) for name in file_set.names]
         else:
-            drafts.append(Draft(found, series))
+            drafts.append(Draft(file_set, series))
     return drafts
 
 
@@ -97,19 +97,19 @@ def _is_asked_to_join(sampler: Sampler) -> bool:
     return sampler.reading.keep_experts or sampler.reading.tensor_parallel is not None
 
 
-def _are_different_saves(found: FileSet, sample: Envelope, sampler: Sampler) -> bool:
+def _are_different_saves(file_set: FileSet, sample: Envelope, sampler: Sampler) -> bool:
     """Whether files that are numbered a little like ranks are whole models of their own, such as sft_r1 and sft_r2."""
-    is_plain = found.is_named_as_ranks or found.total(found.rank_at) or found.part_at is not None
-    if len(found) == 1 or found.piece_at is not None or is_plain or _is_asked_to_join(sampler):
+    is_plain = file_set.is_named_as_ranks or file_set.total(file_set.rank_at) or file_set.part_at is not None
+    if len(file_set) == 1 or file_set.piece_at is not None or is_plain or _is_asked_to_join(sampler):
         return False
     if evidence.is_shard(sample, sampler.reading.model):
         return False
-    first, second = map(sampler.opened, found.paths[:2])
+    first, second = map(sampler.opened, file_set.paths[:2])
     if first is None or second is None:
         first, second = sample, None
     if not evidence.is_whole_model(first, sampler.reading.model) or likeness.has_some_experts(first):
         return False
-    if found.first_rank == 0 and not first.is_native:
+    if file_set.first_rank == 0 and not first.is_native:
         return False
     return second is None or not likeness.adds_no_weights(second, first)
 
@@ -119,26 +119,27 @@ class _NamedFile:
     """A named file with whole weights gives its own. Its siblings are read only for what it lacks."""
 
     name: Name
-    found: FileSet
+    file_set: FileSet  # the named file with its siblings
     sampler: Sampler
 
     def draft(self, series: Series) -> Draft:
-        found, path = self.found, self.name.path
+        """Decide whether the save is this file alone, or its whole set."""
+        file_set, path = self.file_set, self.name.path
         envelope = self.sampler.opened(path)
         if envelope is None or not evidence.is_whole_model(envelope, self.sampler.reading.model):
-            return Draft(found, series)
-        if found.is_named_as_parts or found.piece_at is not None or self._holds_some_of_the_keys(envelope):
-            return Draft(found, series)
+            return Draft(file_set, series)
+        if file_set.is_named_as_parts or file_set.piece_at is not None or self._holds_some_of_the_keys(envelope):
+            return Draft(file_set, series)
         if _is_asked_to_join(self.sampler) or self._needs_siblings(envelope):
-            return Draft(found, series, named=path)
-        is_share = len(found) == 1 and found.is_named_as_ranks and self._has_partial_state(envelope)
-        draft = Draft(FileSet([self.name], found.rank_at if is_share else None), series, named=path)
+            return Draft(file_set, series, named=path)
+        is_share = len(file_set) == 1 and file_set.is_named_as_ranks and self._has_partial_state(envelope)
+        draft = Draft(FileSet([self.name], file_set.rank_at if is_share else None), series, named=path)
         if self._are_replicas(envelope):
-            draft.replicas = found
+            draft.replicas = file_set
             if (sibling := self._sibling()) is not None and likeness.adds_no_weights(sibling, envelope):
                 return draft
-        if len(found) > 1 and (found.part_at is not None or self._counts_like_ranks()):
-            others = listing((other for other in found.paths if other != path), None)
+        if len(file_set) > 1 and (file_set.part_at is not None or self._counts_like_ranks()):
+            others = listing((other for other in file_set.paths if other != path), None)
             draft.assumed.append(
                 f"{path} is taken for a whole model. If it is a tensor-parallel part, with {others}, pass "
                 f"{option('tensor_parallel')}."
@@ -146,14 +147,15 @@ class _NamedFile:
         return draft
 
     def _sibling(self) -> Envelope | None:
-        return self.sampler.opened(next((path for path in self.found.paths if path != self.name.path), None))
+        """One other file of the set, which stands for all of them."""
+        return self.sampler.opened(next((path for path in self.file_set.paths if path != self.name.path), None))
 
     def _counts_like_ranks(self) -> bool:
-        return self.found.is_named_as_ranks and self.found.first_rank == 0
+        return self.file_set.is_named_as_ranks and self.file_set.first_rank == 0
 
     def _holds_some_of_the_keys(self, envelope: Envelope) -> bool:
         """Whether it is the first of N files, and nothing shows that the others are copies of it."""
-        if not self.found.total(self.found.rank_at):
+        if not self.file_set.total(self.file_set.rank_at):
             return False
         sibling = self._sibling()
         return sibling is None or likeness.divide_keys(envelope, sibling)
@@ -162,27 +164,29 @@ class _NamedFile:
         return not envelope.is_native and likeness.has_partial_state(envelope)
 
     def _needs_siblings(self, envelope: Envelope) -> bool:
-        if self.found.rank_at is None or len(self.found) == 1:
+        """Whether the other ranks' files have experts, weights or optimizer state that this one lacks."""
+        if self.file_set.rank_at is None or len(self.file_set) == 1:
             return False
         if likeness.has_some_experts(envelope):
             return True
         sibling = self._sibling()
         has_inner_wrappers = any(any(wrapper_paths(weights)) for weights in envelope.weights.values())
-        are_ranks = self._counts_like_ranks() or (self.found.is_named_as_ranks and has_inner_wrappers)
+        are_ranks = self._counts_like_ranks() or (self.file_set.is_named_as_ranks and has_inner_wrappers)
         if sibling is not None and are_ranks and likeness.share_some_weights(envelope, sibling):
             return True
         if self.sampler.reading.weights_only or not self._has_partial_state(envelope):
             return False
-        return self._are_replicas(envelope) or (sibling is None and self.found.first_rank == 0)
+        return self._are_replicas(envelope) or (sibling is None and self.file_set.first_rank == 0)
 
     def _are_replicas(self, envelope: Envelope) -> bool:
-        sibling = self._sibling() if self.found.rank_at is not None else None
+        """Whether the other ranks' files have the same weights as this one, or none."""
+        sibling = self._sibling() if self.file_set.rank_at is not None else None
         if sibling is None or envelope.is_native:
             return False
         if likeness.adds_no_weights(sibling, envelope):
             return True
         # OSS with broadcast_fp16 leaves the ranks' weights a little apart.
         states = likeness.state_shapes(envelope), likeness.state_shapes(sibling)
-        has_signs = self.found.is_named_as_ranks or (all(states) and states[0] != states[1])
+        has_signs = self.file_set.is_named_as_ranks or (all(states) and states[0] != states[1])
         has_same_shapes = likeness.weight_shapes(envelope) == likeness.weight_shapes(sibling)
-        return self.found.first_rank == 0 and has_signs and has_same_shapes
+        return self.file_set.first_rank == 0 and has_signs and has_same_shapes

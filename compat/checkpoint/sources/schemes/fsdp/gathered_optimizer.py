@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from compat.checkpoint.contents.advice import ask_for_model, or_weights_only
 from compat.checkpoint.contents.checkpoint import Checkpoint, Group, OptimizerState
@@ -25,6 +27,10 @@ Shapes = tuple[tuple[int, ...] | None, ...]
 def name_gathered(
     checkpoint: Checkpoint, saved: SavedOptimizer, file: Location, layout: Layout | None, wrappers: list[str]
 ) -> OptimizerState:
+    """Give each id its parameter's name, and put the state into the plain model's order.
+
+    In this module, a share is the parameters of one wrapper, and an id's label is the number of its wrapper.
+    """
     wrapper_of = saved.wrapper_of or {}
     with blaming(file):
         entries = gathered_entries({**saved.plain, "param_id_map": wrapper_of}, same_value)
@@ -56,6 +62,7 @@ def _only_shares(
     wrappers: list[str],
     file: Location,
 ) -> list[list[Member]]:
+    """The one way to divide the parameters among wrappers that fits the state, or a refusal."""
     try:
         shares = _shares(checkpoint, [state_shape(entry) for entry in entries], labels, layout, wrappers)
     except Undecided:
@@ -87,39 +94,63 @@ def _shares(
 ) -> list[list[Member]] | None:
     """Each wrapper's parameters, in the order of the ids."""
     if layout is not None and layout.units:
-        shares = [[member for unit in wrapper.units for member in unit.members] for wrapper in layout.wrappers]
+        shares = []
+        for wrapper in layout.wrappers:
+            shares.append([member for unit in wrapper.units for member in unit.members])
         return _checked([share for share in shares if share], shapes)
-    found = parameters.candidates(checkpoint)
+    candidates = parameters.candidates(checkpoint)
     if not wrappers:
-        return _shares_of_any_wrapping(found, shapes, labels)
-    paired = _shares_of_wrappers(found, shapes, wrappers, has_model=checkpoint.model is not None)
+        return _shares_of_any_wrapping(candidates, shapes, labels)
+    paired = _shares_of_wrappers(candidates, shapes, wrappers, has_model=checkpoint.model is not None)
     return paired if paired is not None and _agree_with_labels(paired, labels) else None
 
 
 def _shares_of_any_wrapping(
-    found: list[parameters.Candidate], shapes: list[tuple[int, ...] | None], labels: list
+    candidates: list[parameters.Candidate], shapes: list[tuple[int, ...] | None], labels: list
 ) -> list[list[Member]] | None:
-    runs = itertools.groupby(zip(labels, shapes, strict=True), key=lambda pair: pair[0])
-    signs = [tuple(shape for _, shape in run) for _, run in runs]
-    readings = ([c.member for c in parameters.once_each(reading)] for reading in parameters.readings(found))
-    return wrapping.only(w for members in readings for w in wrapping.possible_wrappings(members, signs, _all_fit))
+    """The shares where the files do not show the wrappers, so that every way to wrap the model is tried."""
+    shapes_by_wrapper = []
+    for _, pairs in itertools.groupby(zip(labels, shapes, strict=True), key=lambda pair: pair[0]):
+        shapes_by_wrapper.append(tuple(shape for _, shape in pairs))
+
+    def possibilities() -> Iterator[list[list[Member]]]:
+        for reading in parameters.readings(candidates):
+            members = [candidate.member for candidate in parameters.once_each(reading)]
+            yield from wrapping.possible_wrappings(members, shapes_by_wrapper, _all_fit)
+
+    return wrapping.only(possibilities())
+
+
+class _Wrapped(NamedTuple):
+    """A tensor that may be a parameter, in its wrapper."""
+
+    candidate: parameters.Candidate
+    wrapper: int
+    is_alone: bool  # in that wrapper
 
 
 def _shares_of_wrappers(
-    found: list[parameters.Candidate], shapes: list[tuple[int, ...] | None], wrappers: list[str], has_model: bool
+    candidates: list[parameters.Candidate], shapes: list[tuple[int, ...] | None], wrappers: list[str], has_model: bool
 ) -> list[list[Member]] | None:
-    owned = [parameters.once_each(own) for own in wrapping.by_wrapper(found, wrappers).values()]
-    items = [(candidate, index, len(own)) for index, own in enumerate(owned) for candidate in own]
+    """The shares where the files show the wrappers, and may leave in doubt which tensors are parameters."""
+    items = []
+    for number, of_wrapper in enumerate(wrapping.by_wrapper(candidates, wrappers).values()):
+        distinct = parameters.once_each(of_wrapper)
+        items += [_Wrapped(candidate, number, len(distinct) == 1) for candidate in distinct]
 
-    def fits(shape: tuple[int, ...] | None, item: tuple[parameters.Candidate, int, int]) -> bool:
-        return _fits(shape, item[0].member) or (item[2] == 1 and shape == (item[0].member.numel,))
+    def fits(shape: tuple[int, ...] | None, item: _Wrapped) -> bool:
+        member = item.candidate.member
+        return _fits(shape, member) or (item.is_alone and shape == (member.numel,))
 
-    paired = only_pairing([shapes], items, fits, parameters.certain([item[0] for item in items]))
+    paired = only_pairing([shapes], items, fits, parameters.certain([item.candidate for item in items]))
     if paired is None and not has_model:
         paired = only_pairing([shapes], items, fits)
     if paired is None:
         return None
-    return [[item[0].member for item in run] for _, run in itertools.groupby(paired, key=lambda item: item[1])]
+    shares: dict[int, list[Member]] = {}
+    for item in paired:
+        shares.setdefault(item.wrapper, []).append(item.candidate.member)
+    return list(shares.values())
 
 
 def _agree_with_labels(shares: list[list[Member]], labels: list) -> bool:
@@ -130,6 +161,7 @@ def _agree_with_labels(shares: list[list[Member]], labels: list) -> bool:
 
 
 def _checked(shares: list[list[Member]], shapes: list[tuple[int, ...] | None]) -> list[list[Member]] | None:
+    """The shares if the state's shapes fit them, and otherwise None."""
     remaining = iter(shapes)
     fit = all(_all_fit(tuple(itertools.islice(remaining, len(share))), share) for share in shares)
     return shares if fit and len(shapes) == sum(map(len, shares)) else None
@@ -182,6 +214,8 @@ def _may_shard_alike(first: int, second: int) -> bool:
 
 
 def _reshaped(entry: Entry, member: Member) -> Entry:
+    """Give flat state the shape of its parameter."""
+
     def is_flat(value: object) -> bool:
         return isinstance(value, LazyTensor) and value.shape == (member.numel,)
 

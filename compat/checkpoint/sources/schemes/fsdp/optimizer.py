@@ -21,7 +21,7 @@ _ZERO_IN_PADDING = ("exp_avg_sq", "momentum_buffer", "square_avg")
 
 
 def join_optimizer(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], units: list[Placed]) -> OptimizerState:
-    """`units` are in the order of the ids."""
+    """Make a plain optimizer's state of the ranks' shards. `units` are in the order of the ids."""
     saved.require_same(_settings, first_difference)
     entries = saved.map(lambda rank: rank.entries)
     state: dict[str, Entry] = {}
@@ -29,12 +29,18 @@ def join_optimizer(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], units:
         state |= _unit_state(checkpoint, placed, entries.map(itemgetter(position)))
     if len(saved) > 1:
         sharded = [position for position, placed in enumerate(units) if placed.held is Held.SHARDED]
-        require_distinct(entries.map(lambda rank: [t for p in sharded for t in _tensors(rank[p])]), checkpoint.findings)
 
-    shape = OptimizerState(groups_of(saved.first.plain), [])
-    members = [[name for placed in group for name in placed.names] for group in shape.by_group(units)]
-    ordered = [name for group in members for name in in_plain_order(checkpoint, group)]
-    groups = [Group(group.settings, len(own)) for group, own in zip(shape.groups, members, strict=True)]
+        def shards_of(rank: list[Entry]) -> list[LazyTensor]:
+            return [tensor for position in sharded for tensor in _tensors(rank[position])]
+
+        require_distinct(entries.map(shards_of), checkpoint.findings)
+
+    of_units = OptimizerState(groups_of(saved.first.plain), [])
+    groups, ordered = [], []
+    for group, group_units in zip(of_units.groups, of_units.by_group(units), strict=True):
+        members = [name for placed in group_units for name in placed.names]
+        groups.append(Group(group.settings, len(members)))
+        ordered += in_plain_order(checkpoint, members)
     return OptimizerState(groups, [state[name] for name in ordered], ordered)
 
 
@@ -54,25 +60,33 @@ def _tensors(entry: Entry) -> list[LazyTensor]:
 
 
 def _settings(saved: SavedOptimizer) -> dict[str, Any]:
-    groups = enumerate(groups_of(saved.plain))
-    return {f"{key} of group {n}": v for n, g in groups for key, v in {**g.settings, "the size": g.size}.items()}
+    """The settings and the size of every group, under keys that a message can show."""
+    labelled = {}
+    for number, group in enumerate(groups_of(saved.plain)):
+        for key, value in {**group.settings, "the size": group.size}.items():
+            labelled[f"{key} of group {number}"] = value
+    return labelled
 
 
 def _unit_state(checkpoint: Checkpoint, placed: Placed, entries: Ranked[Entry]) -> dict[str, Entry]:
+    """Cut the ranks' state for one unit into the state of each of its members."""
     unit = placed.unit
     members = placed.names
     if placed.held is Held.EXPERT:  # each has its own steps, and some may never have run
         alone = Placed(unit, Held.COPIED)
-        ranks = (entries.at([position]) for position in range(len(placed.expert_names)))
-        return dict(
-            zip(members, (e for rank in ranks for e in _unit_state(checkpoint, alone, rank).values()), strict=True)
-        )
+        of_members: list[Entry] = []
+        for position in range(len(placed.expert_names)):
+            of_members += _unit_state(checkpoint, alone, entries.at([position])).values()
+        return dict(zip(members, of_members, strict=True))
     entries.require_same(
         lambda entry: {key: repr(v) if isinstance(v, LazyTensor) and v.shape else None for key, v in entry.items()},
         lambda odd, usual: f"in the optimizer state of {unit.key}, {first_difference(odd, usual)}",
     )
-    values = {key: _values(checkpoint, placed, key, entries.map(itemgetter(key))) for key in entries.first}
-    return {name: {key: own[name] for key, own in values.items()} for name in members}
+    state: dict[str, Entry] = {name: {} for name in members}
+    for key in entries.first:
+        for name, value in _values(checkpoint, placed, key, entries.map(itemgetter(key))).items():
+            state[name][key] = value
+    return state
 
 
 def _values(checkpoint: Checkpoint, placed: Placed, key: str, ranks: Ranked[Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from compat.checkpoint.tensors.compare import recorded_checksum, same_value, vie
 
 
 def tie(checkpoint: Checkpoint, owner: str, alias: str) -> None:
+    """Give a weight a second name, unless the checkpoint has that name already."""
     owner = checkpoint.ties.get(owner, owner)
     if owner not in checkpoint.weights:
         raise MismatchError(f"the metadata ties {alias} to {owner}, which it does not list", advice=ask_for_metadata())
@@ -22,13 +23,13 @@ def tie(checkpoint: Checkpoint, owner: str, alias: str) -> None:
 
 
 def add_other_keys(
-    checkpoint: Checkpoint, saved: RankWeights, layout: Layout, placed: list[Placed], experts: Experts
+    checkpoint: Checkpoint, saved: RankWeights, layout: Layout, placements: list[Placed], experts: Experts
 ) -> list[Placed]:
     """Add those keys to the checkpoint's weights. Returns a unit for each parameter that no wrapper owned."""
     shards = saved.ranks
     tensors = shards.map(lambda weights: weights.tensors)
-    units, buffer_names = {p.unit.key for p in placed}, set(layout.buffer_names)
-    buffers, unwrapped, search = [], [], _UnitSearch(tensors, placed)
+    units, buffer_names = {placed.unit.key for placed in placements}, set(layout.buffer_names)
+    buffers, unwrapped, search = [], [], _UnitSearch(tensors, placements)
     for key, tensor in tensors.first.items():
         if key in units or key in checkpoint.weights:
             continue
@@ -39,18 +40,19 @@ def add_other_keys(
             cause = f"has {key}, which the metadata does not describe"
             raise MismatchError(cause, file=shards.files[0], advice=ask_for_metadata())
         elif (
-            not is_buffer and (own := _as_parameter(checkpoint, key, tensors, saved.keep_experts, experts)) is not None
+            not is_buffer
+            and (parameter := _as_parameter(checkpoint, key, tensors, saved.keep_experts, experts)) is not None
         ):
-            unwrapped.append(own)
+            unwrapped.append(parameter)
         else:
             buffers.append(key)
-    _add_buffers(checkpoint, tensors, buffers, placed, experts)
-    for own in unwrapped:
-        if tensors.first[own.unit.key].numel not in own.sizes(len(shards)):
+    _add_buffers(checkpoint, tensors, buffers, placements, experts)
+    for parameter in unwrapped:
+        if tensors.first[parameter.unit.key].numel not in parameter.sizes(len(shards)):
             raise MismatchError(
-                f"{own.unit.key} does not fit the model", file=shards.files[0], advice=ask_for_metadata()
+                f"{parameter.unit.key} does not fit the model", file=shards.files[0], advice=ask_for_metadata()
             )
-        checkpoint.weights |= own.unflatten([rank[own.unit.key] for rank in tensors.values])
+        checkpoint.weights |= parameter.unflatten([rank[parameter.unit.key] for rank in tensors.values])
     return unwrapped
 
 
@@ -70,9 +72,9 @@ def _as_parameter(
 
 
 def _add_buffers(
-    checkpoint: Checkpoint, tensors: replicas.Copies, keys: list[str], placed: list[Placed], experts: Experts
+    checkpoint: Checkpoint, tensors: replicas.Copies, keys: list[str], placements: list[Placed], experts: Experts
 ) -> None:
-    paths = {p.path for p in placed if p.held is Held.EXPERT}
+    paths = {placed.path for placed in placements if placed.held is Held.EXPERT}
     shared = []
     for key in keys:
         path = names.innermost(key, paths)
@@ -80,9 +82,9 @@ def _add_buffers(
             checkpoint.weights[key] = tensors.first[key]
             shared.append(key)
         else:
-            own = _lone_expert(key, tensors.first[key].shape, path or "", experts)
-            checkpoint.weights |= own.unflatten([rank[key] for rank in tensors.values])
-            checkpoint.buffers.update(own.names)
+            expert = _lone_expert(key, tensors.first[key].shape, path or "", experts)
+            checkpoint.weights |= expert.unflatten([rank[key] for rank in tensors.values])
+            checkpoint.buffers.update(expert.names)
     checkpoint.buffers.update(shared)
     replicas.compare_buffers(tensors, shared, checkpoint.findings)
 
@@ -96,30 +98,39 @@ def _lone_unit(key: str, shape: tuple[int, ...]) -> Unit:
 
 
 class _UnitSearch:
-    """A tie without flattening, or a wrapper under two names, has its shard under both keys."""
+    """Finds the unit whose shard another key repeats.
 
-    def __init__(self, tensors: replicas.Copies, placed: list[Placed]) -> None:
-        self._tensors, self._placed = tensors, placed
+    A tie without flattening, or a wrapper under two names, has its shard under both keys.
+    """
+
+    def __init__(self, tensors: replicas.Copies, placements: list[Placed]) -> None:
+        self._tensors, self._placed = tensors, placements
         self._positions: dict[tuple, dict[int | None, list[int]]] = {}  # by a shard's kind, and then by its checksum
-        for position, p in enumerate(placed):
-            if p.held is not Held.EXPERT:
-                of_kind = self._positions.setdefault(self._kind(p.unit.key), {})
-                of_kind.setdefault(recorded_checksum(tensors.first[p.unit.key]), []).append(position)
+        for position, placed in enumerate(placements):
+            if placed.held is not Held.EXPERT:
+                of_kind = self._positions.setdefault(self._kind(placed.unit.key), {})
+                of_kind.setdefault(recorded_checksum(tensors.first[placed.unit.key]), []).append(position)
 
     def _kind(self, key: str) -> tuple:
         return self._tensors.first[key].dtype, self._tensors.first[key].shape, names.is_flat_key(key)
 
     def same_unit(self, key: str) -> Placed | None:
-        first, ranks = self._tensors.first, self._tensors.values
+        first = self._tensors.first
         of_kind, checksum = self._positions.get(self._kind(key), {}), recorded_checksum(first[key])
         checksums = of_kind if checksum is None else (checksum, None)
-        similar = [self._placed[at] for at in sorted(at for own in checksums for at in of_kind.get(own, ()))]
-        shared = [p for p in similar if view_of(first[p.unit.key]) == view_of(first[key])]
-        equal = shared or [p for p in similar if all(same_value(rank[p.unit.key], rank[key]) for rank in ranks)]
-        return equal[0] if len({tuple(m.shape for m in p.unit.members) for p in equal}) == 1 else None
+        positions = sorted(position for possible in checksums for position in of_kind.get(possible, ()))
+        similar = [self._placed[position] for position in positions]
+        shared = [placed for placed in similar if view_of(first[placed.unit.key]) == view_of(first[key])]
+        equal = shared or [placed for placed in similar if self._are_equal(placed.unit.key, key)]
+        distinct_shapes = {tuple(member.shape for member in placed.unit.members) for placed in equal}
+        return equal[0] if len(distinct_shapes) == 1 else None
+
+    def _are_equal(self, key: str, other_key: str) -> bool:
+        return all(same_value(rank[key], rank[other_key]) for rank in self._tensors.values)
 
 
 def _add_alias(checkpoint: Checkpoint, key: str, same: Placed, layout: Layout) -> None:
+    """Tie the names under `key` to those of the unit that it repeats."""
     if not names.is_flat_key(key):
         return tie(checkpoint, same.unit.key, key)
     path = names.parent(same.unit.key)

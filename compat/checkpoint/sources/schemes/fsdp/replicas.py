@@ -7,7 +7,7 @@ from compat.checkpoint.combining.ranked import Ranked
 from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.layouts.fsdp import Layout, shard_size
 from compat.checkpoint.sources.saved.envelope import Envelope, Weights
-from compat.checkpoint.sources.saved.part_files import PartFiles, Place
+from compat.checkpoint.sources.saved.part_files import PartFiles, SavedAt
 from compat.checkpoint.tensors.compare import recorded_checksum
 
 
@@ -20,21 +20,27 @@ def one_shard_group(part: PartFiles, weights: Ranked[Weights], layout: Layout, f
 
     if fits(len(weights)):
         return part
-    prints = [tuple(recorded_checksum(rank.tensors[unit.key]) for unit in units) for rank in weights.values]
-    copies = Counter(prints)
-    if not fits(len(copies)) or len(set(copies.values())) > 1 or None in prints[0]:
+    checksums = [tuple(recorded_checksum(rank.tensors[unit.key]) for unit in units) for rank in weights.values]
+    copies = Counter(checksums)
+    if not fits(len(copies)) or len(set(copies.values())) > 1 or None in checksums[0]:
         return part
-    kept = [weights.numbers[prints.index(own)] for own in copies]
+    kept = [weights.numbers[checksums.index(distinct)] for distinct in copies]
     findings.notice(f"The files are {len(weights) // len(kept)} replicas of the same shards, and the first is used.")
 
     def narrowed(envelopes: Ranked[Envelope]) -> Ranked[Envelope]:
         if envelopes.numbers != weights.numbers:
             return envelopes
-        own = [envelopes.values[envelopes.numbers.index(number)] for number in kept]
-        return replace(envelopes, values=own, files=[e.path for e in own], numbers=list(range(len(own))), total=None)
+        of_group = [envelopes.values[envelopes.numbers.index(number)] for number in kept]
+        return replace(
+            envelopes,
+            values=of_group,
+            files=[envelope.path for envelope in of_group],
+            numbers=list(range(len(of_group))),
+            total=None,
+        )
 
     sets = {id(envelopes): narrowed(envelopes) for envelopes in part.file_sets}
     optimizer, metadata = (
-        place and Place(sets[id(place.envelopes)], place.at) for place in (part.optimizer, part.layout)
+        place and SavedAt(sets[id(place.envelopes)], place.at) for place in (part.optimizer, part.layout)
     )
     return replace(part, main=sets[id(part.main)], optimizer=optimizer, layout=metadata)

@@ -41,6 +41,7 @@ def units_by_id(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], units: li
 
 
 def _paired(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], units: list[Placed]) -> list[Placed] | None:
+    """Pair the ids with units: in an order that is stated, or else in the only way that the sizes allow."""
     sizes = state_sizes(saved.first)
     slots = OptimizerState(groups_of(saved.first.plain), []).by_group(sizes)
 
@@ -83,11 +84,14 @@ def _trained(checkpoint: Checkpoint, units: list[Placed]) -> list[Placed]:
 
 
 def _units_of_group(group: list[str], units: list[Placed], order: list[str]) -> list[Placed]:
+    """The units that hold the parameters of one group of the plain optimizer."""
     position = {name: index for index, name in enumerate(group)}
-    own = [placed for placed in units if any(member.name in position for member in placed.unit.members)]
+    in_group = [placed for placed in units if any(member.name in position for member in placed.unit.members)]
     if group == [name for name in order if name in position]:
-        return own
-    return sorted(own, key=lambda placed: min(position.get(m.name, len(group)) for m in placed.unit.members))
+        return in_group
+    return sorted(
+        in_group, key=lambda placed: min(position.get(member.name, len(group)) for member in placed.unit.members)
+    )
 
 
 def _inner_wrappers(saved: Ranked[SavedOptimizer], units: list[Placed]) -> list[Placed] | None:
@@ -98,11 +102,13 @@ def _inner_wrappers(saved: Ranked[SavedOptimizer], units: list[Placed]) -> list[
     if any(placed.held is not Held.COPIED or names.is_flat_key(placed.unit.key) for placed in inner):
         return None
     members = [placed.unit.members[0] for placed in inner]
-    found = wrapping.only(_flat_wrappings(members, sizes[1:], len(saved), root=False))
-    return [root, *found] if found and sizes[0] in root.sizes(len(saved)) else None
+    inner_units = wrapping.only(_flat_wrappings(members, sizes[1:], len(saved), root=False))
+    return [root, *inner_units] if inner_units and sizes[0] in root.sizes(len(saved)) else None
 
 
 def _flat_wrappings(members: list[Member], sizes: list[int | None], ranks: int, root: bool) -> Iterator[list[Placed]]:
+    """Every way to wrap and flatten the members that gives shards of these sizes."""
+
     def fits(size: int | None, share: list[Member]) -> bool:
         return size in (None, shard_size(sum(member.numel for member in share), ranks))
 
@@ -121,8 +127,11 @@ def in_parameters_order(checkpoint: Checkpoint, units: list[Placed]) -> list[Pla
         parts = name.split(".")
         for depth in range(len(parts) + 1):
             first.setdefault(".".join(parts[:depth]), position)
-    places = [p.unit.key if p.unit.key in checkpoint.weights else p.path for p in units]
-    return [units[i] for i in sorted(range(len(units)), key=lambda i: (first.get(places[i], 0), len(places[i])))]
+    places = [placed.unit.key if placed.unit.key in checkpoint.weights else placed.path for placed in units]
+    return [
+        units[index]
+        for index in sorted(range(len(units)), key=lambda index: (first.get(places[index], 0), len(places[index])))
+    ]
 
 
 def units_of_whole_weights(
@@ -133,31 +142,34 @@ def units_of_whole_weights(
 
     readings = list(parameters.readings(parameters.candidates(checkpoint)))
     if checkpoint.model is not None and not wrappers:  # fairseq's --fp16 flattens the trainable parameters itself
-        known = checkpoint.model.parameters
-        readings.append([c for c in readings[0] if c.member.name not in known or known[c.member.name].trainable])
+        readings.append(parameters.not_frozen(readings[0], checkpoint.model))
 
     def possibilities() -> Iterator[list[Placed]]:
-        for found in readings:
-            for units in _unit_lists(found, wrappers or [""]):
-                kept = units if len(units) == len(sizes) else _trained(checkpoint, units) if checkpoint.model else []
-                if len(kept) == len(sizes) and (
-                    paired := _paired(checkpoint, saved, in_parameters_order(checkpoint, kept))
-                ):
+        for reading in readings:
+            for units in _unit_lists(reading, wrappers or [""]):
+                if len(units) != len(sizes) and checkpoint.model is not None:
+                    units = _trained(checkpoint, units)
+                if len(units) != len(sizes):
+                    continue
+                if paired := _paired(checkpoint, saved, in_parameters_order(checkpoint, units)):
                     yield paired
             if not wrappers and len(saved) > 1:
-                members = [candidate.member for candidate in parameters.once_each(found)]
+                members = [candidate.member for candidate in parameters.once_each(reading)]
                 yield from _flat_wrappings(members, sizes, len(saved), root=True)
 
     return wrapping.only(possibilities(), lambda units: [placed.unit.members for placed in units])
 
 
-def _unit_lists(found: list[parameters.Candidate], wrappers: list[str]) -> Iterator[list[Placed]]:
+def _unit_lists(candidates: list[parameters.Candidate], wrappers: list[str]) -> Iterator[list[Placed]]:
     """The units for each choice of flattened wrappers. Among very many, all but the first are taken to be alike."""
-    by_wrapper = wrapping.by_wrapper(found, wrappers)
-    owned = {path: [c.member for c in parameters.once_each(own)] for path, own in by_wrapper.items() if own}
-    wrapped = {candidate.member.name for own in by_wrapper.values() for candidate in own}
-    outside = parameters.once_each([candidate for candidate in found if candidate.member.name not in wrapped])
-    loose = [Placed(Unit(c.member.name, (c.member,)), Held.COPIED) for c in outside]
+    by_wrapper = wrapping.by_wrapper(candidates, wrappers)
+    owned = {}
+    for path, of_wrapper in by_wrapper.items():
+        if of_wrapper:
+            owned[path] = [candidate.member for candidate in parameters.once_each(of_wrapper)]
+    wrapped = {candidate.member.name for of_wrapper in by_wrapper.values() for candidate in of_wrapper}
+    outside = parameters.once_each([candidate for candidate in candidates if candidate.member.name not in wrapped])
+    loose = [Placed(Unit(candidate.member.name, (candidate.member,)), Held.COPIED) for candidate in outside]
     free = len(owned) if len(owned) <= _MOST_WRAPPERS_TRIED_SINGLY else 2
     for choice in itertools.product((True, False), repeat=free):
         units = list(loose)

@@ -25,27 +25,30 @@ from compat.checkpoint.tensors.compare import sample
 
 
 def _join(checkpoint: Checkpoint, saved: RankWeights) -> Joined:
+    """Chain the ranks' shards of each unit, and cut the unit's parameters out of that chain."""
     shards, layouts, findings = saved.ranks, saved.layouts, checkpoint.findings
     tensors = shards.map(lambda weights: weights.tensors)
     with blaming(shards.files[0]):
         layout = _layout(checkpoint, shards, layouts)
     experts = Experts(saved, _plain_shapes(shards.first, layout), findings)
-    placed = _place(checkpoint, layout, saved, experts)
-    _require_ranks_in_order(checkpoint, tensors, layouts, [p.unit for p in placed if p.held is Held.SHARDED])
-    for p in placed:
-        checkpoint.weights |= p.unflatten([rank[p.unit.key] for rank in tensors.values])
+    placements = _place(checkpoint, layout, saved, experts)
+    _require_ranks_in_order(
+        checkpoint, tensors, layouts, [placed.unit for placed in placements if placed.held is Held.SHARDED]
+    )
+    for placed in placements:
+        checkpoint.weights |= placed.unflatten([rank[placed.unit.key] for rank in tensors.values])
     _add_ties(checkpoint, layout, experts, saved.ties)
-    placed += add_other_keys(checkpoint, saved, layout, placed, experts)
-    _compare_whole_units(tensors, placed, experts, findings)
+    placements += add_other_keys(checkpoint, saved, layout, placements, experts)
+    _compare_whole_units(tensors, placements, experts, findings)
     if checkpoint.model is None:
         _notice_unrecorded_ties(checkpoint, layout, shards.first)
-    if layouts is None or not all(names.is_flat_key(p.unit.key) for p in placed):
+    if layouts is None or not all(names.is_flat_key(placed.unit.key) for placed in placements):
         position = {key: index for index, key in enumerate(tensors.first)}
-        placed.sort(key=lambda p: position[p.unit.key])
-    knows_order = restore_order(checkpoint, shards.first, placed, experts.by_local_name)
+        placements.sort(key=lambda placed: position[placed.unit.key])
+    knows_order = restore_order(checkpoint, shards.first, placements, experts.by_local_name)
     experts.put_in_order(checkpoint)
     form = WeightsForm.FSDP_SHARDS if layouts is not None or len(shards) > 1 else WeightsForm.FLAT
-    return Joined(form, placed, knows_order, experts.by_local_name)
+    return Joined(form, placements, knows_order, experts.by_local_name)
 
 
 def _plain_shapes(shard: Weights, layout: Layout) -> dict[str, tuple[int, ...]]:
@@ -55,12 +58,14 @@ def _plain_shapes(shard: Weights, layout: Layout) -> dict[str, tuple[int, ...]]:
     return others | {member.name: member.shape for unit in layout.units for member in unit.members}
 
 
-def _compare_whole_units(tensors: replicas.Copies, placed: list[Placed], experts: Experts, findings: Findings) -> None:
-    copied = [p.unit.key for p in placed if p.held is Held.COPIED]
+def _compare_whole_units(
+    tensors: replicas.Copies, placements: list[Placed], experts: Experts, findings: Findings
+) -> None:
+    copied = [placed.unit.key for placed in placements if placed.held is Held.COPIED]
     replicas.compare_weights(tensors, copied, findings, 0, replicas.expert_refusal)
-    for p in placed:
-        if p.held is Held.EXPERT:
-            experts.compare_copies(p.unit.key, len(p.expert_names))
+    for placed in placements:
+        if placed.held is Held.EXPERT:
+            experts.compare_copies(placed.unit.key, len(placed.expert_names))
 
 
 def _add_ties(checkpoint: Checkpoint, layout: Layout, experts: Experts, stated: dict[str, str]) -> None:
@@ -86,8 +91,7 @@ def _notice_unrecorded_ties(checkpoint: Checkpoint, layout: Layout, shard: Weigh
     elif empty := _empty_embeddings(checkpoint, shard):
         checkpoint.findings.notice(
             f"The files have no weights under {listing(empty, None)}. Shard metadata omits the second name of a module "
-            "that "
-            f"the model holds twice: if this is one, pass {option('model')} to get it."
+            f"that the model holds twice: if this is one, pass {option('model')} to get it."
         )
 
 
@@ -98,6 +102,7 @@ def _empty_embeddings(checkpoint: Checkpoint, shard: Weights) -> list[str]:
 
 
 def _layout(checkpoint: Checkpoint, shards: Ranked[Weights], layouts: Ranked[Layout] | None) -> Layout:
+    """The wrappers and their units: from the shard metadata, or else from the user's model."""
     if layouts is None:
         if checkpoint.model is None:
             cause = "holds flat parameters or shards, and no metadata with their names and shapes"
@@ -110,7 +115,7 @@ def _layout(checkpoint: Checkpoint, shards: Ranked[Weights], layouts: Ranked[Lay
             )
         return layout
     wrappers = [
-        replace(wrapper, units=tuple(replace(u, key=key_of_unit(u.key, shards.first)) for u in wrapper.units))
+        replace(wrapper, units=tuple(replace(unit, key=key_of_unit(unit.key, shards.first)) for unit in wrapper.units))
         for wrapper in layouts.first.wrappers
     ]
     layout = replace(layouts.first, wrappers=tuple(wrappers))
@@ -124,8 +129,9 @@ def _layout(checkpoint: Checkpoint, shards: Ranked[Weights], layouts: Ranked[Lay
 
 
 def _place(checkpoint: Checkpoint, layout: Layout, saved: RankWeights, experts: Experts) -> list[Placed]:
+    """Say of each unit how the ranks hold it: in shards, as copies, or as each rank's expert."""
     tensors = saved.ranks.map(lambda weights: weights.tensors)
-    placed = []
+    placements = []
     for wrapper in layout.wrappers:
         whole = {unit.key for unit in wrapper.units if _is_whole(unit, wrapper, layout, saved)}
         is_kept_by_rank = saved.keep_experts and any(replicas.is_unequal(tensors, key) for key in whole)
@@ -133,12 +139,16 @@ def _place(checkpoint: Checkpoint, layout: Layout, saved: RankWeights, experts: 
             path = wrapper.path or names.parent(unit.key)
             is_numbered = [experts.is_numbered(member.name) for member in unit.members]
             if unit.key in whole and (is_kept_by_rank or (is_numbered and all(is_numbered))):
-                placed.append(Placed.expert(unit, path, functools.partial(experts.names, path=path)))
+                placements.append(Placed.expert(unit, path, functools.partial(experts.names, path=path)))
             else:
-                placed.append(Placed(unit, Held.COPIED if unit.key in whole else Held.SHARDED, path))
-    if shared := [p.unit.key for p in placed if p.held is Held.SHARDED and any(map(experts.is_numbered, p.names))]:
+                placements.append(Placed(unit, Held.COPIED if unit.key in whole else Held.SHARDED, path))
+    if shared := [
+        placed.unit.key
+        for placed in placements
+        if placed.held is Held.SHARDED and any(map(experts.is_numbered, placed.names))
+    ]:
         experts.notice_sharded(checkpoint, shared)
-    return placed
+    return placements
 
 
 def _is_whole(unit: Unit, wrapper: Wrapper, layout: Layout, saved: RankWeights) -> bool:
@@ -162,6 +172,7 @@ def _is_unpadded(unit: Unit, layout: Layout, layouts: Ranked[Layout] | None, ten
 def _require_ranks_in_order(
     checkpoint: Checkpoint, tensors: replicas.Copies, layouts: Ranked[Layout] | None, sharded: list[Unit]
 ) -> None:
+    """Refuse shards that are too few, copies of each other, or in another order than their padding shows."""
     findings = checkpoint.findings
     hint = f" If the files are right, then {option('model')} is not the saving run's model." if layouts is None else ""
     world_size.require_all_ranks(tensors, [(unit, tensors.first[unit.key].numel) for unit in sharded], findings, hint)

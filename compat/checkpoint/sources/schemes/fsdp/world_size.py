@@ -15,13 +15,17 @@ _RANK_ORDER = "Check that each file's name has the rank that wrote it, and that 
 
 
 def require_all_ranks(shards: Ranked, sizes: Sequence[tuple[Unit, int]], findings: Findings, hint: str) -> None:
-    """`sizes` are the sharded units, each with the length of its shards. Only they show a missing last rank."""
+    """Refuse files that are not all of the ranks.
+
+    `sizes` are the sharded units, each with the length of its shards. Only they show a missing last rank.
+    """
     if not sizes:
         return shards.require_complete() if len(shards) > 1 else None
     ranges = [world_sizes(unit.numel, size) for unit, size in sizes]
     possible = range(max(r.start for r in ranges), min(r.stop for r in ranges))
     if not possible:
-        unit, size = next(((u, s) for u, s in sizes if s != shard_size(u.numel, len(shards))), sizes[0])
+        misfits = [(unit, size) for unit, size in sizes if size != shard_size(unit.numel, len(shards))]
+        unit, size = (misfits or sizes)[0]
         raise MismatchError(
             f"{unit.key} has {size} elements, which is no share of {unit.numel} on {len(shards)} ranks",
             file=shards.files[0],

@@ -21,10 +21,10 @@ Sign = TypeVar("Sign", bound=Hashable)
 SAME_MODEL = "Pass the model exactly as the saving run built it, without its wrappers."
 
 
-def by_wrapper(found: Iterable[Candidate], paths: Sequence[str]) -> dict[str, list[Candidate]]:
+def by_wrapper(candidates: Iterable[Candidate], paths: Sequence[str]) -> dict[str, list[Candidate]]:
     """A parameter belongs to the innermost wrapper around it. Those outside all wrappers are left out."""
     owned: dict[str, list[Candidate]] = {path: [] for path in paths}
-    for candidate in found:
+    for candidate in candidates:
         path = names.parent(candidate.member.name)
         while path and path not in owned:
             path = names.parent(path)
@@ -33,13 +33,18 @@ def by_wrapper(found: Iterable[Candidate], paths: Sequence[str]) -> dict[str, li
 
 
 def layout_from_model(weights: Weights, model: PlainModel, world_size: int) -> Layout:
-    """A flat key shows a wrapper, and a parameter that has its own key was not flattened."""
+    """Work out the shard metadata from the model.
+
+    A flat key shows a wrapper, and a parameter that has its own key was not flattened.
+    """
     _require_same_modules(weights, model)
     flat_keys: dict[str, list[str]] = {}
     for key in filter(names.is_flat_key, weights.tensors):
         flat_keys.setdefault(names.parent(key), []).append(key)
-    found = [Candidate(Member(name, p.shape), p.owner) for name, p in model.parameters.items()]
-    flattened = by_wrapper((c for c in found if c.member.name not in weights.tensors), list(flat_keys))
+    candidates = [
+        Candidate(Member(name, parameter.shape), parameter.owner) for name, parameter in model.parameters.items()
+    ]
+    flattened = by_wrapper((c for c in candidates if c.member.name not in weights.tensors), list(flat_keys))
     wrappers = []
     for path, keys in flat_keys.items():
         first = {candidate.owner: candidate.member for candidate in once_each(flattened[path])}
@@ -50,7 +55,7 @@ def layout_from_model(weights: Weights, model: PlainModel, world_size: int) -> L
         ties = [(first[c.owner].name, c.member.name) for c in flattened[path] if first[c.owner] != c.member]
         wrappers.append(Wrapper(path, tuple(map(Unit, keys, map(tuple, shares))), tuple(ties)))
     # A tie without flattening is stored under both names. It is found as it is with metadata: by its values.
-    unflattened = once_each([c for c in found if c.member.name in weights.tensors])
+    unflattened = once_each([c for c in candidates if c.member.name in weights.tensors])
     wrappers.append(Wrapper("", tuple(Unit(c.member.name, (c.member,)) for c in unflattened)))
     return Layout(tuple(wrappers), tuple(model.buffers))
 
@@ -78,14 +83,18 @@ def _flat_groups(
     def fit(shares: list[list[Member]]) -> bool:
         return [shard_size(sum(m.numel for m in share), world_size) for share in shares] == sizes
 
-    listed = [[m for m in members if m.name in group] for group in map(set, model.groups or ())]
-    listed = [share for share in listed if share]
+    listed = []
+    for group in map(set, model.groups or ()):
+        if share := [member for member in members if member.name in group]:
+            listed.append(share)
     if sum(map(len, listed)) == len(members) and fit(listed):
         return listed
     fitting = []
     if len(sizes) ** len(members) <= SEARCH_STEPS:
         for choice in itertools.product(range(len(sizes)), repeat=len(members)):
-            shares = [[m for m, own in zip(members, choice, strict=True) if own == n] for n in range(len(sizes))]
+            shares: list[list[Member]] = [[] for _ in sizes]
+            for member, number in zip(members, choice, strict=True):
+                shares[number].append(member)
             if fit(shares):
                 fitting.append(shares)
     if len(fitting) != 1:
@@ -103,13 +112,14 @@ def possible_wrappings(
     """The ways to wrap modules so that all parameters are owned, and wrapper k fits `signs[k]`. Parents come first."""
     modules = _module_extents(members, root)
     # Repeated layers make the search exponential, unless it knows how many of them it still needs.
-    whole = {
-        s: [i for i, (start, stop) in enumerate(modules) if fits(s, list(members[start:stop]))] for s in set(signs)
-    }
+    whole = {}  # for each sign, the modules that fit it if they have no wrapper inside
+    for sign in set(signs):
+        whole[sign] = [at for at, (start, stop) in enumerate(modules) if fits(sign, list(members[start:stop]))]
     repeated = {sign for sign, count in Counter(signs).items() if 1 < count <= len(whole[sign])}
     steps = itertools.count()
 
     def search(count: int, before: int, free: frozenset[int]) -> Iterator[list[list[Member]]]:
+        """The ways to give the `free` parameters to the first `count` wrappers, around modules below `before`."""
         if count == 0:
             yield from [] if free else [[]]
             return
@@ -119,9 +129,9 @@ def possible_wrappings(
         for module in range(before - 1, lowest - 1, -1):
             if next(steps) > SEARCH_STEPS:
                 raise Undecided
-            own = [position for position in range(*modules[module]) if position in free]
-            if own and fits(sign, share := [members[position] for position in own]):
-                yield from ([*rest, share] for rest in search(count - 1, module, free.difference(own)))
+            in_module = [position for position in range(*modules[module]) if position in free]
+            if in_module and fits(sign, share := [members[position] for position in in_module]):
+                yield from ([*rest, share] for rest in search(count - 1, module, free.difference(in_module)))
 
     return search(len(signs), len(modules), frozenset(range(len(members))))
 
@@ -136,11 +146,11 @@ def _module_extents(members: Sequence[Member], root: bool) -> list[tuple[int, in
     return sorted(set(extents.values()), key=lambda extent: (extent[0], -extent[1]))
 
 
-def only(possibilities: Iterable[T], key: Callable[[T], object] = lambda own: own) -> T | None:
+def only(possibilities: Iterable[T], key: Callable[[T], object] = lambda possibility: possibility) -> T | None:
     """The one possibility, if there is any. Raises `Undecided` if they are not all the same."""
-    found = None
+    first = None
     for possibility in possibilities:
-        if found is not None and key(possibility) != key(found):
+        if first is not None and key(possibility) != key(first):
             raise Undecided
-        found = possibility if found is None else found
-    return found
+        first = possibility if first is None else first
+    return first

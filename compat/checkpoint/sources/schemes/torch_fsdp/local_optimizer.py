@@ -22,7 +22,7 @@ from compat.checkpoint.sources.schemes.matching import Undecided
 from compat.checkpoint.sources.schemes.parameters import Candidate, once_each
 from compat.checkpoint.sources.schemes.torch_fsdp import local_weights
 from compat.checkpoint.sources.schemes.torch_fsdp.piece_joining import replicas_by_shard
-from compat.checkpoint.sources.schemes.torch_fsdp.stretches import Runs
+from compat.checkpoint.sources.schemes.torch_fsdp.stretches import Stretches
 from compat.checkpoint.tensors.compare import same_value
 from compat.checkpoint.tensors.pieces import Piece
 
@@ -32,18 +32,21 @@ _RANKS_BY_NAME = "The optimizer's files record no rank, so each is taken for the
 
 
 def join_ranks(checkpoint: Checkpoint, saved: Saved, weights: Ranked[Weights]) -> OptimizerState:
-    """`weights` are the state dicts of the same ranks. Only they record which shard a rank holds."""
+    """Join each rank's own optimizer state.
+
+    `weights` are the state dicts of the same ranks, and only they record which shard a rank holds.
+    """
     if saved.numbers != weights.numbers:
         raise saved.incomplete(max(saved.numbers[-1], weights.numbers[-1]) + 1, f" {or_weights_only()}")
     if saved.files != weights.files and len(saved) > 1:
         checkpoint.findings.assume(_RANKS_BY_NAME)
     saved, weights = _one_replica(checkpoint, saved, weights)
     with blaming(saved.files[0]):
-        runs = Runs(checkpoint, saved, weights)
-        if (listed := runs.recorded_names()) is not None:
-            return runs.joined(listed)
+        stretches = Stretches(checkpoint, saved, weights)
+        if (listed := stretches.recorded_names()) is not None:
+            return stretches.joined(listed)
         model = _required_model(checkpoint)
-        listed, units = runs.names_from(model), _units_by_id(checkpoint, model, saved, weights)
+        listed, units = stretches.names_from(model), _units_by_id(checkpoint, model, saved, weights)
         if units is not None and listed in (None, [name for placed in units for name in placed.names]):
             _assume_order(model, checkpoint, [placed.unit.numel for placed in units])
             return fsdp_optimizer.join_optimizer(checkpoint, saved, units)
@@ -54,25 +57,30 @@ def join_ranks(checkpoint: Checkpoint, saved: Saved, weights: Ranked[Weights]) -
             cause = "has optimizer state that fits both the flat parameters and the original ones"
             raise AmbiguousError(cause, advice=f"Save it with FSDP.optim_state_dict. {or_weights_only()}")
         _assume_order(model, checkpoint, [checkpoint.weights[name].numel for name in listed])
-        return runs.joined(listed)
+        return stretches.joined(listed)
 
 
-def has_runs(saved: Saved) -> bool:
+def has_stretches(saved: Saved) -> bool:
     """Whether the ranks have the same ids, and state for different ones. Every rank has a shard of a flat parameter."""
-    shapes = [list(map(state_shape, own.entries)) for own in saved.values]
-    has_same_groups = len({tuple(len(g["params"]) for g in own.plain["param_groups"]) for own in saved.values}) == 1
-    are_vectors = all(len(shape) == 1 for own in shapes for shape in own if shape)
-    return has_same_groups and are_vectors and len({tuple(map(bool, own)) for own in shapes}) > 1
+    shapes = [list(map(state_shape, of_rank.entries)) for of_rank in saved.values]
+    has_same_groups = (
+        len({tuple(len(group["params"]) for group in of_rank.plain["param_groups"]) for of_rank in saved.values}) == 1
+    )
+    are_vectors = all(len(shape) == 1 for of_rank in shapes for shape in of_rank if shape)
+    return has_same_groups and are_vectors and len({tuple(map(bool, of_rank)) for of_rank in shapes}) > 1
 
 
-def join_runs(checkpoint: Checkpoint, saved: Saved, whole: Ranked[Weights]) -> OptimizerState:
-    """Beside whole weights nothing records the world size, so only state for every parameter shows that all is here."""
+def join_stretches(checkpoint: Checkpoint, saved: Saved, whole: Ranked[Weights]) -> OptimizerState:
+    """Join the stretches of state beside whole weights.
+
+    Nothing records the world size there, so only state for every parameter shows that all is here.
+    """
     with blaming(saved.files[0]):
-        runs = Runs(checkpoint, saved, whole)
-        listed = runs.recorded_names()
-        if listed is None and (listed := runs.names_from(model := _required_model(checkpoint))) is not None:
+        stretches = Stretches(checkpoint, saved, whole)
+        listed = stretches.recorded_names()
+        if listed is None and (listed := stretches.names_from(model := _required_model(checkpoint))) is not None:
             _assume_order(model, checkpoint, [checkpoint.weights[name].numel for name in listed])
-        state = None if listed is None else runs.joined(listed)
+        state = None if listed is None else stretches.joined(listed)
         if state is None or _lacks_state(state, checkpoint.model):
             cause = f"has optimizer state of {len(saved)} ranks, whose runs do not add up to the parameters"
             raise MismatchError(cause, advice=f"Check that no rank's file is missing. {ask_for_model(checkpoint)}")
@@ -82,7 +90,9 @@ def join_runs(checkpoint: Checkpoint, saved: Saved, whole: Ranked[Weights]) -> O
 
 def _lacks_state(state: OptimizerState, model: PlainModel | None) -> bool:
     """Whether a parameter has none, and is not known to be frozen."""
-    frozen = set() if model is None else {name for name, own in model.parameters.items() if not own.trainable}
+    frozen = (
+        set() if model is None else {name for name, parameter in model.parameters.items() if not parameter.trainable}
+    )
     return any(not entry and name not in frozen for name, entry in zip(state.names or [], state.entries, strict=True))
 
 
@@ -103,7 +113,7 @@ def _assume_order(model: PlainModel, checkpoint: Checkpoint, sizes: list[int]) -
 
 def _one_replica(checkpoint: Checkpoint, saved: Saved, weights: Ranked[Weights]) -> tuple[Saved, Ranked[Weights]]:
     """One rank for each shard, in their order. Under hybrid sharding the others must have the same state."""
-    tensors = weights.map(lambda own: own.tensors)
+    tensors = weights.map(lambda of_rank: of_rank.tensors)
     keys = {tensor.holder.cuts: key for key, tensor in tensors.first.items() if isinstance(tensor, Piece)}
     if len(keys) > 1 or len(next(iter(keys))) > 1:
         raise UnsupportedError(
@@ -131,13 +141,15 @@ def _units_by_id(
     """The flat parameter of each id. None if the ids are not flat parameters."""
     first, sizes = weights.first, saved.map(unit_ids.state_sizes)
     is_local = bool(local_weights.flat_keys(first))
-    if sizes.odd_one(list) or (is_local and local_weights.named_runs(weights, model)):
+    if sizes.odd_one(list) or (is_local and local_weights.named_stretches(weights, model)):
         return None
     if not model.parameters.keys() <= checkpoint.weights.keys():
         return None
     if is_local:
         wrappers = local_weights.flat_wrappers(first, model, but=[])
-        units = [Placed(replace(own.units[0], key=key), Held.SHARDED, own.path) for key, own in wrappers.items()]
+        units = [
+            Placed(replace(wrapper.units[0], key=key), Held.SHARDED, wrapper.path) for key, wrapper in wrappers.items()
+        ]
     elif wrapper_paths(first):
         units = _units_of_sharded(first, model)
     else:  # a script copied the state dict without its `_metadata`, so only the sizes show the wrappers
@@ -146,14 +158,17 @@ def _units_by_id(
         except Undecided:
             return None
     whole = [name for name in model.parameters if name in first.tensors and not isinstance(first.tensors[name], Piece)]
-    units += [Placed(Unit(c.member.name, (c.member,)), Held.COPIED) for c in once_each(_found(first, model, whole))]
+    units += [
+        Placed(Unit(candidate.member.name, (candidate.member,)), Held.COPIED)
+        for candidate in once_each(_candidates(first, model, whole))
+    ]
     try:
         return unit_ids.units_by_id(checkpoint, saved, unit_ids.in_parameters_order(checkpoint, units))
     except MismatchError:
         return None
 
 
-def _found(weights: Weights, model: PlainModel, keys: list[str]) -> list[Candidate]:
+def _candidates(weights: Weights, model: PlainModel, keys: list[str]) -> list[Candidate]:
     owners = model.ties
     return [Candidate(Member(key, weights.tensors[key].shape), owners.get(key, key)) for key in keys]
 
@@ -162,7 +177,7 @@ def _units_of_sharded(weights: Weights, model: PlainModel) -> list[Placed]:
     """A sharded state dict lists the parameters in their flat order, but does not show which of them are tied."""
     sharded = [key for key, tensor in weights.tensors.items() if isinstance(tensor, Piece)]
     units = []
-    for path, own in wrapping.by_wrapper(_found(weights, model, sharded), wrapper_paths(weights)).items():
-        if members := tuple(candidate.member for candidate in once_each(own)):
+    for path, of_wrapper in wrapping.by_wrapper(_candidates(weights, model, sharded), wrapper_paths(weights)).items():
+        if members := tuple(candidate.member for candidate in once_each(of_wrapper)):
             units.append(Placed(Unit(names.join(path, assumptions.TORCH_FLAT_KEYS[0]), members), Held.SHARDED, path))
     return units

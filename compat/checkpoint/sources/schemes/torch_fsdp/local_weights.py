@@ -1,5 +1,6 @@
 """The local state dicts of torch's first FSDP: one flat tensor for each wrapper, which only the model can cut."""
 
+import itertools
 import math
 from dataclasses import replace
 from operator import itemgetter
@@ -49,13 +50,13 @@ def join_local(checkpoint: Checkpoint, ranks: Ranked[Weights]) -> dict[str, Lazy
     tensors = ranks.map(lambda weights: weights.tensors)
     joined: dict[str, LazyTensor] = {}
     with blaming(ranks.files[0]):
-        runs = named_runs(ranks, model)
-        for key, members in runs.items():
-            joined |= _from_runs(key, members, tensors, findings)
-        if runs:
+        stretches = named_stretches(ranks, model)
+        for key, members in stretches.items():
+            joined |= _from_stretches(key, members, tensors, findings)
+        if stretches:
             _require_known_vectors(ranks.first, model)
             findings.assume(f"The shapes are those of {model.description}. The files confirm only names and lengths.")
-        for key, wrapper in flat_wrappers(ranks.first, model, but=list(runs)).items():
+        for key, wrapper in flat_wrappers(ranks.first, model, but=list(stretches)).items():
             joined |= _from_flat(checkpoint, key, wrapper, join_pieces(key, tensors.map(itemgetter(key)), findings))
     return joined
 
@@ -64,8 +65,8 @@ def _another_model(problem: str) -> CheckpointError:
     return MismatchError(f"does not fit the model: {problem}", advice=wrapping.SAME_MODEL)
 
 
-def named_runs(ranks: Ranked[Weights], model: PlainModel) -> dict[str, list[Candidate]]:
-    """By flat key, the parameters of which each rank has a run of elements under their name: `use_orig_params`."""
+def named_stretches(ranks: Ranked[Weights], model: PlainModel) -> dict[str, list[Candidate]]:
+    """By flat key, the parameters of which each rank has a stretch under their name: `use_orig_params`."""
     cut = [
         Candidate(Member(name, parameter.shape), parameter.owner)
         for name, parameter in model.parameters.items()
@@ -76,19 +77,25 @@ def named_runs(ranks: Ranked[Weights], model: PlainModel) -> dict[str, list[Cand
     return {key: owned[path] for key, path in keys.items() if owned[path]}
 
 
-def _from_runs(
+def _from_stretches(
     key: str, members: list[Candidate], tensors: Ranked[dict[str, LazyTensor]], findings: Findings
 ) -> dict[str, LazyTensor]:
-    """The flat parameter has the same values, between gaps that depend on the dtype of mixed precision."""
+    """Join each parameter from the ranks' stretches.
+
+    The flat parameter has the same values, but between gaps that depend on the dtype of mixed precision.
+    """
     flat = as_pieces(key, tensors.map(itemgetter(key)))
     joined: dict[str, LazyTensor] = {}
     shards = replicas_by_shard(flat)
     for member in (candidate.member for candidate in members):
-        copies = [[(tensors.files[rank], tensors.values[rank][member.name]) for rank in shard] for shard in shards]
-        for file, run in (copy for shard in copies for copy in shard):
-            if len(run.shape) != 1 or run.dtype != flat.first.dtype:
+        of_ranks = [(file, rank[member.name]) for file, rank in zip(tensors.files, tensors.values, strict=True)]
+        copies = [list(map(of_ranks.__getitem__, shard)) for shard in shards]
+        for file, stretch in itertools.chain(*copies):
+            if len(stretch.shape) != 1 or stretch.dtype != flat.first.dtype:
                 advice = f"{wrapping.SAME_MODEL} {ONE_SAVE}"
-                raise MismatchError(f"has {member.name} as {run}, which is no run of {key}", file=file, advice=advice)
+                raise MismatchError(
+                    f"has {member.name} as {stretch}, which is no run of {key}", file=file, advice=advice
+                )
         require_equal_copies(member.name, copies, findings)
         whole = Chain([shard[0][1] for shard in copies])
         if whole.numel != member.numel:
@@ -101,10 +108,10 @@ def _from_runs(
 
 
 def _require_known_vectors(weights: Weights, model: PlainModel) -> None:
-    """Beside runs, a vector that the model does not explain may be one rank's run too."""
+    """Beside stretches, a vector that the model does not explain may be one rank's stretch too."""
     for name, tensor in weights.tensors.items():
-        may_be_a_run = len(tensor.shape) == 1 and tensor.dtype.is_floating_point and not isinstance(tensor, Piece)
-        if may_be_a_run and name not in model.parameters and model.buffers.get(name) != tensor.shape:
+        may_be_a_stretch = len(tensor.shape) == 1 and tensor.dtype.is_floating_point and not isinstance(tensor, Piece)
+        if may_be_a_stretch and name not in model.parameters and model.buffers.get(name) != tensor.shape:
             raise _another_model(f"it has {name}, and the model has no such parameter or buffer")
 
 
@@ -117,7 +124,11 @@ def flat_wrappers(weights: Weights, model: PlainModel, but: list[str]) -> dict[s
     tensors = {key: tensor for key, tensor in weights.tensors.items() if key not in flat}
     tensors |= {names.join(path, "flat_param"): weights.tensors[key] for path, key in keys.items()}
     layout = wrapping.layout_from_model(replace(weights, tensors=tensors), model, 1)
-    flattened = (w for w in layout.wrappers if w.path in keys and w.units and names.is_flat_key(w.units[0].key))
+    flattened = (
+        wrapper
+        for wrapper in layout.wrappers
+        if wrapper.path in keys and wrapper.units and names.is_flat_key(wrapper.units[0].key)
+    )
     return {keys[wrapper.path]: wrapper for wrapper in flattened}
 
 
@@ -131,7 +142,7 @@ def _from_flat(checkpoint: Checkpoint, key: str, wrapper: Wrapper, flat: LazyTen
             f"The flat parameters are cut in the order and the shapes of {checkpoint.model.description}. The files "
             "confirm only their total lengths."
         )
-    joined: dict[str, LazyTensor] = {m.name: Span(flat, m.shape, start) for m, start, _ in unit.spans()}
+    joined: dict[str, LazyTensor] = {member.name: Span(flat, member.shape, start) for member, start, _ in unit.spans()}
     for owner, alias in wrapper.ties:
         joined[alias], checkpoint.ties[alias] = joined[owner], owner
     return joined

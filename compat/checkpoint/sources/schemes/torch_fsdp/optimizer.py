@@ -33,9 +33,9 @@ def pieces_of(saved: SavedOptimizer) -> list[Piece]:
 
 def as_one_optimizer(saved: Ranked[SavedOptimizer], findings: Findings) -> Ranked[SavedOptimizer]:
     """Require the same groups of every rank, and give their members plain names."""
-    for file, own in zip(saved.files, saved.values, strict=True):
+    for file, rank_state in zip(saved.files, saved.values, strict=True):
         with blaming(file):
-            require_sound(own, findings)
+            require_sound(rank_state, findings)
     saved.require_same(_group_items, first_difference)
     saved = saved.map(_with_plain_names)
     for listed in (parameter_ids(saved.first.plain), saved.first.listed_names or []):
@@ -64,7 +64,7 @@ def _with_plain_names(saved: SavedOptimizer) -> SavedOptimizer:
 def with_pieces_joined(saved: Ranked[SavedOptimizer], findings: Findings) -> Ranked[SavedOptimizer]:
     """The whole state, as if the first file held it."""
     require_recorded_ranks(saved.map(pieces_of), findings)
-    entries, ids = saved.map(lambda own: own.entries), parameter_ids(saved.first.plain)
+    entries, ids = saved.map(lambda rank_state: rank_state.entries), parameter_ids(saved.first.plain)
     state = {key: whole_entry(key, entries.map(itemgetter(position)), findings) for position, key in enumerate(ids)}
     whole = replace(saved.first, ranks=[{**saved.first.plain, "state": state}])
     return Ranked([whole], saved.files[:1], [0])
@@ -81,6 +81,7 @@ def require_same_items(parameter: object, entries: Ranked[Entry]) -> None:
 
 
 def whole_item(label: str, values: Ranked[Any], findings: Findings) -> Any:
+    """One item of a parameter's state: joined if the ranks have pieces of it, and otherwise their common value."""
     if pieces_among(values.values):
         return join_pieces(label, values, findings)
     if all(isinstance(value, LazyTensor) and value.numel > 1 for value in values.values):
@@ -119,6 +120,10 @@ def _is_fsdps_order(group: list[str], position: dict[str, int], wrappers: set[st
     """FSDP lists original parameters in the model's order, and flattened ones wrapper by wrapper."""
     if group == sorted(group, key=position.__getitem__):
         return True
-    runs = [list(run) for _, run in itertools.groupby(group, lambda name: wrapper_of(name, wrappers))]
-    is_by_wrapper = len(runs) == len({wrapper_of(name, wrappers) for name in group})
-    return is_by_wrapper and all(run == sorted(run, key=position.__getitem__) for run in runs)
+    by_wrapper = [
+        list(of_wrapper) for _, of_wrapper in itertools.groupby(group, lambda name: wrapper_of(name, wrappers))
+    ]
+    is_by_wrapper = len(by_wrapper) == len({wrapper_of(name, wrappers) for name in group})
+    return is_by_wrapper and all(
+        of_wrapper == sorted(of_wrapper, key=position.__getitem__) for of_wrapper in by_wrapper
+    )

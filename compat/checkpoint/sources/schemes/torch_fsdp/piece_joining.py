@@ -26,7 +26,7 @@ def pieces_among(values: Iterable[object]) -> list[Piece]:
 def require_recorded_ranks(files: Ranked[list[Piece]], findings: Findings) -> None:
     """Compare the files with the ranks that their pieces record. Only replicas may be absent."""
     files.require_same(len, lambda odd, usual: f"it has {odd} sharded tensors, and that one {usual}")
-    holders = files.map(lambda pieces: max((piece.holder for piece in pieces), key=lambda own: own.world_size))
+    holders = files.map(lambda pieces: max((piece.holder for piece in pieces), key=lambda holder: holder.world_size))
     holders.require_same(
         lambda holder: holder.world_size, lambda odd, usual: f"its world size is {odd}, and that one's {usual}"
     )

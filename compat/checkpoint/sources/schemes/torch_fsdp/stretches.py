@@ -1,4 +1,4 @@
-"""Optimizer state under `use_orig_params`: a rank has a run of each parameter's elements, or no state for it."""
+"""Optimizer state under `use_orig_params`: a rank has a stretch of each parameter's elements, or no state for it."""
 
 import itertools
 from collections import defaultdict
@@ -28,17 +28,25 @@ from compat.checkpoint.tensors.lazy import Chain, LazyTensor, Span
 from compat.checkpoint.tensors.pieces import Piece
 
 
-class Runs:
-    """The state of one rank for each shard, beside those ranks' weights."""
+class Stretches:
+    """Names the ids of the ranks' optimizers, and joins each parameter's state from its stretches.
+
+    `saved` and `weights` have one rank for each shard, in order. A weight of 10 elements may have state of the lengths
+    (4, 6, 0) on three ranks. Get the names with `recorded_names` or `names_from`, and pass them to `joined`.
+    """
 
     def __init__(self, checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], weights: Ranked[Weights]) -> None:
         self._checkpoint, self._saved, self._weights = checkpoint, saved, weights
         self._is_local = bool(flat_keys(weights.first))
         self._groups = OptimizerState(groups_of(saved.first.plain), [])
-        self._entries = saved.map(lambda own: own.entries)
-        # For each id, the shape of its state on each rank.
-        self._shapes = [tuple(map(state_shape, own)) for own in zip(*self._entries.values, strict=True)]
-        self._lengths = [tuple(shape[0] if shape else 0 for shape in shapes) for shapes in self._shapes]
+        self._entries = saved.map(lambda rank_state: rank_state.entries)
+        # For each id, the shape and the length of its state on each rank.
+        self._shapes: list[tuple[tuple[int, ...] | None, ...]] = []
+        self._lengths: list[tuple[int, ...]] = []
+        for entry_by_rank in zip(*self._entries.values, strict=True):
+            shapes = tuple(map(state_shape, entry_by_rank))
+            self._shapes.append(shapes)
+            self._lengths.append(tuple(shape[0] if shape else 0 for shape in shapes))
 
     def recorded_names(self) -> list[str] | None:
         """The names that the groups give, if they are those of the original parameters."""
@@ -67,8 +75,10 @@ class Runs:
     def _as_wrapped(self, listed: list[str]) -> list[str]:
         """FSDP moves a module's parameters behind those that it ignores, as the state dict shows."""
         position = {name: index for index, name in enumerate(self._weights.first.tensors)}
-        modules = (own for _, own in itertools.groupby(listed, names.parent))
-        return [name for own in modules for name in sorted(own, key=lambda name: position.get(name, 0))]
+        wrapped = []
+        for _, of_module in itertools.groupby(listed, names.parent):
+            wrapped += sorted(of_module, key=lambda name: position.get(name, 0))
+        return wrapped
 
     def _all_fit(self, listed: list[str]) -> bool:
         return len(set(listed)) == len(listed) and all(map(self._fits, range(len(listed)), listed))
@@ -77,6 +87,7 @@ class Runs:
         return set(self._shapes[position]) == {self._checkpoint.weights[name].shape}
 
     def _fits(self, position: int, name: str) -> bool:
+        """Whether the state of the id at `position` can be this parameter's."""
         shapes, lengths = self._shapes[position], self._lengths[position]
         if name not in self._checkpoint.weights or name not in self._weights.first.tensors:
             return False
@@ -86,16 +97,20 @@ class Runs:
             return False
         if not self._is_local or isinstance(self._weights.first.tensors[name], Piece):
             return sum(lengths) == self._checkpoint.weights[name].numel
-        # A local state dict has the same runs of the parameter itself.
-        is_cut_alike = lengths == tuple(own.tensors[name].numel for own in self._weights.values)
+        # A local state dict has the same stretches of the parameter itself.
+        is_cut_alike = lengths == tuple(rank.tensors[name].numel for rank in self._weights.values)
         return is_cut_alike and sum(lengths) == self._checkpoint.weights[name].numel
 
     def joined(self, listed: list[str]) -> OptimizerState:
+        """The whole state, given the name of each id."""
         cut = [position for position, name in enumerate(listed) if not self._is_whole(position, name)]
         self._require_flat_order({listed[position]: self._lengths[position] for position in cut})
         entries = [self._entry(position, name) for position, name in enumerate(listed)]
-        runs = self._entries.map(lambda own: [v for position in cut for v in own[position].values() if _is_run(v)])
-        require_distinct(runs.where(bool), self._checkpoint.findings)
+
+        def stretches_of(rank: list[Entry]) -> list[LazyTensor]:
+            return [value for position in cut for value in filter(_is_stretch, rank[position].values())]
+
+        require_distinct(self._entries.map(stretches_of).where(bool), self._checkpoint.findings)
         ordered = [name for group in self._groups.by_group(listed) for name in self._as_plain(group)]
         by_name = dict(zip(listed, entries, strict=True))
         return OptimizerState(self._groups.groups, [by_name[name] for name in ordered], ordered)
@@ -124,7 +139,7 @@ class Runs:
             return whole_entry(name, entries, findings)
         if not any(self._lengths[position]):
             entries = entries.where(bool)
-            if any(_is_run(value) for entry in entries.values for value in entry.values()):
+            if any(_is_stretch(value) for entry in entries.values for value in entry.values()):
                 raise _not_elementwise(name)
             return whole_entry(name, entries, findings) if entries.values else {}
         entries = entries.at([rank for rank, length in enumerate(self._lengths[position]) if length])
@@ -132,18 +147,18 @@ class Runs:
         return {key: self._item(name, key, entries.map(itemgetter(key))) for key in entries.first}
 
     def _item(self, name: str, key: str, values: Ranked[Any]) -> Any:
-        if key == "step" or not any(map(_is_run, values.values)):
+        if key == "step" or not any(map(_is_stretch, values.values)):
             if any(isinstance(value, list | tuple | dict) for value in values.values):
                 raise _not_elementwise(name)
             return whole_item(f"{key} of {name}", values, self._checkpoint.findings)
         values.require_same(
-            lambda value: str(value.dtype) if _is_run(value) else "no vector",
+            lambda value: str(value.dtype) if _is_stretch(value) else "no vector",
             lambda odd, usual: f"{key} of {name} is {odd} here and {usual} there",
         )
         return Span(Chain(values.values), self._checkpoint.weights[name].shape)
 
 
-def _is_run(value: object) -> bool:
+def _is_stretch(value: object) -> bool:
     return isinstance(value, LazyTensor) and bool(value.shape) and value.numel > 0
 
 

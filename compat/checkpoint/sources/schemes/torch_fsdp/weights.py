@@ -35,7 +35,7 @@ def _needs_other_ranks(weights: Weights, layouts: Collection[Layout], model: Pla
 
 
 def _alike_on_all_ranks(weights: Weights) -> dict[str, LazyTensor]:
-    """A local state dict can have each rank's own run of a parameter's elements."""
+    """A local state dict can have each rank's own stretch of a parameter's elements, so nothing need be alike."""
     return {} if local_weights.flat_keys(weights) else weights.tensors
 
 
@@ -61,7 +61,7 @@ def _with_plain_names(weights: Weights) -> Weights:
 def _join(checkpoint: Checkpoint, saved: RankWeights) -> Joined:
     tensors, findings = saved.ranks.map(lambda weights: weights.tensors), checkpoint.findings
     tensors.require_same(dict.fromkeys, lambda *pair: f"another model ({first_difference(*pair)})")
-    require_recorded_ranks(tensors.map(lambda own: pieces_among(own[key] for key in tensors.first)), findings)
+    require_recorded_ranks(tensors.map(lambda rank: pieces_among(rank[key] for key in tensors.first)), findings)
     flat = local_weights.flat_keys(saved.ranks.first)
     joined = local_weights.join_local(checkpoint, saved.ranks) if flat else {}
     whole = []
@@ -87,7 +87,7 @@ def _join(checkpoint: Checkpoint, saved: RankWeights) -> Joined:
 def _compare_whole(checkpoint: Checkpoint, tensors: replicas.Copies, keys: list[str]) -> None:
     """Every rank has all of a buffer, and of a parameter that FSDP left alone."""
     tensors.require_same(
-        lambda own: {key: repr(own[key]) for key in keys}, lambda *pair: f"another model ({first_difference(*pair)})"
+        lambda rank: {key: repr(rank[key]) for key in keys}, lambda *pair: f"another model ({first_difference(*pair)})"
     )
     if checkpoint.model is None:
         parameters = set(likely_parameters({key: tensors.first[key] for key in keys}))
@@ -111,7 +111,7 @@ def _tie_views(checkpoint: Checkpoint, tensors: replicas.Copies, keys: list[str]
 
 def _views(tensor: LazyTensor) -> list[object]:
     held = [tile for _, tile in tensor.tiles] if isinstance(tensor, Piece) else [tensor]
-    return [view_of(own) for own in held if own.numel]
+    return [view_of(view) for view in held if view.numel]
 
 
 SCHEME = Scheme(

@@ -8,6 +8,7 @@ from typing import Any
 from compat.checkpoint.combining.ranked import Ranked, first_difference, require_distinct
 from compat.checkpoint.contents.advice import ONE_SAVE, ask_for_model
 from compat.checkpoint.contents.checkpoint import Checkpoint, OptimizerState, step_of
+from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import AmbiguousError, MismatchError, MissingError, blaming, listing
 from compat.checkpoint.layouts import oss
 from compat.checkpoint.layouts.fsdp import Member
@@ -27,13 +28,12 @@ def merge_files(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], same_step
     """Merge files in which each rank saved its inner optimizer. `same_step` says that the files' own counters agree."""
     saved.require_complete()
     if len({len(rank.plain["param_groups"]) for rank in saved.values}) == 1:
-        saved.require_same(lambda rank: dict(enumerate(g.settings for g in groups_of(rank.plain))), _group_difference)
+        saved.require_same(
+            lambda rank: dict(enumerate(group.settings for group in groups_of(rank.plain))), _group_difference
+        )
     if not same_step:
         require_same_step(saved)
-    shares = saved.map(
-        lambda rank: [v for e in rank.entries for v in e.values() if isinstance(v, LazyTensor) and v.shape]
-    )
-    require_distinct(shares.where(bool), checkpoint.findings)
+    require_distinct(saved.map(_arrays).where(bool), checkpoint.findings)
 
     held = [entry for rank in saved.values for entry in rank.entries]
     listed = checkpoint.model.groups if checkpoint.model else None
@@ -47,6 +47,12 @@ def merge_files(checkpoint: Checkpoint, saved: Ranked[SavedOptimizer], same_step
         )
     generation = 4 if len({len(rank.plain["param_groups"]) for rank in saved.values}) == 1 else 1
     return merge_ranks(checkpoint, [rank.plain for rank in saved.values], generation, saved.files[0], are_files=True)
+
+
+def _arrays(saved: SavedOptimizer) -> list[LazyTensor]:
+    """The tensors of a rank's state that have dimensions."""
+    values = [value for entry in saved.entries for value in entry.values()]
+    return [value for value in values if isinstance(value, LazyTensor) and value.shape]
 
 
 def _group_difference(odd: dict, usual: dict) -> str:
@@ -69,24 +75,25 @@ def merge_ranks(
                     raise
     if generation > 1 and not any(held):
         return _merged_without_state(ranks)
-    found = _replayed(checkpoint, ranks, held, generation, file)
-    if not found:
+    possible = _replayed(checkpoint, ranks, held, generation, file)
+    if not possible:
         cause = f"the optimizer state of the {len(ranks)} ranks is not what OSS's partition gives"
         raise MismatchError(
             cause, file=file, advice=f"{ONE_SAVE} Check the order of the ranks. {ask_for_model(checkpoint)}"
         )
     # Files can be misnamed, and the ranks of a consolidated dict cannot.
-    if len(found) > 1 or (are_files and checkpoint.weights):
-        found = [merged for merged in found if _is_in_model_order(checkpoint, merged)]
-    if len(found) != 1:
+    if len(possible) > 1 or (are_files and checkpoint.weights):
+        possible = [merged for merged in possible if _is_in_model_order(checkpoint, merged)]
+    if len(possible) != 1:
         raise _unknown_sizes(checkpoint, file)
-    return found[0]
+    return possible[0]
 
 
 def _merged_without_state(ranks: list[dict[str, Any]]) -> dict[str, Any]:
     """Without state, only the sizes of the groups matter, and any order of the ranks gives the same."""
-    counts = [[len(group["params"]) for group in saved["param_groups"]] for saved in ranks]
-    owners = [[rank for rank, count in enumerate(own) for _ in range(count)] for own in zip(*counts, strict=True)]
+    owners = []
+    for group_by_rank in zip(*(saved["param_groups"] for saved in ranks), strict=True):
+        owners.append([rank for rank, group in enumerate(group_by_rank) for _ in group["params"]])
     return oss.merge_ranks(ranks, owners) or {}
 
 
@@ -100,30 +107,37 @@ def _unknown_sizes(checkpoint: Checkpoint, file: Location) -> AmbiguousError:
 def _groups_from_model(
     checkpoint: Checkpoint, ranks: list[dict[str, Any]], count: int
 ) -> list[list[oss.Parameter]] | None:
+    """The optimizer's groups as the user's model shows them, if it does. `count` is the number of ids."""
     model = checkpoint.model
     if model is None:
         return None
     listed = model.groups
     if listed is None and all(len(saved["param_groups"]) <= 1 for saved in ranks):
         trainable = [name for name in model.owners if model.parameters[name].trainable]
-        listed = next(([own] for own in (model.owners, trainable) if len(own) == count), None)
-    return [[oss.Parameter(*model.parameters[name][:2]) for name in group] for group in listed] if listed else None
+        listed = next(([names] for names in (model.owners, trainable) if len(names) == count), None)
+    return [as_oss_parameters(model, group) for group in listed] if listed else None
+
+
+def as_oss_parameters(model: PlainModel, names: list[str]) -> list[oss.Parameter]:
+    """What OSS's partition needs to know of these parameters."""
+    return [oss.Parameter(model.parameters[name].shape, model.parameters[name].trainable) for name in names]
 
 
 def _replayed(
     checkpoint: Checkpoint, ranks: list[dict[str, Any]], held: list[Entry], generation: int, file: Location
 ) -> list[dict[str, Any]]:
-    sizes = Counter(c.member.numel for c in parameters.once_each(parameters.candidates(checkpoint)))
+    """Every distinct merged state dict that OSS's partition allows for these ranks."""
+    sizes = Counter(candidate.member.numel for candidate in parameters.once_each(parameters.candidates(checkpoint)))
     spare = sizes - Counter(math.prod(shape) for shape in map(state_shape, held) if shape is not None)
-    found: dict[tuple, dict[str, Any]] = {}
+    distinct: dict[tuple, dict[str, Any]] = {}
     try:
         for owners in replay(ranks, spare, generation):
             if merged := oss.merge_ranks(ranks, owners):
                 flat = [rank for group in owners for rank in group]
-                found[tuple((position, flat[position]) for position in merged["state"])] = merged
+                distinct[tuple((position, flat[position]) for position in merged["state"])] = merged
     except Undecided:
         raise _unknown_sizes(checkpoint, file) from None
-    return list(found.values())
+    return list(distinct.values())
 
 
 def _is_in_model_order(checkpoint: Checkpoint, merged: dict[str, Any]) -> bool:
@@ -137,8 +151,8 @@ def _positional(saved: dict[str, Any]) -> OptimizerState:
     return OptimizerState(groups_of(saved), entries(saved), positional=True)
 
 
-def _pairing(optimizer: OptimizerState, found: Sequence[parameters.Candidate]) -> list[Member] | None:
-    members = [candidate.member for candidate in found]
+def _pairing(optimizer: OptimizerState, candidates: Sequence[parameters.Candidate]) -> list[Member] | None:
+    members = [candidate.member for candidate in candidates]
     shapes = optimizer.by_group([state_shape(entry) for entry in optimizer.entries])
     return only_pairing(shapes, members, lambda shape, member: shape in (None, member.shape))
 
@@ -149,18 +163,17 @@ def by_position(checkpoint: Checkpoint, saved: dict[str, Any], file: Location, i
     if model is not None and model.groups is not None:
         listed = [name for group in model.groups for name in group]
         sizes = [group.size for group in optimizer.groups]
-        misfits = [
-            n for n, e in zip(listed, optimizer.entries, strict=False) if not state_fits(e, model.parameters[n].shape)
-        ]
+        pairs = zip(listed, optimizer.entries, strict=False)
+        misfits = [name for name, entry in pairs if not state_fits(entry, model.parameters[name].shape)]
         if sizes == list(map(len, model.groups)) and not misfits:
             optimizer.names = listed
             members = [Member(name, model.parameters[name].shape) for name in listed]
             _assume_order(checkpoint, members, "the order of the optimizer that was given")
         elif model.must_match:
-            problem = f"its groups have {sizes} parameters, and the model's {list(map(len, model.groups))}"
-            problem = (
-                f"the state for {misfits[0]} has another shape" if sizes == list(map(len, model.groups)) else problem
-            )
+            if sizes == list(map(len, model.groups)):
+                problem = f"the state for {misfits[0]} has another shape"
+            else:
+                problem = f"its groups have {sizes} parameters, and the model's {list(map(len, model.groups))}"
             raise MismatchError(
                 f"is not the optimizer from {option('model')}: {problem}", file=file, advice=ask_for_model(checkpoint)
             )
@@ -180,12 +193,10 @@ def by_position(checkpoint: Checkpoint, saved: dict[str, Any], file: Location, i
 
 def names_from_order(checkpoint: Checkpoint, optimizer: OptimizerState) -> list[str] | None:
     """The names of state by position, if it fits the parameters in their order in exactly one way."""
-    found = parameters.once_each(parameters.candidates(checkpoint))
-    known = checkpoint.model.parameters if checkpoint.model else {}
-    trainable = [c for c in found if c.member.name not in known or known[c.member.name].trainable]
-    for own in (found, trainable):
+    candidates = parameters.once_each(parameters.candidates(checkpoint))
+    for optimized in (candidates, parameters.not_frozen(candidates, checkpoint.model)):
         try:
-            if len(own) == len(optimizer.entries) and (members := _pairing(optimizer, own)) is not None:
+            if len(optimized) == len(optimizer.entries) and (members := _pairing(optimizer, optimized)) is not None:
                 _assume_order(checkpoint, members, "the model's order")
                 return [member.name for member in members]
         except Undecided:
@@ -219,12 +230,7 @@ def _compare_with_weights(checkpoint: Checkpoint, optimizer: OptimizerState, fil
 
 def uncovered(checkpoint: Checkpoint, held: list[Entry]) -> int:
     """The least number of the model's trained parameters that have no id."""
-    found = parameters.once_each(parameters.candidates(checkpoint))
-    known = checkpoint.model.parameters if checkpoint.model else {}
-    wanted = Counter(
-        c.member.shape
-        for c in found
-        if c.doubt is None and (c.member.name not in known or known[c.member.name].trainable)
-    )
+    trained = parameters.not_frozen(parameters.once_each(parameters.candidates(checkpoint)), checkpoint.model)
+    wanted = Counter(candidate.member.shape for candidate in trained if candidate.doubt is None)
     shapes = list(map(state_shape, held))
     return max((wanted - Counter(shape for shape in shapes if shape is not None)).total() - shapes.count(None), 0)

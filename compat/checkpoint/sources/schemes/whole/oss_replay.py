@@ -12,6 +12,8 @@ from compat.checkpoint.tensors.compare import same_value
 
 
 class _Id(NamedTuple):
+    """One parameter in a rank's optimizer."""
+
     group: int  # among its rank's groups
     cost: int | None  # None without state
 
@@ -25,6 +27,7 @@ def replay(ranks: Sequence[dict[str, Any]], spare: Counter[int], generation: int
         queues.append(list(map(_Id, groups, costs)))
     total = sum(map(len, queues))
     steps = 0
+    # Each partition so far: the owner of each parameter, each rank's load and ids taken, and the spare sizes left.
     pending: list[tuple[list[int], list[int], list[int], Counter[int]]] = [
         ([], [0] * len(ranks), [0] * len(ranks), spare)
     ]
@@ -38,44 +41,45 @@ def replay(ranks: Sequence[dict[str, Any]], spare: Counter[int], generation: int
             rank = oss.next_owner(loads)
             if taken[rank] == len(queues[rank]):
                 break
-            own = queues[rank][taken[rank]]
-            if generation > 1 and own.group < group:
+            next_id = queues[rank][taken[rank]]
+            if generation > 1 and next_id.group < group:
                 break
-            group = own.group
+            group = next_id.group
             order.append(rank)
             taken[rank] += 1
-            if own.cost is None:
+            if next_id.cost is None:
                 choices = [(size, left - Counter([size])) for size in sorted(left)]
                 choices += [(oss.FROZEN_COST, left)] if generation > 2 or not choices else []
                 for cost, rest in choices:  # frozen comes last, and so is tried first
                     pending.append((order[:], [*loads[:rank], loads[rank] + cost, *loads[rank + 1 :]], taken[:], rest))
                 break
-            loads[rank] += own.cost
+            loads[rank] += next_id.cost
         else:
             yield _grouped(order, queues, ranks, generation)
 
 
 def _grouped(order: list[int], queues: list[list[_Id]], ranks: Sequence[dict[str, Any]], generation: int) -> oss.Owners:
+    """Cut the owners of all parameters, in the optimizer's order, into its groups."""
     remaining = [iter(queue) for queue in queues]
     sequence = [(rank, next(remaining[rank]).group) for rank in order]
     if generation > 1:
-        return [[rank for rank, own in sequence if own == index] for index in range(len(ranks[0]["param_groups"]))]
+        return [
+            [rank for rank, local_group in sequence if local_group == index]
+            for index in range(len(ranks[0]["param_groups"]))
+        ]
     # Generation 1 omits a rank's empty groups, so only the settings show where one group ends.
     owners: oss.Owners = []
     local: dict[int, int] = {}
     current = None
-    for rank, own in sequence:
-        found = settings(ranks[rank]["param_groups"][own])
-        if (
-            current is not None
-            and same_value(found, current)
-            and local.get(rank, own) != own
-            and owners[-1][-1] != rank
-        ):
+    for rank, local_group in sequence:
+        group_settings = settings(ranks[rank]["param_groups"][local_group])
+        has_same_settings = current is not None and same_value(group_settings, current)
+        is_ranks_next_group = local.get(rank, local_group) != local_group
+        if has_same_settings and is_ranks_next_group and owners[-1][-1] != rank:
             raise Undecided  # two groups with equal settings
-        if current is None or not same_value(found, current) or local.get(rank, own) != own:
+        if not has_same_settings or is_ranks_next_group:
             owners.append([])
-            local, current = {}, found
-        local[rank] = own
+            local, current = {}, group_settings
+        local[rank] = local_group
         owners[-1].append(rank)
     return owners

@@ -1,4 +1,7 @@
-"""One rank's inner state has the keys of consolidated state. It shows itself by covering what the partition gave it."""
+"""Tell one OSS rank's state from consolidated state.
+
+The keys are the same, but a share covers only what the partition gave that rank.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +12,13 @@ from compat.checkpoint.layouts.optimizer import Entry, state_fits, state_shape
 from compat.checkpoint.sources.saved.saved_optimizer import SavedOptimizer, groups_of
 from compat.checkpoint.sources.schemes import parameters
 from compat.checkpoint.sources.schemes.matching import Undecided
-from compat.checkpoint.sources.schemes.whole.oss_optimizer import uncovered
+from compat.checkpoint.sources.schemes.whole.oss_optimizer import as_oss_parameters, uncovered
 
 Grouping = list[list[oss.Parameter]]
 
 
 def is_one_ranks_share(checkpoint: Checkpoint, saved: SavedOptimizer, is_numbered: bool) -> bool:
+    """Whether the state is one rank's. `is_numbered` says that its file is alone, and has a rank in its name."""
     model, held = checkpoint.model, saved.entries
     listed = model.groups if model else None
     lacking = sum(map(len, listed)) - len(held) if listed else uncovered(checkpoint, held)
@@ -22,38 +26,42 @@ def is_one_ranks_share(checkpoint: Checkpoint, saved: SavedOptimizer, is_numbere
         return False
     if saved.is_one_rank or (is_numbered and model is None):
         return True
-    own = OptimizerState(groups_of(saved.plain), []).by_group(held)
+    by_group = OptimizerState(groups_of(saved.plain), []).by_group(held)
     groupings = _groupings(checkpoint)
     # Frozen parameters change the partition. A script that leaves parameters out seldom has these signs.
-    has_signs = not all(own) or (any(held) and not all(held) and 2 * lacking >= len(held))
-    if not listed and has_signs and _starts_like_a_share(own, groupings):
+    has_signs = not all(by_group) or (any(held) and not all(held) and 2 * lacking >= len(held))
+    if not listed and has_signs and _starts_like_a_share(by_group, groupings):
         return True
-    return any(
-        _is_share(own, grouping, world_size)
-        for grouping in groupings
-        if len(grouping) == len(own)
-        for world_size in _likely_world_sizes(grouping, held)
-    )
+    for grouping in groupings:
+        if len(grouping) == len(by_group):
+            world_sizes = _likely_world_sizes(grouping, held)
+            if any(_is_share(by_group, grouping, world_size) for world_size in world_sizes):
+                return True
+    return False
 
 
-def _starts_like_a_share(own: list[list[Entry]], groupings: list[Grouping]) -> bool:
+def _starts_like_a_share(by_group: list[list[Entry]], groupings: list[Grouping]) -> bool:
     """Rank 0 always owns the optimizer's first parameter."""
-    firsts = {grouping[0][0].shape for grouping in groupings if grouping[0] and len(grouping) <= len(own)}
-    return bool(own[0]) and state_shape(own[0][0]) in {None, *firsts}
+    firsts = {grouping[0][0].shape for grouping in groupings if grouping[0] and len(grouping) <= len(by_group)}
+    return bool(by_group[0]) and state_shape(by_group[0][0]) in {None, *firsts}
 
 
 def _groupings(checkpoint: Checkpoint) -> list[Grouping]:
+    """The groups that the optimizer may have had."""
     model = checkpoint.model
     if model is not None and model.groups is not None:
-        return [[[oss.Parameter(*model.parameters[name][:2]) for name in group] for group in model.groups]]
+        return [[as_oss_parameters(model, group) for group in model.groups]]
     if model is not None:
-        return _usual_groupings([oss.Parameter(*model.parameters[name][:2]) for name in model.owners])
-    found = parameters.once_each(parameters.candidates(checkpoint))
+        return _usual_groupings(as_oss_parameters(model, model.owners))
+    candidates = parameters.once_each(parameters.candidates(checkpoint))
     try:
-        readings = list(parameters.readings(found))
+        readings = list(parameters.readings(candidates))
     except Undecided:
-        readings = [found, [found[position] for position in parameters.certain(found)]]
-    return [g for reading in readings for g in _usual_groupings([oss.Parameter(c.member.shape) for c in reading])]
+        readings = [candidates, [candidates[position] for position in parameters.certain(candidates)]]
+    groupings = []
+    for reading in readings:
+        groupings += _usual_groupings([oss.Parameter(candidate.member.shape) for candidate in reading])
+    return groupings
 
 
 def _usual_groupings(everything: list[oss.Parameter]) -> list[Grouping]:
@@ -71,9 +79,10 @@ def _likely_world_sizes(grouping: Grouping, held: Sequence[Entry]) -> list[int]:
     return [*range(max(nearest - 2, 2), min(2 * nearest + 3, nearest + 16)), max(count, 2)]
 
 
-def _is_share(own: list[list[Entry]], grouping: Grouping, world_size: int) -> bool:
-    owners = oss.partition(grouping, world_size)
-    shares = [
-        [p.shape for p, rank in zip(*pair, strict=True) if not rank] for pair in zip(grouping, owners, strict=True)
-    ]
-    return all(len(a) == len(b) and all(map(state_fits, a, b)) for a, b in zip(own, shares, strict=True))
+def _is_share(by_group: list[list[Entry]], grouping: Grouping, world_size: int) -> bool:
+    """Whether the entries fit the parameters that rank 0 gets among so many ranks."""
+    for entries, group, owners in zip(by_group, grouping, oss.partition(grouping, world_size), strict=True):
+        shapes = [parameter.shape for parameter, rank in zip(group, owners, strict=True) if rank == 0]
+        if len(entries) != len(shapes) or not all(map(state_fits, entries, shapes)):
+            return False
+    return True

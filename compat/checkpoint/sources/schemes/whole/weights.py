@@ -42,7 +42,9 @@ def _join(checkpoint: Checkpoint, saved: RankWeights) -> Joined:
     _settle_disputes(checkpoint)
     experts.put_in_order(checkpoint)
     shared = tensors.at([saved.named, *(position for position in range(len(tensors)) if position != saved.named)])
-    shared = shared.map(lambda rank: {name: own for name, own in rank.items() if name not in experts.by_local_name})
+    shared = shared.map(
+        lambda rank: {name: tensor for name, tensor in rank.items() if name not in experts.by_local_name}
+    )
     is_gathered = bool(wrappers or ranks.first.per_rank)  # then equal to the bit, except for experts
     _compare_copies(checkpoint, shared, is_gathered, knows_buffers=checkpoint.model is not None or layout is not None)
     form = WeightsForm.GATHERED if wrappers or layout is not None else WeightsForm.WHOLE
@@ -59,14 +61,14 @@ def _settle_disputes(checkpoint: Checkpoint) -> None:
 
 
 def _add_expert(
-    checkpoint: Checkpoint, name: str, own_names: tuple[str, ...], tensors: replicas.Copies, experts: Experts
+    checkpoint: Checkpoint, name: str, names_by_rank: tuple[str, ...], tensors: replicas.Copies, experts: Experts
 ) -> None:
-    checkpoint.weights.update(zip(own_names, (rank[name] for rank in tensors.values), strict=False))
+    checkpoint.weights.update(zip(names_by_rank, (rank[name] for rank in tensors.values), strict=False))
     if name in checkpoint.buffers:
         checkpoint.buffers.remove(name)
-        checkpoint.buffers.update(own_names)
+        checkpoint.buffers.update(names_by_rank)
     else:
-        experts.compare_copies(name, len(own_names))
+        experts.compare_copies(name, len(names_by_rank))
 
 
 def _known_buffers(tensors: dict[str, LazyTensor], layout: Layout | None, model: PlainModel | None) -> set[str]:
@@ -86,6 +88,7 @@ def _expert_modules(tensors: replicas.Copies, buffers: set[str], wrappers: set[s
 
 
 def _compare_copies(checkpoint: Checkpoint, tensors: replicas.Copies, is_gathered: bool, knows_buffers: bool) -> None:
+    """Compare the ranks' copies. Buffers may differ, and weights may drift a little unless FSDP gathered them."""
     weights = [name for name in tensors.first if name not in checkpoint.buffers]
     if is_gathered or knows_buffers:
         weights = [name for name in weights if tensors.first[name].dtype.name != "bool"]
