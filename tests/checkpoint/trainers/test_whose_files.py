@@ -50,6 +50,15 @@ def test_the_weights_alone_verify_under_the_sources_name(tmp_path):
     assert verify(source, tmp_path / "out").differences == []
 
 
+def test_our_output_verifies_beside_another_steps_training_state(tmp_path):
+    source, other = trainers_folder(tmp_path / "source"), trainers_folder(tmp_path / "other", steps=3)
+    torch.save(load_file(source / "model.safetensors"), source / "pytorch_model.bin")
+    for folder in (source, other):
+        (folder / "model.safetensors").unlink()
+    convert(source, other / "pytorch_model.bin")
+    assert verify(source, other).differences == []
+
+
 def test_a_trainers_weights_are_not_replaced_by_the_file_beside_them(tmp_path):
     source = trainers_folder(tmp_path / "source")
     torch.save(network(3)[0].state_dict(), source / "ema.pt")

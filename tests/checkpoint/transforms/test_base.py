@@ -205,3 +205,12 @@ def test_one_form_of_a_published_base_is_not_replaced(tmp_path):
     source, options = tuned_over(two_layers(), {"layers.0.up.weight": torch.randn(4, 3)}, tmp_path, {})
     torch.save(two_layers(), tmp_path / "base/pytorch_model.bin")
     assert "would replace the source" in refusal(source, tmp_path, "base/model.safetensors", overwrite=True, **options)
+
+
+def test_untrained_norms_and_a_new_layers_norm_are_not_taken_for_others(tmp_path):
+    base = two_layers() | {
+        name: torch.ones(3) for name in ("norm.weight", "layers.0.norm.weight", "layers.1.norm.weight")
+    }
+    tuned = model_of({"layers.0.norm.weight": (3,), "layers.2.up.weight": (4, 3), "layers.2.norm.weight": (3,)})
+    source, options = tuned_over(base, tuned.state_dict(), tmp_path)
+    assert_same_bits(converted(source, tmp_path, **options)[0]["model"], base | tuned.state_dict())
