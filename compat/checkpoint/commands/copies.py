@@ -17,6 +17,7 @@ from compat.checkpoint.plumbing.progress import progress_bar
 from compat.checkpoint.policy import assumptions
 from compat.checkpoint.sources.reader import OpenSource
 from compat.checkpoint.stores import Location
+from compat.checkpoint.tensors.compare import AnyNan
 from compat.checkpoint.tensors.storage import BLOCK_BYTES, SourceFile
 from compat.checkpoint.transforms import steps
 
@@ -85,7 +86,7 @@ def checkpoint_differences(source: Checkpoint, other: Checkpoint, reading: Readi
     texts: list[str] = []
     with progress_bar("comparing", sum(tensor.nbytes for tensor in tensors_in(expected)), progress) as advance:
         for key in expected:
-            texts += differences(expected[key], actual[key], key, advance)
+            texts += differences(expected[key], actual[key], key, advance, AnyNan() if reading.dtype else None)
     unequal = other.findings.unequal_copies - source.findings.unequal_copies  # only the first copy has been compared
     texts += [f"{name} differs between the parts or ranks" for name in sorted(unequal)]
     return [*texts, *_side_file_differences(source, other)]

@@ -6,14 +6,14 @@ from typing import Any
 from compat.checkpoint.combining.ranked import show
 from compat.checkpoint.contents.checkpoint import OptimizerState
 from compat.checkpoint.plumbing.progress import Advance, unobserved
-from compat.checkpoint.tensors.compare import Tolerance, alike, distance, same_bits, same_value
+from compat.checkpoint.tensors.compare import AnyNan, Tolerance, alike, distance, same_bits, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 _EXACT_KEYS = ("step", "param_groups")  # counts and settings do not gather rounding errors
 
 
 def differences(
-    expected: Any, actual: Any, path: str, advance: Advance = unobserved, tolerance: Tolerance | None = None
+    expected: Any, actual: Any, path: str, advance: Advance = unobserved, tolerance: Tolerance | AnyNan | None = None
 ) -> Iterator[str]:
     """Compare trees of plain data and tensors: to the bit, or with a tolerance for floating-point values."""
     if isinstance(expected, LazyTensor) and isinstance(actual, LazyTensor):
@@ -27,7 +27,7 @@ def differences(
 
 
 def _of_tensors(
-    expected: LazyTensor, actual: LazyTensor, path: str, advance: Advance, tolerance: Tolerance | None
+    expected: LazyTensor, actual: LazyTensor, path: str, advance: Advance, tolerance: Tolerance | AnyNan | None
 ) -> Iterator[str]:
     if not alike(expected, actual):
         yield f"{path} is {actual!r}, not {expected!r}"
@@ -36,7 +36,9 @@ def _of_tensors(
         yield f"{path} differs, by up to {distance(expected, actual).largest:.3g}{values}"
 
 
-def _of_dicts(expected: dict, actual: dict, path: str, advance: Advance, tolerance: Tolerance | None) -> Iterator[str]:
+def _of_dicts(
+    expected: dict, actual: dict, path: str, advance: Advance, tolerance: Tolerance | AnyNan | None
+) -> Iterator[str]:
     for key, value in expected.items():
         if key in actual:
             allowed = None if key in _EXACT_KEYS else tolerance

@@ -22,6 +22,7 @@ from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.plumbing.progress import progress_bar
 from compat.checkpoint.stores.store import by_store
+from compat.checkpoint.tensors.compare import AnyNan
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 _GENERATION = re.compile(r"^__0_([0-9]+)\.distcp")
@@ -48,7 +49,8 @@ def output_differences(
             )
             path = "model" if output.holds_only_weights else ""
             in_file = f"{stored.file.path.name}: " if len(containers) > 1 else ""
-            differences += [in_file + text for text in TreeComparison(advance).differences(tree, actual, path)]
+            comparison = TreeComparison(advance, AnyNan() if reading.dtype else None)
+            differences += [in_file + text for text in comparison.differences(tree, actual, path)]
             differences += _flaws_of_the_container(stored)
     if not differences:
         differences += readback.changed_frames(plan, containers)

@@ -9,21 +9,21 @@ from compat.checkpoint.containers.array_bytes import ArrayBytes
 from compat.checkpoint.containers.objects import Foreign, StateDict, children
 from compat.checkpoint.contents.checkpoint import step_of
 from compat.checkpoint.plumbing.progress import Advance
-from compat.checkpoint.tensors.compare import same_value
+from compat.checkpoint.tensors.compare import AnyNan, same_value
 from compat.checkpoint.tensors.lazy import LazyTensor
 
 
 class TreeComparison:
     """Compares trees that may share members, or contain themselves. `advance` counts the bytes of tensors."""
 
-    def __init__(self, advance: Advance) -> None:
-        self._advance = advance
+    def __init__(self, advance: Advance, tolerance: AnyNan | None) -> None:
+        self._advance, self._tolerance = advance, tolerance
         self._compared: dict[tuple[int, int], tuple[Any, Any]] = {}  # with the objects, so that no id is used twice
 
     def differences(self, expected: Any, actual: Any, path: str) -> Iterator[str]:
         expected, actual = _with_bytes_read(expected), _with_bytes_read(actual)
         if isinstance(expected, LazyTensor) and isinstance(actual, LazyTensor):
-            yield from differences(expected, actual, path, self._advance)
+            yield from differences(expected, actual, path, self._advance, self._tolerance)
         elif _kind(expected) is not _kind(actual):
             yield f"{path} is {show(actual)}, not {show(expected)}"
         elif isinstance(expected, set | frozenset):

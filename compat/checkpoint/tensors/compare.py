@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from compat.checkpoint.plumbing.progress import Advance, unobserved
+from compat.checkpoint.tensors.floats import as_floats
 from compat.checkpoint.tensors.lazy import LazyTensor, Stored, to_torch
 from compat.checkpoint.tensors.storage import BLOCK_BYTES
 
@@ -110,6 +111,21 @@ class Tolerance(NamedTuple):
         return is_inexact and all(
             torch.allclose(y, x, self.rtol, self.atol, equal_nan=True) for x, y in _widened(expected, actual)
         )
+
+
+class AnyNan:
+    """The tolerance of a cast: all bits count, but a NaN may be any NaN. torch's own depends on the processor."""
+
+    def covers(self, expected: object, actual: object) -> bool:
+        if not isinstance(expected, LazyTensor) or not isinstance(actual, LazyTensor):
+            return False
+        if not expected.dtype.is_floating_point:
+            return False
+        for ours, theirs in zip(blocks(expected), blocks(actual), strict=True):
+            unequal = ours != theirs
+            if not np.isnan(as_floats(np.concatenate([ours[unequal], theirs[unequal]]), expected.dtype)).all():
+                return False
+        return True
 
 
 def _widened(a: LazyTensor, b: LazyTensor) -> Iterator[tuple["torch.Tensor", "torch.Tensor"]]:

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from compat.checkpoint import convert, verify
 from tests.checkpoint.support import converted
 
 TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -42,3 +43,18 @@ def test_a_cast_does_not_import_torch(tmp_path):
     script = "import sys, compat.checkpoint as c; c.convert('in.pt', 'out.pt', dtype='bfloat16'); print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "numpy" in done.stdout.split() and "torch" not in done.stdout.split()
+
+
+@pytest.mark.parametrize("name", ["out.pt", "out.safetensors"])
+def test_verify_takes_any_nan_for_one_that_was_cast(name, tmp_path):
+    def output_with(*bits):
+        values = torch.tensor(bits, dtype=torch.int16).view(torch.bfloat16)
+        torch.save({"weight": values}, tmp_path / "cast.pt")
+        convert(tmp_path / "cast.pt", tmp_path / name, overwrite=True)
+        return tmp_path / name
+
+    source = tmp_path / "in.pt"
+    torch.save({"weight": torch.tensor([torch.nan, 0.0])}, source)
+    assert verify(source, output_with(-1, 0), dtype="bfloat16").ok
+    assert not verify(source, output_with(-1, -(2**15)), dtype="bfloat16").ok
+    assert not verify(source, output_with(0, 0), dtype="bfloat16").ok

@@ -82,7 +82,7 @@ def join_stretches(checkpoint: Checkpoint, saved: Saved, whole: Ranked[Weights])
             _assume_order(model, checkpoint, [checkpoint.weights[name].numel for name in listed])
         state = None if listed is None else stretches.joined(listed)
         if state is None or _lacks_state(state, checkpoint.model):
-            cause = f"has optimizer state of {len(saved)} ranks, whose runs do not add up to the parameters"
+            cause = f"has optimizer state of {len(saved)} ranks, whose stretches do not add up to the parameters"
             raise MismatchError(cause, advice=f"Check that no rank's file is missing. {ask_for_model(checkpoint)}")
     checkpoint.findings.assume(_RANKS_BY_NAME)
     return state

@@ -94,7 +94,7 @@ def _from_stretches(
             if len(stretch.shape) != 1 or stretch.dtype != flat.first.dtype:
                 advice = f"{wrapping.SAME_MODEL} {ONE_SAVE}"
                 raise MismatchError(
-                    f"has {member.name} as {stretch}, which is no run of {key}", file=file, advice=advice
+                    f"has {member.name} as {stretch}, which is no stretch of {key}", file=file, advice=advice
                 )
         require_equal_copies(member.name, copies, findings)
         whole = Chain([shard[0][1] for shard in copies])

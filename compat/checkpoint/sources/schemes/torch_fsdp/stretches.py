@@ -163,5 +163,5 @@ def _is_stretch(value: object) -> bool:
 
 
 def _not_elementwise(name: str) -> UnsupportedError:
-    cause = f"the optimizer state of {name} is not elementwise, so the ranks' runs of it cannot be joined"
+    cause = f"the optimizer state of {name} is not elementwise, so the ranks' stretches of it cannot be joined"
     return UnsupportedError(cause, advice=f"Resume it on the ranks that saved it. {or_weights_only()}")
