@@ -2,7 +2,8 @@
 
 `checkpoint_wrapper`, Pipe and the model-parallel `checkpoint` all run on this. torch's non-reentrant checkpointing
 needs both runs to save the same activations, but rewinds only the generators of the devices that its arguments show.
-Between the runs, a script may freeze or unfreeze parameters and switch modes, and the first run may update buffers.
+Between the runs, a script may freeze or unfreeze parameters, and the first run may update buffers. `_rewinding.py`
+undoes the script's other changes: to modes, to attributes, and to the containers among the arguments.
 """
 
 import contextlib
@@ -19,10 +20,9 @@ from compat._collectives import CPU, current_accelerator
 from compat._torch.modules import all_modules, is_batch_norm, own_buffers, own_parameters
 from compat._torch.tensors import write_count
 from compat.nn._bits import as_bits
+from compat.nn._rewinding import ABSENT, ArgumentContents, LayerSettings, look_up, replace_for_now
 
 Context = Callable[[], contextlib.AbstractContextManager[object]]
-
-_ABSENT = object()
 
 # For each module, the modes in which a run has written to no buffer through `.data`.
 _modes_without_hidden_writes: weakref.WeakKeyDictionary[nn.Module, set[bool]] = weakref.WeakKeyDictionary()
@@ -43,13 +43,13 @@ def run_recomputable(
     """
     if not torch.is_grad_enabled():
         return function(*inputs)
-    record = _FirstRun(module)
+    record, contents = _FirstRun(module), ArgumentContents(inputs)
     count, has_run = len(inputs), False
 
     def run(*values: Any) -> Any:
         nonlocal has_run
         if has_run:
-            with record.rewound(), second_run():
+            with contents.rewound(), record.rewound(), second_run():
                 return function(*values[:count])
         has_run = True
         with record.noting_updates(), first_run():
@@ -74,7 +74,7 @@ class _FirstRun:
     def __init__(self, module: nn.Module | None) -> None:
         self._module = module
         self._layers = [] if module is None else all_modules(module)
-        self._modes = [layer.training for layer in self._layers]
+        self._settings = LayerSettings(self._layers)
         self.parameters: dict[torch.Tensor, bool] = {}  # whether each was trainable
         self._attributes_with_gradients: list[_Entry] = []  # such as the views of a flat parameter
         self._updated_buffers: list[_Entry] = []  # with their earlier values
@@ -98,24 +98,23 @@ class _FirstRun:
                 buffers += [_WatchedBuffer(table, name, buffer) for name, buffer in table.items()]
         if not buffers or self._module is None:
             yield
+            self._settings.forget_assigned()
             return
         built = [layer for layer in self._layers if not isinstance(layer, LazyModuleMixin)]  # others are built but once
         attributes = [(vars(layer), dict(vars(layer))) for layer in built]
         yield
+        self._settings.forget_assigned()
         self._updated_buffers = [buffer.earlier() for buffer in _changed(buffers, self._module)]
         if self._updated_buffers:  # attributes may describe a buffer, as the length of a cache does
             for now, before in attributes:
                 for name in now.keys() | before.keys():
-                    if now.get(name, _ABSENT) is not before.get(name, _ABSENT):
-                        self._updated_attributes.append(_Entry(now, name, before.get(name, _ABSENT)))
+                    if now.get(name, ABSENT) is not before.get(name, ABSENT):
+                        self._updated_attributes.append(_Entry(now, name, before.get(name, ABSENT)))
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
         """A context in which the module is as it was. What the first run updated is not updated again."""
-        with contextlib.ExitStack() as stack:
-            for layer, was_training in zip(self._layers, self._modes, strict=True):
-                if layer.training != was_training:
-                    replace_for_now(stack, vars(layer), "training", was_training)
+        with self._settings.rewound(), contextlib.ExitStack() as stack:
             for parameter, was_trainable in self.parameters.items():
                 if parameter.requires_grad != was_trainable and parameter.is_leaf:
                     stack.callback(parameter.requires_grad_, not was_trainable)
@@ -144,7 +143,7 @@ class _WatchedBuffer:
         return self._copy is not None and self._copy.is_cpu
 
     def was_replaced_or_written(self) -> bool:
-        if _look_up(self._table, self._name) is not self._buffer:
+        if look_up(self._table, self._name) is not self._buffer:
             return True
         return self._copy is not None and write_count(self._buffer) != self._writes
 
@@ -158,25 +157,8 @@ class _WatchedBuffer:
         """The buffer as it was. A cast or a move stays, because FullyShardedDataParallel makes it only once."""
         if self._copy is None:
             return _Entry(self._table, self._name, self._buffer)
-        now = _look_up(self._table, self._name)
+        now = look_up(self._table, self._name)
         return _Entry(self._table, self._name, self._copy.to(now) if _is_plain(now) else self._copy)
-
-
-def replace_for_now(stack: contextlib.ExitStack, table: dict[str, Any], name: str, value: Any) -> None:
-    """Put a value into a table until the stack closes, and then put back what was there."""
-    stack.callback(_put, table, name, _look_up(table, name))
-    _put(table, name, value)
-
-
-def _look_up(table: dict[str, Any], name: str) -> Any:
-    return table[name] if name in table else _ABSENT  # noqa: SIM401  (a script module's table has no get())
-
-
-def _put(table: dict[str, Any], name: str, value: Any) -> None:
-    if value is _ABSENT:
-        table.pop(name, None)
-    else:
-        table[name] = value
 
 
 def _changed(buffers: list[_WatchedBuffer], module: nn.Module) -> list[_WatchedBuffer]:

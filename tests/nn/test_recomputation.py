@@ -1,6 +1,7 @@
 """Each kind of activation checkpointing leaves what a plain run leaves, whatever changes between its two runs."""
 
 import dataclasses
+import types
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from compat.utils.testing import DummyProcessGroup
 from torch import nn
 
 from compat.nn import FlattenParamsWrapper, FullyShardedDataParallel, Pipe, checkpoint_wrapper
+from compat.nn.checkpoint import is_recomputing
 from compat.nn.model_parallel.random import checkpoint
 from tests.accelerator.harness import Accelerators
 
@@ -99,6 +101,93 @@ def test_a_buffer_is_updated_once_and_both_runs_compute_with_the_same_values(kin
 @pytest.mark.parametrize("backward", [frozen_for_one_call, evaluating_before_backward])
 def test_freezing_and_modes_count_as_they_were_in_the_forward_pass(kind, backward):
     assert_like_a_plain_run(lambda: nn.Sequential(nn.Linear(3, 3), nn.Dropout(), nn.Tanh()), KINDS[kind], backward)
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.temperature, self.context = 1.0, torch.ones(3)
+        self.register_buffer("mask", torch.ones(3))
+
+    def forward(self, inputs):
+        return (super().forward(inputs * self.context) * self.mask / self.temperature).sin()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["temperature", "context", "mask"])
+def test_an_attribute_or_buffer_that_is_assigned_between_two_calls_counts_as_it_was_in_each(kind, name):
+    def backward(run, layer, inputs):
+        total = run(inputs).square().sum()
+        later_value = getattr(layer, name) * 3
+        setattr(layer, name, later_value)
+        (total + run(inputs).sum()).backward()
+        assert getattr(layer, name) is later_value
+
+    assert_like_a_plain_run(Scaled, KINDS[kind], backward)
+
+
+@dataclasses.dataclass
+class Features:
+    maps: list
+
+
+class Dense(nn.Linear):
+    """Reads all earlier layers' outputs, as a DenseNet's layer does."""
+
+    def __init__(self):
+        super().__init__(3, 3)
+
+    def forward(self, state):
+        maps = state["maps"] if isinstance(state, dict) else state.maps
+        return super().forward(sum(maps)).sin()
+
+
+@pytest.mark.parametrize("kind", ["checkpoint_wrapper", "model parallel"])
+@pytest.mark.parametrize("container", [dict, Features, types.SimpleNamespace])
+@pytest.mark.parametrize("appends", [True, False])
+def test_an_argument_that_the_script_changes_after_the_call_counts_as_it_was(kind, container, appends):
+    def backward(run, layer, inputs):
+        state = container(maps=[inputs])
+        table = state if container is dict else vars(state)
+        for _ in range(3):
+            output = run(state)
+            if appends:
+                table["maps"].append(output)
+            else:
+                table["maps"] = [*table["maps"], output]
+        output.square().sum().backward()
+        assert len(table["maps"]) == 4
+
+    assert_like_a_plain_run(Dense, KINDS[kind], backward)
+
+
+def test_a_layer_changes_its_arguments_once():
+    class Consuming(nn.Linear):
+        def forward(self, inputs, scales):
+            return (super().forward(inputs) * scales.pop()).sin()
+
+    def backward(run, layer, inputs):
+        scales = [1.0, 2.0, 3.0]
+        run(run(inputs, scales), scales=scales).sum().backward()
+        assert scales == [1.0]
+
+    assert_like_a_plain_run(lambda: Consuming(3, 3), checkpoint_wrapper, backward)
+
+
+def test_attributes_that_a_layer_assigns_itself_are_not_rewound():
+    class Counting(nn.Linear):
+        def forward(self, inputs):
+            if is_recomputing():
+                self.second_runs += 1
+            if not self.is_ready:
+                self.is_ready = True
+                self.bias.data += 1
+            return super().forward(inputs).sin()
+
+    layer = checkpoint_wrapper(Counting(3, 3))
+    layer.second_runs, layer.is_ready, bias = 0, False, layer.bias.detach().clone()
+    layer(layer(layer(torch.ones(3)))).sum().backward()
+    assert layer.second_runs == 3 and torch.equal(layer.bias, bias + 1)
 
 
 def unflattened_on_one_rank(layer):

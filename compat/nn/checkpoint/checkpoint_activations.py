@@ -14,7 +14,8 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 from compat._imports import mirror_fairscale
 from compat._tables.arguments import takes_older_arguments
 from compat._torch.modules import all_modules, is_batch_norm, own_buffers
-from compat.nn._recomputation import replace_for_now, run_recomputable
+from compat.nn._recomputation import run_recomputable
+from compat.nn._rewinding import replace_for_now
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

@@ -1,0 +1,128 @@
+"""Undoing, for the length of a recomputation, what a script has changed since the forward pass.
+
+A script may reuse a layer with other settings, or append to the list that it has just passed, before the backward pass
+comes. Recomputing with the new values would give gradients of a function that never ran.
+"""
+
+import contextlib
+import dataclasses
+import types
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from compat._torch.modules import own_buffers
+
+ABSENT = object()
+
+# Exact types. Other objects, such as a wrapper's state or a parameter's placeholder, have owners that manage them.
+_SETTING_TYPES = frozenset({bool, int, float, str, type(None), tuple, list, torch.Tensor})
+
+# For each layer, the names that a recomputation has assigned. A count under `if is_recomputing()` must add up.
+_assigned_in_recomputation: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+
+
+class LayerSettings:
+    """The plain attributes of some layers, `training` among them, and which tensors are their buffers."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        self._entries: list[tuple[nn.Module, dict[str, Any], str, Any]] = []
+        for layer in layers:
+            for table in (vars(layer), own_buffers(layer)):
+                for name, value in table.items():
+                    if type(value) in _SETTING_TYPES:
+                        self._entries.append((layer, table, name, value))
+
+    def forget_assigned(self) -> None:
+        """Drop what was assigned since this was made. After a forward pass, that is the layers' own work."""
+        self._entries = [entry for entry in self._entries if look_up(entry[1], entry[2]) is entry[3]]
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """A context in which the layers have their earlier settings."""
+        with contextlib.ExitStack() as stack:
+            untouched = []
+            for entry in self._entries:
+                layer, table, name, value = entry
+                if look_up(table, name) is value:
+                    untouched.append(entry)
+                elif name not in _assigned_in_recomputation.get(layer, ()):
+                    replace_for_now(stack, table, name, value)
+            yield
+            for layer, table, name, value in untouched:
+                if look_up(table, name) is not value:
+                    _assigned_in_recomputation.setdefault(layer, set()).add(name)
+
+
+class ArgumentContents:
+    """What the lists, dicts, dataclasses and namespaces among a call's arguments hold, at any depth."""
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        self._contents: dict[int, tuple[Any, list[Any]]] = {}  # by the container's id
+        waiting = list(arguments)
+        while waiting:
+            value = waiting.pop()
+            if isinstance(value, tuple):
+                waiting += value
+            elif isinstance(value, list | dict):
+                if id(value) not in self._contents:
+                    contents = _contents_of(value)
+                    self._contents[id(value)] = value, contents
+                    waiting += contents
+            elif _is_record(value):
+                waiting.append(vars(value))
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """A context in which each container holds what it did. They stay the same objects."""
+        with contextlib.ExitStack() as stack:
+            for container, earlier in self._contents.values():
+                present = _contents_of(container)
+                if list(map(id, present)) != list(map(id, earlier)):
+                    stack.callback(_fill, container, present)
+                    _fill(container, earlier)
+            yield
+
+
+def replace_for_now(stack: contextlib.ExitStack, table: dict[str, Any], name: str, value: Any) -> None:
+    """Put a value into a table until the stack closes, and then put back what was there."""
+    stack.callback(_put, table, name, look_up(table, name))
+    _put(table, name, value)
+
+
+def look_up(table: dict[str, Any], name: str) -> Any:
+    """The value under a name, or `ABSENT`."""
+    return table[name] if name in table else ABSENT  # noqa: SIM401  (a script module's table has no get())
+
+
+def _put(table: dict[str, Any], name: str, value: Any) -> None:
+    if value is ABSENT:
+        table.pop(name, None)
+    else:
+        table[name] = value
+
+
+def _is_record(value: Any) -> bool:
+    """Whether this is an object that only holds values under names."""
+    if isinstance(value, type | nn.Module) or not hasattr(value, "__dict__"):
+        return False
+    return isinstance(value, types.SimpleNamespace) or dataclasses.is_dataclass(value)
+
+
+def _contents_of(container: list[Any] | dict[Any, Any]) -> list[Any]:
+    """A list's items, or a dict's keys and then its values."""
+    return list(container) if isinstance(container, list) else [*container.keys(), *container.values()]
+
+
+def _fill(container: list[Any] | dict[Any, Any], contents: list[Any]) -> None:
+    """Make a container hold what `_contents_of` once gave."""
+    if isinstance(container, list):
+        container[:] = contents
+        return
+    container.clear()
+    size = len(contents) // 2
+    for key, value in zip(contents[:size], contents[size:], strict=True):
+        container[key] = value
