@@ -52,8 +52,9 @@ def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._base is not None
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of, or None if it is no view."""
+    return tensor._base
 
 
 def tensor_without_storage(cls: Any, shape: torch.Size, like: torch.Tensor) -> Any:

@@ -15,7 +15,7 @@ def map_tensors(
     in_place: bool = False,
     enters: Callable[[Any], bool] | None = None,
 ) -> Any:
-    """Apply `change` to the tensors in tuples, lists, dicts and dataclasses, or in those that `enters` picks.
+    """Apply `change` to the tensors in tuples, lists, sets, dicts and dataclasses, or in those that `enters` picks.
 
     A container in which nothing changes stays the same object, because models use them as caches. With `in_place`, so
     does every mutable container.
@@ -35,6 +35,11 @@ def map_tensors(
         items = [changed.get(index, item) for index, item in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     result = value if in_place else copy.copy(value)
+    if isinstance(result, set):
+        members = [changed.get(index, member) for index, member in enumerate(value)]
+        result.clear()
+        result.update(members)
+        return result
     for key, new in changed.items():
         if isinstance(result, list | dict):
             result[key] = new
@@ -51,7 +56,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | set):
         return list(enumerate(value))
     if isinstance(value, dict):
         return list(value.items())

@@ -5,14 +5,15 @@ containers around them and forbids in-place changes, and models written for fair
 bare tensors, and the model gets its own containers.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from compat._torch.autograd import keeping_version
-from compat._torch.tensors import is_view, write_count
+from compat._torch.autograd import gradient_hooks, keeping_version
+from compat._torch.tensors import base_of, write_count
 from compat.nn._containers import map_tensors, tensors_in
 
 
@@ -29,8 +30,36 @@ class _Alias(torch.autograd.Function):
         return gradients
 
 
-def _aliases(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    return _Alias.apply(*tensors) if tensors else ()
+def _standing_in(original: torch.Tensor, stand_in: torch.Tensor) -> torch.Tensor:
+    """Let the stand-in share the original's attributes, because models hang sizes and losses on their tensors."""
+    if type(stand_in) is type(original):
+        stand_in.__dict__ = original.__dict__
+    return stand_in
+
+
+def _watch_whole_gradient(original: torch.Tensor, stand_in: torch.Tensor) -> None:
+    """Move the model's hooks and `retain_grad()` to the original, whose gradient includes its uses outside the call."""
+    hooks = gradient_hooks(stand_in)
+    for hook in hooks.values():
+        original.register_hook(hook)
+    hooks.clear()
+    if stand_in.retains_grad:
+        original.retain_grad()
+        original.register_hook(_RetainedGradient(stand_in))
+
+
+class _RetainedGradient:
+    """A hook on an input, which keeps the sum of its gradients in the `.grad` of its stand-in."""
+
+    def __init__(self, stand_in: torch.Tensor) -> None:
+        self._stand_in = weakref.ref(stand_in)  # its graph holds this hook
+        self._total: torch.Tensor | None = None
+
+    def __call__(self, gradient: torch.Tensor | None) -> None:
+        stand_in = self._stand_in()
+        if stand_in is not None and gradient is not None:
+            self._total = gradient if self._total is None else self._total + gradient
+            stand_in.grad = self._total.clone()
 
 
 def tensors_with_gradients(value: Any) -> list[torch.Tensor]:
@@ -54,7 +83,7 @@ def call_with_hooked_inputs(
     """Call `function` with `hooked` standing in for `inputs`, and leave the arguments as a direct call would."""
     if not inputs:
         return function(*arguments[0], **arguments[1])
-    stand_ins = _aliases(hooked)
+    stand_ins = list(map(_standing_in, inputs, _Alias.apply(*hooked)))
     counts = [write_count(tensor) for tensor in stand_ins]
     args, kwargs = _substitute(arguments, inputs, stand_ins)
     try:
@@ -62,23 +91,33 @@ def call_with_hooked_inputs(
     finally:
         _substitute((args, kwargs), stand_ins, inputs)
     for original, stand_in, count in zip(inputs, stand_ins, counts, strict=True):
-        if write_count(stand_in) != count and stand_in.grad_fn is not None and not original.is_leaf:
+        if write_count(stand_in) == count:
+            _watch_whole_gradient(original, stand_in)
+        elif stand_in.grad_fn is not None and not original.is_leaf:
             with keeping_version(original):
                 original.copy_(stand_in)  # the values are there already; autograd learns how they came about
     return output
 
 
-def detach_from_units(output: Any, units: Sequence[torch.Tensor]) -> Any:
-    """Make outputs safe to keep: a view of a unit loses its memory, and any view loses its hooks when changed."""
+def detach_from_units(output: Any, units: Sequence[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
+    """Make outputs safe to keep: a view of a unit loses its memory, and any view loses its hooks when changed.
+
+    The bases of the replaced views come back too. A loss on a view that the module has kept enters through them.
+    """
+    bases = []
 
     def make_safe(tensor: torch.Tensor) -> torch.Tensor:
         if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
             return tensor
         if any(tensor.untyped_storage() is unit.untyped_storage() for unit in units):
             return tensor.clone()
-        return _aliases([tensor])[0] if tensor.requires_grad and is_view(tensor) else tensor
+        base = base_of(tensor)
+        if base is None or not tensor.requires_grad:
+            return tensor
+        bases.append(base)
+        return _standing_in(tensor, _Alias.apply(tensor)[0])
 
-    return map_tensors(output, make_safe, in_place=True)
+    return map_tensors(output, make_safe, in_place=True), bases
 
 
 def cast_floats(arguments: Any, sources: Sequence[torch.dtype], target: torch.dtype) -> Any:
@@ -91,7 +130,7 @@ def cast_floats(arguments: Any, sources: Sequence[torch.dtype], target: torch.dt
 
 
 def _is_plain_container(value: Any) -> bool:
-    return isinstance(value, tuple | list | dict) and not isinstance(value, PackedSequence)
+    return isinstance(value, tuple | list | dict | set) and not isinstance(value, PackedSequence)
 
 
 def _substitute(value: Any, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> Any:

@@ -190,9 +190,10 @@ class Engine:
         self._show(views)
         with self._write_guard.watching(views if self.is_gathered else {}, is_training=module.training):
             output = boundary.call_with_hooked_inputs(module, arguments, inputs, hooked)
+        bases: list[torch.Tensor] = []
         if isinstance(runtime, ShardedRuntime):
-            output = boundary.detach_from_units(output, wholes)
-        exits = boundary.computed_tensors(output, inputs)
+            output, bases = boundary.detach_from_units(output, wholes)
+        exits = boundary.computed_tensors((output, bases), inputs)
         if isinstance(runtime, ShardedRuntime) and not exits and (trainable or inputs):
             runtime.stay_gathered()  # the results left in an object of another kind, so nothing would gather in time
         if self.shards:
