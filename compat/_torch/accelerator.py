@@ -1,6 +1,7 @@
 """How torch finds the machine's accelerator."""
 
 import functools
+
 import torch
 
 

@@ -1,6 +1,5 @@
 """Parameters laid end to end in one vector, and the attributes through which modules reach them."""
 
-from compat.checkpoint.descriptions.protocol import keep_marks
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from compat._torch.modules import own_parameters
+from compat.checkpoint.descriptions.protocol import keep_marks
 from compat.checkpoint.layouts.names import join
 from compat.nn.misc._placeholder import Placeholder
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from compat._imports import mirror_fairscale
-from compat.checkpoint.layouts.splits import Split
 from compat.checkpoint.descriptions.protocol import LiveSplit
+from compat.checkpoint.layouts.splits import Split
 from compat.nn.model_parallel.initialize import (
     get_model_parallel_group,
     get_model_parallel_rank,

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from compat._collectives import sending_from
-from compat.checkpoint.layouts.names import FSDP_CHILD, join, unwrapped
 from compat.checkpoint.descriptions.protocol import LiveShard
+from compat.checkpoint.layouts.names import FSDP_CHILD, join, unwrapped
 from compat.nn.data_parallel._fsdp import optimizer_state, weights
 from compat.nn.data_parallel._fsdp.base import TrainingState, WrapperBase, named_wrappers
 from compat.nn.data_parallel._fsdp.consolidation import consolidate

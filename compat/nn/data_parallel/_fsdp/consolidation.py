@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 
+from compat.checkpoint.combining.fsdp_shards import Held, Placed, misplaced_rank
 from compat.checkpoint.errors import listing
-from compat.checkpoint.combining.fsdp_shards import Held
-from compat.checkpoint.combining.fsdp_shards import Placed
-from compat.checkpoint.combining.fsdp_shards import misplaced_rank
 from compat.checkpoint.layouts.fsdp import Layout, Unit, parse_metadata, shard_size
 from compat.checkpoint.layouts.names import EXTRA_STATE
 from compat.checkpoint.tensors.lazy import InMemory

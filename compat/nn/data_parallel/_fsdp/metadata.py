@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from compat.checkpoint.descriptions.protocol import LiveShard
 from compat.checkpoint.layouts.fsdp import exchange_leaves, shard_padding
 from compat.checkpoint.layouts.names import join, unwrapped
-from compat.checkpoint.descriptions.protocol import LiveShard
 from compat.nn.data_parallel._fsdp.groups import Groups
 from compat.nn.data_parallel._fsdp.shards import Shard
 
