@@ -15,7 +15,7 @@ class Rarity(enum.Enum):
     COMMON = "on an object that the code builds from its class"
 
 
-class Member(NamedTuple):
+class WrapperMember(NamedTuple):
     """A method or attribute of fairscale's wrappers."""
 
     owners: tuple[str, ...]  # the classes that have it, or that put it on their parameters
@@ -112,10 +112,10 @@ ROWS: list[tuple[str, tuple[str, ...], Rarity, str, str]] = [
 ]
 
 
-def _by_name() -> dict[str, Member]:
+def _by_name() -> dict[str, WrapperMember]:
     members = {}
     for names, owners, rarity, replacement, recipe in ROWS:
-        members.update(dict.fromkeys(names.split(), Member(owners, rarity, Successor(replacement, recipe))))
+        members.update(dict.fromkeys(names.split(), WrapperMember(owners, rarity, Successor(replacement, recipe))))
     return members
 
 

@@ -26,6 +26,7 @@ _FATES = """\
 
 
 def render() -> str:
+    """The whole page, as Markdown."""
     sections = [
         _INTRODUCTION,
         "## Names with a shim",

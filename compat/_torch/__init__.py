@@ -1,1 +1,5 @@
-"""Private names of torch, and differences between its versions, by what can break. No other module uses either."""
+"""Private names of torch, and differences between its versions. No module outside this package uses either.
+
+Each module covers one part of torch, such as `autograd.py` or `optim.py`. When a release of torch breaks something,
+start with the module of that part.
+"""

@@ -33,17 +33,17 @@ def fsdp1_members(module: Any) -> Iterator[Fsdp1Member]:
     aliases: dict[tuple[Any, str], list[tuple[Any, str]]] = {}
     for shared in flat._shared_param_infos:
         aliases.setdefault((shared.prim_module, shared.prim_param_name), []).append((shared.module, shared.param_name))
-    for index, (info, own) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+    for index, (info, local) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
         place, is_flattened = (info.module, info.param_name), flat._params is None
-        start = own.intra_param_start_idx if own.in_shard else 0
+        start = local.intra_param_start_idx if local.in_shard else 0
         yield Fsdp1Member(
             flat if is_flattened else flat._params[index],
             is_flattened,
             [place, *aliases.get(place, ())],
             tuple(flat._shapes[index]),
             start,
-            start + (own.numel_in_shard if own.in_shard else 0),
-            own.offset_in_shard if own.in_shard and is_flattened else 0,
+            start + (local.numel_in_shard if local.in_shard else 0),
+            local.offset_in_shard if local.in_shard and is_flattened else 0,
             flat._param_extensions[index],
         )
 

@@ -29,8 +29,10 @@ class ZeroOverrides:
         self._default_device = device
 
     def _verify_and_init_params(self, params: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        members = (member for group in params for member in group["params"])
-        self._all_params = [member[1] if isinstance(member, tuple) else member for member in members]
+        self._all_params = []
+        for group in params:
+            for member in group["params"]:
+                self._all_params.append(member[1] if isinstance(member, tuple) else member)  # it may come with a name
         return params
 
     def _verify_same_dense_param_type(self) -> None:
@@ -78,12 +80,13 @@ class GradScalerOverrides(torch.amp.GradScaler):
     def _unscale_grads_(
         self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
     ) -> dict[torch.device, torch.Tensor]:
+        """Unscale the gradients, and report one overflow flag for all devices."""
         # torch's own copies do not block, and offloaded gradients would be unscaled before those reach the CPU.
-        is_offloaded = any(p.device.type == "cpu" for group in optimizer.param_groups for p in group["params"])
+        is_offloaded = _has_parameters_on_cpu(optimizer)
         operands = (inv_scale.cpu(), found_inf.cpu()) if is_offloaded else (inv_scale, found_inf)
         per_device = super()._unscale_grads_(optimizer, *operands, True)
-        findings = torch.stack([found_inf, *(found.to(found_inf.device) for found in per_device.values())])
-        return {found_inf.device: self._agree_on_overflow(findings.max())}
+        overflows = [overflow.to(found_inf.device) for overflow in per_device.values()]
+        return {found_inf.device: self._agree_on_overflow(torch.stack([found_inf, *overflows]).max())}
 
 
 def _has_parameters_on_cpu(optimizer: torch.optim.Optimizer) -> bool:

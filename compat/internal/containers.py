@@ -14,7 +14,7 @@ from compat._imports import mirror_fairscale
 mirror_fairscale(__name__)
 
 
-class _MismatchError(ValueError, AssertionError):
+class _PackingError(ValueError, AssertionError):
     """Parts that do not belong together. Code written for fairscale expects an AssertionError."""
 
 
@@ -63,7 +63,7 @@ def unpack_kwargs(kwarg_keys: Sequence[str], flat_args: tuple[Any, ...]) -> tupl
     """The inverse of `pack_kwargs`."""
     positional = len(flat_args) - len(kwarg_keys)
     if positional < 0:
-        raise _MismatchError(f"{len(kwarg_keys)} keywords need more than {len(flat_args)} values")
+        raise _PackingError(f"{len(kwarg_keys)} keywords need more than {len(flat_args)} values")
     return flat_args[:positional], dict(zip(kwarg_keys, flat_args[positional:], strict=True))
 
 
@@ -87,9 +87,9 @@ def unpack_non_tensors(
     if packed_non_tensors is None:
         return tensors
     if not isinstance(packed_non_tensors, dict):
-        raise _MismatchError(f"expected the dict from split_non_tensors, not a {type(packed_non_tensors).__name__}")
+        raise _PackingError(f"expected the dict from split_non_tensors, not a {type(packed_non_tensors).__name__}")
     places = packed_non_tensors["is_tensor"]
     if sum(places) != len(tensors):
-        raise _MismatchError(f"{sum(places)} tensors were split off, and {len(tensors)} came back")
+        raise _PackingError(f"{sum(places)} tensors were split off, and {len(tensors)} came back")
     sources = {True: iter(tensors), False: iter(packed_non_tensors["objects"])}
     return tuple(next(sources[is_tensor]) for is_tensor in places)

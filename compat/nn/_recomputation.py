@@ -60,7 +60,7 @@ def run_recomputable(
     return checkpoint(run, *inputs, *anchors, use_reentrant=False, preserve_rng_state=rewinds_generators)
 
 
-class _Entry(NamedTuple):
+class _NamedValue(NamedTuple):
     """A value under a name, in a layer's attributes or in its buffers."""
 
     table: dict[str, Any]
@@ -76,9 +76,9 @@ class _FirstRun:
         self._layers = [] if module is None else all_modules(module)
         self._settings = LayerSettings(self._layers)
         self.parameters: dict[torch.Tensor, bool] = {}  # whether each was trainable
-        self._attributes_with_gradients: list[_Entry] = []  # such as the views of a flat parameter
-        self._updated_buffers: list[_Entry] = []  # with their earlier values
-        self._updated_attributes: list[_Entry] = []
+        self._attributes_with_gradients: list[_NamedValue] = []  # such as the views of a flat parameter
+        self._updated_buffers: list[_NamedValue] = []  # with their earlier values
+        self._updated_attributes: list[_NamedValue] = []
         for layer in self._layers:
             for parameter in own_parameters(layer).values():
                 if parameter is not None:
@@ -86,7 +86,7 @@ class _FirstRun:
             attributes = vars(layer)
             for name, value in attributes.items():
                 if type(value) is torch.Tensor:
-                    self._attributes_with_gradients.append(_Entry(attributes, name, value.requires_grad))
+                    self._attributes_with_gradients.append(_NamedValue(attributes, name, value.requires_grad))
 
     @contextlib.contextmanager
     def noting_updates(self) -> Iterator[None]:
@@ -109,7 +109,7 @@ class _FirstRun:
             for now, before in attributes:
                 for name in now.keys() | before.keys():
                     if now.get(name, ABSENT) is not before.get(name, ABSENT):
-                        self._updated_attributes.append(_Entry(now, name, before.get(name, ABSENT)))
+                        self._updated_attributes.append(_NamedValue(now, name, before.get(name, ABSENT)))
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
@@ -153,12 +153,12 @@ class _WatchedBuffer:
         is_alike = (self._buffer.dtype, self._buffer.device) == (self._copy.dtype, self._copy.device)
         return not (is_alike and torch.equal(as_bits(self._buffer), as_bits(self._copy)))
 
-    def earlier(self) -> _Entry:
+    def earlier(self) -> _NamedValue:
         """The buffer as it was. A cast or a move stays, because FullyShardedDataParallel makes it only once."""
         if self._copy is None:
-            return _Entry(self._table, self._name, self._buffer)
+            return _NamedValue(self._table, self._name, self._buffer)
         now = look_up(self._table, self._name)
-        return _Entry(self._table, self._name, self._copy.to(now) if _is_plain(now) else self._copy)
+        return _NamedValue(self._table, self._name, self._copy.to(now) if _is_plain(now) else self._copy)
 
 
 def _changed(buffers: list[_WatchedBuffer], module: nn.Module) -> list[_WatchedBuffer]:

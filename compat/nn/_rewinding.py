@@ -9,7 +9,7 @@ import dataclasses
 import types
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -25,36 +25,47 @@ _SETTING_TYPES = frozenset({bool, int, float, str, type(None), tuple, list, torc
 _assigned_in_recomputation: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
+class _Setting(NamedTuple):
+    """A value that a layer had under a name, among its attributes or its buffers."""
+
+    layer: nn.Module
+    table: dict[str, Any]
+    name: str
+    value: Any
+
+    def is_unchanged(self) -> bool:
+        return look_up(self.table, self.name) is self.value
+
+
 class LayerSettings:
     """The plain attributes of some layers, `training` among them, and which tensors are their buffers."""
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
-        self._entries: list[tuple[nn.Module, dict[str, Any], str, Any]] = []
+        self._settings: list[_Setting] = []
         for layer in layers:
             for table in (vars(layer), own_buffers(layer)):
                 for name, value in table.items():
                     if type(value) in _SETTING_TYPES:
-                        self._entries.append((layer, table, name, value))
+                        self._settings.append(_Setting(layer, table, name, value))
 
     def forget_assigned(self) -> None:
         """Drop what was assigned since this was made. After a forward pass, that is the layers' own work."""
-        self._entries = [entry for entry in self._entries if look_up(entry[1], entry[2]) is entry[3]]
+        self._settings = [setting for setting in self._settings if setting.is_unchanged()]
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
         """A context in which the layers have their earlier settings."""
         with contextlib.ExitStack() as stack:
             untouched = []
-            for entry in self._entries:
-                layer, table, name, value = entry
-                if look_up(table, name) is value:
-                    untouched.append(entry)
-                elif name not in _assigned_in_recomputation.get(layer, ()):
-                    replace_for_now(stack, table, name, value)
+            for setting in self._settings:
+                if setting.is_unchanged():
+                    untouched.append(setting)
+                elif setting.name not in _assigned_in_recomputation.get(setting.layer, ()):
+                    replace_for_now(stack, setting.table, setting.name, setting.value)
             yield
-            for layer, table, name, value in untouched:
-                if look_up(table, name) is not value:
-                    _assigned_in_recomputation.setdefault(layer, set()).add(name)
+            for setting in untouched:
+                if not setting.is_unchanged():
+                    _assigned_in_recomputation.setdefault(setting.layer, set()).add(setting.name)
 
 
 class ArgumentContents:

@@ -24,8 +24,12 @@ def clip_by_total_norm(
     The total is that of the `counted` parameters of all ranks in `group`, or of this rank alone if that is None.
     """
     parameters = list(parameters)
-    dtype = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for p in parameters) else torch.float32
-    norms = [_norm(p.grad, norm_type).to(device, dtype) for p in counted if p.grad is not None and p.grad.numel()]
+    has_doubles = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in parameters)
+    dtype = torch.float64 if has_doubles else torch.float32
+    norms = []
+    for parameter in counted:
+        if parameter.grad is not None and parameter.grad.numel():
+            norms.append(_norm(parameter.grad, norm_type).to(device, dtype))
     total = torch.linalg.vector_norm(torch.stack(norms or [torch.zeros((), dtype=dtype, device=device)]), norm_type)
     if group is not None:
         per_rank = total.new_zeros(dist.get_world_size(group))  # a sum of powers could overflow, and MAX can drop a NaN

@@ -28,7 +28,7 @@ class Snapshot:
 
 
 @dataclass
-class _Slot:
+class _TensorOutline:
     """The description of a tensor whose values travel apart."""
 
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class _Slot:
 
 
 @dataclass
-class _Offer:
+class _Announcement:
     """What a rank tells the others before any tensor moves."""
 
     recipient: Any
@@ -67,19 +67,21 @@ class Consolidation:
         rank, local_parts = dist.get_rank(group), _parts(optimizer)
         outline, tensors = _take_tensors(local_parts)
         partition = list(map(_shapes, owned))
-        offers = _collectives.gather_objects(_Offer(recipient, self.is_stale(optimizer), partition, outline), group)
-        recipients = _recipients(offers)
-        if any(offer.partition != partition for offer in offers):
+        announcements = _collectives.gather_objects(
+            _Announcement(recipient, self.is_stale(optimizer), partition, outline), group
+        )
+        recipients = _recipients(announcements)
+        if any(announcement.partition != partition for announcement in announcements):
             raise RuntimeError("The ranks gave OSS different parameters, or froze different ones before building it.")
-        if rank in recipients or any(offer.has_changed for offer in offers):
+        if rank in recipients or any(announcement.has_changed for announcement in announcements):
             self.snapshots.clear()
 
         collected = []
-        for source, offer in enumerate(offers):
+        for source, announcement in enumerate(announcements):
             if source == rank:
                 parts, moving = local_parts, tensors
             else:
-                parts, moving = _make_tensors(offer.outline, "cpu" if rank in recipients else "meta")
+                parts, moving = _make_tensors(announcement.outline, "cpu" if rank in recipients else "meta")
             if recipients != [source]:
                 _collectives.deliver(moving, source, group)
             moving.clear()  # the walk that filled it leaves a cycle, which would hold the tensors until a collection
@@ -96,8 +98,11 @@ def _shapes(parameters: list[torch.Tensor]) -> list[tuple[int, ...]]:
 
 def _fingerprint(optimizer: Optimizer) -> object:
     """A value that changes with the state, also when that is changed behind OSS's back, through `.optim`."""
-    state = list(optimizer.state.values())
-    return apply_to_type(_is_leaf, lambda x: (id(x), write_count(x) if torch.is_tensor(x) else None), state)
+    return apply_to_type(_is_leaf, _identity_and_writes, list(optimizer.state.values()))
+
+
+def _identity_and_writes(item: Any) -> tuple[int, int | None]:
+    return id(item), write_count(item) if torch.is_tensor(item) else None
 
 
 def _is_leaf(item: object) -> bool:
@@ -116,14 +121,14 @@ def _parts(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _take_tensors(parts: Any) -> tuple[Any, list[torch.Tensor]]:
-    """The parts with a `_Slot` in place of each tensor, and those tensors in order."""
+    """The parts with a `_TensorOutline` in place of each tensor, and those tensors in order."""
     tensors = []
 
     def take(tensor: torch.Tensor) -> Any:
         if tensor.layout != torch.strided or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             return tensor.cpu()  # shape and dtype do not describe it, so it is pickled
         tensors.append(tensor)
-        return _Slot(tuple(tensor.shape), tensor.dtype)
+        return _TensorOutline(tuple(tensor.shape), tensor.dtype)
 
     return apply_to_tensors(take, parts), tensors
 
@@ -132,27 +137,28 @@ def _make_tensors(outline: Any, device: str) -> tuple[Any, list[torch.Tensor]]:
     """The inverse of `_take_tensors`, with empty tensors that are yet to be filled."""
     tensors = []
 
-    def make(slot: _Slot) -> torch.Tensor:
+    def make(slot: _TensorOutline) -> torch.Tensor:
         tensors.append(torch.empty(slot.shape, dtype=slot.dtype, device=device))
         return tensors[-1]
 
-    return apply_to_type(lambda item: isinstance(item, _Slot), make, outline), tensors
+    return apply_to_type(lambda item: isinstance(item, _TensorOutline), make, outline), tensors
 
 
-def _recipients(offers: list[_Offer]) -> list[int]:
+def _recipients(announcements: list[_Announcement]) -> list[int]:
     """The ranks that any rank has named."""
-    ranks = range(len(offers))
-    for rank, offer in enumerate(offers):
-        if offer.recipient != ALL_RANKS and offer.recipient not in ranks:
+    ranks = range(len(announcements))
+    for rank, announcement in enumerate(announcements):
+        if announcement.recipient != ALL_RANKS and announcement.recipient not in ranks:
             raise ValueError(
-                f"Rank {rank} passed recipient_rank={offer.recipient!r}. "
+                f"Rank {rank} passed recipient_rank={announcement.recipient!r}. "
                 f"Pass a rank within the optimizer's group, 0 to {ranks[-1]}, or -1 for all ranks."
             )
-    named = [offer.recipient for offer in offers]
+    named = [announcement.recipient for announcement in announcements]
     return [rank for rank in ranks if rank in named or ALL_RANKS in named]
 
 
 def _merge(collected: list[dict[str, Any]], owned: list[list[torch.Tensor]], optimizer: Optimizer) -> Snapshot:
+    """Join the ranks' `_parts` into one snapshot. `owned` lists each rank's parameters."""
     state = {}
     for parts, parameters in zip(collected, owned, strict=True):
         for parameter, entry in zip(parameters, parts["entries"], strict=True):

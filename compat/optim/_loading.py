@@ -35,7 +35,10 @@ def load_share(optimizer: Optimizer, groups: list[Group], saved: Mapping[str, An
     _check_shapes(by_parameter, optimizer)
 
     owned = _members(optimizer.param_groups)
-    state = {index: _copy_for(p, by_parameter[p]) for index, p in enumerate(owned) if by_parameter[p]}
+    state = {}
+    for index, parameter in enumerate(owned):
+        if by_parameter[parameter]:
+            state[index] = _copy_for(parameter, by_parameter[parameter])
     ids = set(parameter_ids(saved))
     shared = {key: value for key, value in saved["state"].items() if isinstance(key, str) and key not in ids}
     # What the ranks disagree on is in no state dict. As in fairscale, a load leaves it as it is.
@@ -57,7 +60,7 @@ def check_own_share(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     if len(load_state_dict_hooks(optimizer)[0]) > 1:  # a later hook may make it fit
         return
     try:
-        if [len(g["params"]) for g in saved["param_groups"]] != [len(g["params"]) for g in optimizer.param_groups]:
+        if _sizes(saved["param_groups"]) != _sizes(optimizer.param_groups):
             raise ValueError("The groups have other sizes.")
         _check_shapes(dict(zip(_members(optimizer.param_groups), entries(saved), strict=True)), optimizer)
     except ValueError as error:
@@ -76,6 +79,10 @@ def _groups_to_load(groups: list[Group], saved_groups: list[Group], shares: list
         loaded.append({**settings(live), **settings(saved), "params": list(range(start, stop))})
         start = stop
     return loaded
+
+
+def _sizes(groups: list[Group]) -> list[int]:
+    return [len(group["params"]) for group in groups]
 
 
 def _members(groups: list[Group], key: str = "params") -> list[Any]:
@@ -102,8 +109,8 @@ def _in_plain_layout(saved: Mapping[str, Any], groups: list[Group]) -> Mapping[s
 
 
 def _check_groups(saved: Mapping[str, Any], groups: list[Group]) -> None:
-    stored_sizes = [len(group["params"]) for group in saved.get("param_groups", ())]
-    sizes = [len(group["params"]) for group in groups]
+    """Raise unless the saved groups have the live groups' sizes, and their order where names show it."""
+    stored_sizes, sizes = _sizes(saved.get("param_groups", [])), _sizes(groups)
     if stored_sizes != sizes:
         raise ValueError(
             f"The state dict has groups of {stored_sizes} parameters, and this optimizer has groups of {sizes}. "
@@ -119,6 +126,7 @@ def _check_groups(saved: Mapping[str, Any], groups: list[Group]) -> None:
 
 
 def _check_shapes(by_parameter: dict[torch.Tensor, Entry], optimizer: Optimizer) -> None:
+    """Raise if a parameter's saved state belongs to a parameter of another shape."""
     # Other libraries' optimizers may factor their state. There, only the shape of a similar parameter is suspect.
     is_torchs = type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, torch.optim.LBFGS)
     shapes = {tuple(parameter.shape) for parameter in by_parameter}

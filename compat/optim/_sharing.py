@@ -20,7 +20,7 @@ class Sharing:
     """
 
     def __init__(self) -> None:
-        self._blocks: dict[_Block, int] = {}  # with their owners
+        self._blocks: dict[_FlatParameters, int] = {}  # with their owners
         self._never_trained: set[torch.Tensor] = set()
 
     def economize(self, owned: Owned, group: Any) -> None:
@@ -34,7 +34,7 @@ class Sharing:
             for parameter in parameters:
                 if parameter.requires_grad and parameter.numel() and type(parameter.data) is torch.Tensor:
                     kinds.setdefault((parameter.dtype, parameter.device), []).append(parameter)
-            self._blocks.update((_Block(members), owner) for members in kinds.values())
+            self._blocks.update((_FlatParameters(members), owner) for members in kinds.values())
         self._never_trained = set()  # so that the ranks confer on all that are frozen
         self._never_trained = self._frozen_without_gradient(owned, group)
 
@@ -61,7 +61,7 @@ class Sharing:
         for block in blocks:
             block.write_strays()
 
-    def _blocks_to_send(self, unchanged: set[torch.Tensor]) -> dict["_Block", int]:
+    def _blocks_to_send(self, unchanged: set[torch.Tensor]) -> dict["_FlatParameters", int]:
         """The blocks that can serve as messages in this step, with their owners."""
         for block in self._blocks:
             block.find_strays()
@@ -85,11 +85,11 @@ class Sharing:
         if in_doubt:
             device = _collectives.message_device(group, frozen[0].device)
             flags = torch.tensor([p in moved for p in in_doubt], dtype=torch.int32, device=device)
-            moved = {p for p, flag in zip(in_doubt, _collectives.combined(flags, group).tolist(), strict=True) if flag}
+            moved = set(itertools.compress(in_doubt, _collectives.combined(flags, group).tolist()))
         return set(frozen) - moved
 
 
-class _Block:
+class _FlatParameters:
     """Parameters end to end in one tensor. A stray is one whose `.data` was replaced since, perhaps on one rank."""
 
     def __init__(self, parameters: list[torch.Tensor]) -> None:
@@ -107,7 +107,10 @@ class _Block:
 
     def fits_members(self) -> bool:
         """Whether the members can still be sent in this block, which they cannot after a cast or a move."""
-        return all((p.dtype, p.device, p.shape) == (view.dtype, view.device, view.shape) for p, view in self._strays)
+        for parameter, view in self._strays:
+            if (parameter.dtype, parameter.device, parameter.shape) != (view.dtype, view.device, view.shape):
+                return False
+        return True
 
     def read_strays(self) -> None:
         for parameter, view in self._strays:

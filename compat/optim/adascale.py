@@ -103,6 +103,7 @@ class AdaScale(OptimizerWrapper):
             parameter.grad.div_(self._passes_per_step)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Step the wrapped optimizer, with each learning rate multiplied by its gain for this call alone."""
         self._require_whole_step("step")
         rates = [group["lr"] for group in self.param_groups]
         try:
@@ -190,6 +191,7 @@ class AdaScale(OptimizerWrapper):
                 parameter.requires_grad_(is_trainable)
 
     def _note_gradient(self, group: int, parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
+        """A hook on each parameter, which records the squared norm of this pass's own gradient."""
         if gradient is None or not pass_accumulates_into(parameter):
             return
         self._squares.append((group, _squared_norm(gradient)))
@@ -198,6 +200,7 @@ class AdaScale(OptimizerWrapper):
             call_last_in_backward(self._finish_pass)
 
     def _finish_pass(self) -> None:
+        """Count a backward pass, and update the averages if it is the step's last."""
         if not self._awaited_passes:  # nested passes end together, and count once
             return
         self._awaited_passes.clear()
@@ -208,6 +211,7 @@ class AdaScale(OptimizerWrapper):
                 self._update_estimate(squares)
 
     def _update_estimate(self, squares: _Squares) -> None:
+        """Compare the batches' squared gradients with that of their mean, and add the result to the averages."""
         apart = _sums(squares, len(self.param_groups), np.float32)
         if self._world_size > 1:
             apart = _summed_over(dist.group.WORLD, apart)

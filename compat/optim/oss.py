@@ -137,7 +137,8 @@ class OSS(ZeroOverrides, ZeroRedundancyOptimizer):
                     "Call that on all ranks before each save.",
                     stacklevel=2,
                 )
-                self.param_groups = [{**g, **old} for g, old in zip(self.param_groups, snapshot.settings, strict=False)]
+                pairs = zip(self.param_groups, snapshot.settings, strict=False)
+                self.param_groups = [{**group, **settings_then} for group, settings_then in pairs]
             parameters = itertools.chain.from_iterable(group["params"] for group in self.param_groups)
             order = [parameter for parameter in parameters if parameter in snapshot.state]
             in_order = {**dict.fromkeys(order), **snapshot.state}

@@ -22,7 +22,7 @@ from compat.nn.data_parallel._fsdp.checkpoint_methods import (
     no_pre_load_state_dict_hook,
 )
 from compat.nn.data_parallel._fsdp.engine import Engine, outside_inference_mode
-from compat.nn.data_parallel._fsdp.family import prepare
+from compat.nn.data_parallel._fsdp.engine_tree import prepare
 from compat.nn.data_parallel._fsdp.groups import GroupOfOne, Groups
 from compat.nn.data_parallel._fsdp.optimizer_check import watch_optimizers
 from compat.nn.data_parallel._fsdp.reduction import Divisors
@@ -251,8 +251,8 @@ class FullyShardedDataParallel(CheckpointMethods):
 
     def _prepare(self) -> None:
         """Before a call from outside, bring this wrapper and those inside it up to date with the script's changes."""
-        family = self._engine.family
-        if family is not None and (is_in_backward() or family.depth > 0):
+        tree = self._engine.tree
+        if tree is not None and (is_in_backward() or tree.depth > 0):
             return
         holders = placement.survey(self)
         self._claim(holders)
@@ -268,7 +268,7 @@ class FullyShardedDataParallel(CheckpointMethods):
             for wrapper in running:
                 wrapper._recover()
                 wrapper._select_device()
-            if family is None and len(running) == len(holders) and not self._groups.is_alone:
+            if tree is None and len(running) == len(holders) and not self._groups.is_alone:
                 warn_of_late_parameters(self)
             settings = {wrapper._engine: placement.settings_of(wrapper) for wrapper in running}
             prepare(settings)
@@ -309,6 +309,7 @@ class FullyShardedDataParallel(CheckpointMethods):
         return next((device for device in shown if device.type not in ("cpu", "meta")), CPU)
 
     def _check_options(self, parameters: list[nn.Parameter]) -> None:
+        """Refuse arguments that contradict each other, or that do not suit the parameters to be sharded."""
         if self.fp32_reduce_scatter and not self.mixed_precision:
             raise ValueError("fp32_reduce_scatter requires mixed_precision=True")
         if bool(self.move_grads_to_cpu) != bool(self.move_params_to_cpu):

@@ -171,11 +171,13 @@ class ShardedDataParallel(nn.Module):
             return getattr(self.module, name)
 
     def _sync_model(self) -> None:
+        """Give every rank the first rank's state, or raise on all if their models differ."""
         # Not `parameters()` and `buffers()`: a buffer that is left out of the state dict stays each rank's own.
         state = self.module.state_dict(keep_vars=True).values()
         tensors = list(dict.fromkeys(value for value in state if torch.is_tensor(value)))
+        local_layout = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
         with self._sending():
-            layouts = _collectives.gather_objects([(tuple(t.shape), t.dtype) for t in tensors], self._process_group)
+            layouts = _collectives.gather_objects(local_layout, self._process_group)
         for rank, layout in enumerate(layouts):
             for first, other in itertools.zip_longest(layouts[0], layout):
                 if first != other:
@@ -199,6 +201,7 @@ class ShardedDataParallel(nn.Module):
         self._reducer.averages.note_step()
 
     def _check_parameters(self) -> None:
+        """Refuse gradients that are part of a graph, and log a change of the trainable parameters."""
         parameters = self._training_loop.parameters()
         if any((gradient := parameter.grad) is not None and gradient.requires_grad for parameter in parameters):
             raise RuntimeError("ShardedDataParallel cannot average gradients that themselves require a gradient.")
@@ -227,6 +230,7 @@ def _sharding_from_environment() -> bool:
 
 
 def _as_list(optimizers: OSS | Sequence[OSS]) -> list[OSS]:
+    """The OSS optimizers among the wrapper's arguments, taken out of any AdaScale."""
     given = list(optimizers) if isinstance(optimizers, Sequence) else [optimizers]
     listed: list[Any] = [item._optimizer if isinstance(item, AdaScale) else item for item in given]
     for optimizer in listed:
@@ -241,6 +245,7 @@ def _as_list(optimizers: OSS | Sequence[OSS]) -> list[OSS]:
 
 
 def _tensors_in(output: Any) -> Iterator[torch.Tensor]:
+    """The tensors in a model's output, which may be nested in any kind of mapping."""
     if isinstance(output, torch.Tensor):
         yield output
     elif isinstance(output, list | tuple):

@@ -195,6 +195,7 @@ class FlattenParamsWrapper(ModuleOverrides):
 
     @contextlib.contextmanager
     def _converting(self) -> Iterator[None]:
+        """A context around a cast or a move, after which the module gets views of the new flat parameters."""
         before = self.flat_params
         yield
         for name, old, new in zip(self.flat_param_names, before, self.flat_params, strict=False):
@@ -247,10 +248,11 @@ class _UnevenError(ValueError, AssertionError):
 
 
 def _check_uniform(packing: Packing) -> None:
+    """Raise unless the parameters can share one tensor."""
     for quality in ("dtype", "requires_grad", "device"):
-        examples = {
-            getattr(p, quality): slot.name for p, slot in zip(packing.registered(), packing.owners, strict=True)
-        }
+        examples = {}  # a parameter's name for each value of the quality
+        for parameter, slot in zip(packing.registered(), packing.owners, strict=True):
+            examples[getattr(parameter, quality)] = slot.name
         if len(examples) > 1:
             differences = ", ".join(f"{name} has {value}" for value, name in examples.items())
             raise _UnevenError(

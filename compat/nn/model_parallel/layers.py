@@ -59,7 +59,7 @@ def _initialize_affine_weight(
     return whole.detach() if return_master_weight else None
 
 
-class _SplitLayer(nn.Module):
+class _ParallelLayer(nn.Module):
     """A `SplitLayer` of the checkpoint code. Class-level defaults serve subclasses that skip the constructor."""
 
     _split_dims: ClassVar[dict[str, int]]
@@ -99,7 +99,7 @@ class _SplitLayer(nn.Module):
             )
 
 
-class _Linear(_SplitLayer):
+class _Linear(_ParallelLayer):
     """What the two linear layers share."""
 
     in_features: int
@@ -175,7 +175,7 @@ class RowParallelLinear(_Linear):
         return total if self.bias is None else total + self.bias
 
 
-class _Embedding(_SplitLayer):
+class _Embedding(_ParallelLayer):
     """What the two embeddings share."""
 
     def __init__(

@@ -29,6 +29,7 @@ def _random_module() -> Any:
 
 
 def _set_cuda_rng_state(new_state: torch.Tensor, device: int | str | torch.device = -1) -> None:
+    """Set a device's random state, by default the current one's. The name is fairscale's, for code that imports it."""
     if device == -1:
         _random_module().set_rng_state(new_state)
     else:
@@ -61,6 +62,7 @@ class CudaRNGStatesTracker:
 
     @contextlib.contextmanager
     def fork(self, name: str = _MODEL_PARALLEL_RNG_TRACKER_NAME) -> Iterator[None]:
+        """A context in which random numbers come from the named state."""
         if name not in self.states_:
             raise RuntimeError(
                 f"The random state {name!r} is not added. Call model_parallel_cuda_manual_seed() or add() first."

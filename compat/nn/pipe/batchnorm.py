@@ -52,6 +52,7 @@ class DeferredBatchNorm(BatchNorm):
         return nn.functional.batch_norm(input, mean, variance, self.weight, self.bias, self.training, 0.0, self.eps)
 
     def _count(self, values: torch.Tensor) -> None:
+        """Add a micro-batch to the sums, and update the statistics if it is the batch's last."""
         values = values.to(torch.promote_types(values.dtype, torch.float32))  # float16 squares overflow
         all_but_channels = [0, *range(2, values.dim())]
         self.sum.add_(values.sum(all_but_channels))
@@ -62,6 +63,7 @@ class DeferredBatchNorm(BatchNorm):
             self._update_statistics()
 
     def _update_statistics(self) -> None:
+        """Move the running statistics towards those of the summed batch, and clear the sums."""
         self.num_batches_tracked.add_(1)
         weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
         mean = self.sum / self.counter

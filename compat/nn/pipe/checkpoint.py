@@ -21,25 +21,25 @@ from compat.nn.pipe._partition import run_partition
 from compat.nn.pipe.skip.tracker import Skips
 
 
-class _Run(Enum):
+class _Phase(Enum):
     """Which of a checkpointed partition's runs is under way."""
 
     FIRST = auto()
     REPEATED = auto()
 
 
-_current: contextvars.ContextVar[_Run | None] = contextvars.ContextVar("pipe_run", default=None)
+_current: contextvars.ContextVar[_Phase | None] = contextvars.ContextVar("pipe_phase", default=None)
 _rewinding = threading.RLock()
 
 
 def is_checkpointing() -> bool:
     """Whether a Pipe is running a partition for the first time, and drops its activations."""
-    return _current.get() is _Run.FIRST
+    return _current.get() is _Phase.FIRST
 
 
 def is_recomputing() -> bool:
     """Whether a Pipe is running a partition again, during the backward pass."""
-    return _current.get() is _Run.REPEATED
+    return _current.get() is _Phase.REPEATED
 
 
 def run_checkpointed(
@@ -61,7 +61,7 @@ def run_checkpointed(
             run,
             inputs,
             partition,
-            first_run=functools.partial(_marked, _Run.FIRST),
+            first_run=functools.partial(_marked, _Phase.FIRST),
             second_run=functools.partial(_repeating, states),
             rewinds_generators=False,
         )
@@ -74,8 +74,8 @@ def run_checkpointed(
 
 
 @contextlib.contextmanager
-def _marked(run: _Run) -> Iterator[None]:
-    token = _current.set(run)
+def _marked(phase: _Phase) -> Iterator[None]:
+    token = _current.set(phase)
     try:
         yield
     finally:
@@ -88,7 +88,7 @@ def _repeating(states: dict[torch.device, torch.Tensor]) -> Iterator[None]:
 
     torch's own rewinding takes no lock, so two partitions would disturb each other.
     """
-    with _rewinding, _marked(_Run.REPEATED):
+    with _rewinding, _marked(_Phase.REPEATED):
         present = {source: _random_state(source) for source in states}
         _set_random_states(states)
         try:

@@ -128,6 +128,7 @@ def _schedule(batches: int, stages: int) -> Iterator[list[tuple[int, int]]]:
 
 
 def _check_layers(module: nn.Module, balance: list[int]) -> None:
+    """Raise unless the module is a Sequential of distinct layers that the balance divides."""
     if not isinstance(module, nn.Sequential):
         raise TypeError(f"module must be nn.Sequential to be partitioned, not {type(module).__name__}")
     if len(list(module.children())) != len(module):
@@ -140,6 +141,7 @@ def _check_layers(module: nn.Module, balance: list[int]) -> None:
 
 
 def _choose_devices(given: Iterable[_Device] | None, count: int) -> list[torch.device]:
+    """The first `count` of the given devices, or of the machine's accelerators."""
     available = range(torch.accelerator.device_count()) if given is None else given
     devices = [torch.device(device) for device in itertools.islice(available, count)]
     if len(devices) < count:
@@ -151,6 +153,7 @@ def _choose_devices(given: Iterable[_Device] | None, count: int) -> list[torch.d
 
 
 def _place(partitions: nn.ModuleList, devices: list[torch.device]) -> None:
+    """Move each partition to its device, unless that would break a tie."""
     homes: dict[torch.Tensor, torch.device] = {}
     for partition, device in zip(partitions, devices, strict=True):
         for name, parameter in partition.named_parameters():

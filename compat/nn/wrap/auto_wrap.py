@@ -175,14 +175,16 @@ def _wrap_tree(
         return policy(module=module, recurse=recurse, unwrapped_params=elements, module_is_root=is_root)
 
     total = sum(parameter.numel() for parameter in module.parameters())
-    if not ask(True, total):
+    if not ask(recurse=True, elements=total):
         return module, 0
     wrapped = 0
     for name, child in module.named_children():
         replacement, elements = _wrap_tree(child, policy, arguments, is_root=False)
         setattr(module, name, replacement)
         wrapped += elements
-    return (wrap(module, **arguments), total) if ask(False, total - wrapped) else (module, wrapped)
+    if ask(recurse=False, elements=total - wrapped):
+        return wrap(module, **arguments), total
+    return module, wrapped
 
 
 mirror_fairscale(__name__)

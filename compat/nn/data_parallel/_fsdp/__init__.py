@@ -4,6 +4,6 @@ A *unit* is what is sharded as one vector: a wrapper's flat parameter, or one pa
 rank's optimizer holds a *shard* of it, and the model computes with the *whole* unit, gathered from all shards.
 
 Start with `shards.py`, which cuts the units, and `engine.py`, which runs one wrapper's passes on the `fully_shard` in
-`runtime.py`. `family.py` ties the engines of a model together, and `reuse.py` decides when they gather again.
+`runtime.py`. `engine_tree.py` ties the engines of a model together, and `reuse.py` decides when they gather again.
 `base.py` has the wrapper's attributes, and `checkpoint_methods.py` its state dicts.
 """

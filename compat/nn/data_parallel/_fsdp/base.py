@@ -99,6 +99,7 @@ class WrapperBase(ModuleOverrides):
 
     @property
     def numel_padded_per_param(self) -> list[int]:
+        """How many elements of each of this rank's shards are padding. The name is fairscale's."""
         return [shard_padding(shard.numel, self.world_size, self.rank) for shard in self._own_shards]
 
     @property
@@ -127,6 +128,7 @@ class WrapperBase(ModuleOverrides):
 
     @property
     def compute_device(self) -> torch.device:
+        """The device that the module runs on: the one that was given, or else the one that the model shows."""
         if self._compute_device is not None and self._compute_device.index is None:
             accelerator = current_accelerator()
             return accelerator if accelerator.type == self._compute_device.type else self._compute_device
@@ -206,6 +208,7 @@ class WrapperBase(ModuleOverrides):
 
     @contextlib.contextmanager
     def _converting(self) -> Iterator[None]:
+        """A context around a cast or a move, after which the shards are marked and offloaded again."""
         self.assert_state(TrainingState.IDLE)
         self._reshard()
         dtypes = [parameter.dtype for parameter in self.params]

@@ -121,6 +121,7 @@ class CheckpointMethods(WrapperBase):
         return describe_shards(path, self, self._own_shards, self._groups, expert=self.no_broadcast_optim_state)
 
     def _owners(self) -> list[optimizer_state.Owner]:
+        """The wrappers that own parameters, parents first, which is the order of gathered optimizer state."""
         self.assert_state(TrainingState.IDLE)
         return [
             optimizer_state.Owner(
@@ -146,6 +147,7 @@ class CheckpointMethods(WrapperBase):
                 wrapper._is_local = was_local
 
     def _shards_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The state dict with this rank's shards in place of the parameters."""
         self._recover()
         state = self.module.flat_state_dict(*args, **kwargs)
         prefix = _prefix(args, kwargs)
@@ -180,6 +182,7 @@ class CheckpointMethods(WrapperBase):
                 wrapper._loading.close()
 
     def _before_loading(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Rename this wrapper's keys for its child, and open whole parameters unless the keys hold shards."""
         self.assert_state(_NOT_SUMMONED if self._is_local else TrainingState.IDLE)
         self._reshard()
         if _keys_have_wrapper_names.get():

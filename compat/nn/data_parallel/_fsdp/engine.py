@@ -19,7 +19,7 @@ from compat.nn.data_parallel._hooks import weakly
 
 
 class SharedPasses(Protocol):
-    """What an engine asks of its family."""
+    """What an engine asks of its `EngineTree`."""
 
     depth: int
     is_broken: bool
@@ -45,8 +45,8 @@ class Engine:
         self.is_root: bool | None = None  # None until the first forward pass, here or in a wrapper above
         self.syncs = True  # False under no_sync()
         self.got_gradient = False  # in the backward pass that is running
-        self.stays: dict[object, reuse.Stay] = {}  # a root's, by shard group. They outlast the family
-        self.family: SharedPasses | None = None
+        self.stays: dict[object, reuse.Stay] = {}  # a root's, by shard group. They outlast the tree
+        self.tree: SharedPasses | None = None
         self.runtime: LocalRuntime | ShardedRuntime | None = None
         self._nonempty = [shard for shard in shards if shard.numel]  # torch cannot carry a unit without elements
         self._gradients: list[UnsyncedGradient] = []  # one for each of those
@@ -68,20 +68,22 @@ class Engine:
         """Whether whole parameters take communication."""
         return bool(self._nonempty) and isinstance(self.runtime, ShardedRuntime)
 
-    def start(self, family: SharedPasses, settings: Settings) -> None:
+    def start(self, tree: SharedPasses, settings: Settings) -> None:
+        """Build a runtime for these settings, as a member of `tree`."""
         parameters = [shard.parameter for shard in self._nonempty]
         self._gradients = list(map(UnsyncedGradient.of, parameters))
         if settings.groups.is_alone:
             self.runtime = LocalRuntime(parameters, settings, self.divisors)
         else:
             self.runtime = ShardedRuntime(self._gradients, settings, self.divisors)
-        self.family, self.settings, self._shard_memory = family, settings, self._locate_shards()
+        self.tree, self.settings, self._shard_memory = tree, settings, self._locate_shards()
 
     def stop(self, *, is_broken: bool) -> None:
+        """Drop the runtime. One that an exception has broken is not asked to free anything."""
         if not is_broken:
             self.release()
         self.hide()
-        self.family = self.runtime = self._backward_views = self._shard_watch = None
+        self.tree = self.runtime = self._backward_views = self._shard_watch = None
 
     def is_built_for(self, settings: Settings) -> bool:
         """Whether the runtime still serves. It holds aliases of the shards, which `p.data = ...` or a move breaks."""
@@ -89,7 +91,7 @@ class Engine:
 
     def run(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call the module, and return its output."""
-        assert self.runtime is not None and self.family is not None
+        assert self.runtime is not None and self.tree is not None
         inputs = boundary.tensors_with_gradients((args, kwargs)) if isinstance(self.runtime, ShardedRuntime) else []
         is_inference = torch.is_inference_mode_enabled()
         outcome: list[Any] = []
@@ -105,18 +107,18 @@ class Engine:
             outcome.append(output)
             return exits
 
-        self.family.depth += 1
+        self.tree.depth += 1
         try:
             with outside_inference_mode():
                 self.runtime.run(body, inputs)
         except BaseException:
-            self.family.is_broken = True
+            self.tree.is_broken = True
             raise
         finally:
-            self.family.depth -= 1
+            self.tree.depth -= 1
             self._after_forward()
-        if self.family.depth == 0 and not is_in_backward():
-            self.family.wait_for_offloaded_shards()
+        if self.tree.depth == 0 and not is_in_backward():
+            self.tree.wait_for_offloaded_shards()
         if failure:
             raise failure.pop()
         return outcome.pop()
@@ -152,8 +154,8 @@ class Engine:
         self.hide()
 
     def recover(self) -> None:
-        if self.family is not None:
-            self.family.recover()
+        if self.tree is not None:
+            self.tree.recover()
 
     def release(self) -> None:
         """Drop the gathered parameters. A backward pass that is still to come gathers them again."""
@@ -178,7 +180,7 @@ class Engine:
         hooked: Sequence[torch.Tensor],
     ) -> tuple[Any, list[torch.Tensor]]:
         """The module's output, and the tensors whose gradients show that a backward pass has reached this wrapper."""
-        assert self.family is not None
+        assert self.tree is not None
         runtime = self.runtime
         trainable: list[torch.Tensor] = []
         if isinstance(runtime, ShardedRuntime):
@@ -198,9 +200,9 @@ class Engine:
             runtime.stay_gathered()  # the results left in an object of another kind, so nothing would gather in time
         if self.shards:
             for tensor in exits:
-                tensor.register_hook(functools.partial(self._before_backward, self.family, views))
+                tensor.register_hook(functools.partial(self._before_backward, self.tree, views))
         for whole in trainable:
-            whole.register_hook(functools.partial(_begin_backward, self.family))
+            whole.register_hook(functools.partial(_begin_backward, self.tree))
         return output, [*exits, *trainable]
 
     def _hook_wholes(self, wholes: Sequence[torch.Tensor]) -> None:
@@ -224,6 +226,7 @@ class Engine:
             unsynced.move_into(whole.grad)
 
     def _views_of(self, wholes: Sequence[torch.Tensor]) -> Views:
+        """Each shard's whole parameters, as views of the gathered units."""
         units = dict(zip(self._nonempty, wholes, strict=True))
         for shard in self.shards:
             if not shard.numel:
@@ -231,6 +234,7 @@ class Engine:
         return {shard: shard.packing.split(whole) for shard, whole in units.items()}
 
     def _after_forward(self) -> None:
+        """Leave the module with the parameters that it has between two calls."""
         is_gathered = self.is_gathered
         if is_gathered and self._shard_watch is None:
             self._shard_watch = ShardWatch(self._nonempty, keeps_values=False)
@@ -242,8 +246,9 @@ class Engine:
             if not (shard.flattener and is_gathered):
                 shard.hide()
 
-    def _before_backward(self, family: SharedPasses, views: Views, gradient: torch.Tensor) -> None:
-        family.begin_backward()
+    def _before_backward(self, tree: SharedPasses, views: Views, gradient: torch.Tensor) -> None:
+        """A hook for when a backward pass enters the module, which then needs that call's whole parameters again."""
+        tree.begin_backward()
         if torch.is_grad_enabled() and isinstance(self.runtime, ShardedRuntime):
             raise RuntimeError(
                 "create_graph=True cannot pass through sharded parameters, which are freed after each backward pass. "
@@ -261,8 +266,8 @@ class Engine:
         return [(shard.parameter.data_ptr(), shard.parameter.dtype) for shard in self.shards]
 
 
-def _begin_backward(family: SharedPasses, gradient: torch.Tensor | None) -> None:
-    family.begin_backward()
+def _begin_backward(tree: SharedPasses, gradient: torch.Tensor | None) -> None:
+    tree.begin_backward()
 
 
 def outside_inference_mode() -> contextlib.ExitStack:

@@ -18,7 +18,7 @@ from compat._torch.autograd import (
 
 
 def linked(wholes: Sequence[torch.Tensor], shards: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The wholes for one call: detached if their shards are frozen, or else under a node that leads to those."""
+    """The whole units to compute with in one call: detached if frozen, and otherwise linked to their shards."""
     pairs = [(whole, shard) for whole, shard in zip(wholes, shards, strict=True) if shard.requires_grad]
     trainable = [whole for whole, _ in pairs]
     if pairs and torch.is_grad_enabled():
@@ -27,8 +27,10 @@ def linked(wholes: Sequence[torch.Tensor], shards: Sequence[torch.Tensor]) -> li
                 whole.register_hook(functools.partial(_run_hooks_of, shard))
         trainable = _Link.apply(pairs, *itertools.chain.from_iterable(pairs))
     stand_ins = iter(trainable)
-    frozen_or_not = zip(wholes, shards, strict=True)
-    return [next(stand_ins) if shard.requires_grad else whole.detach() for whole, shard in frozen_or_not]
+    results = []
+    for whole, shard in zip(wholes, shards, strict=True):
+        results.append(next(stand_ins) if shard.requires_grad else whole.detach())
+    return results
 
 
 def announce_gradient(shard: torch.Tensor) -> None:

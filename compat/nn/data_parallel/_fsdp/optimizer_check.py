@@ -36,7 +36,10 @@ def _check_before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 def _count_the_step_as_a_write(optimizer: torch.optim.Optimizer) -> None:
-    """A fused step counts no write, nor does one through `.data`. A rank whose shard it leaves equal would miss it."""
+    """Mark the shards as written to, so that all ranks notice the step, even one whose values stay the same.
+
+    torch itself counts no write for a fused step, or for one through `.data`.
+    """
     for group in optimizer.param_groups:
         shards = [parameter for parameter in group["params"] if getattr(parameter, "_is_sharded", False)]
         torch.autograd.graph.increment_version([shard for shard in shards if shard.grad is not None])
@@ -52,6 +55,7 @@ def _check_gradients_are_reduced(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _check_new_state(optimizer: torch.optim.Optimizer) -> None:
+    """Check the sizes of the state, in the first step and after each load."""
     state = getattr(optimizer, "state", None)
     if isinstance(state, Mapping) and _checked.get(optimizer) != id(state):
         for parameter, entry in state.items():
@@ -61,11 +65,13 @@ def _check_new_state(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _check_entry(shard: torch.Tensor, entry: Mapping[str, Any]) -> None:
+    """Refuse a shard's optimizer state if it has another number of elements than the shard."""
     for key in _ELEMENTWISE:
         value = entry.get(key)
         if not isinstance(value, torch.Tensor) or not value.is_floating_point():
             continue
-        if 1 in (value.dim(), shard.dim()) and value.dim() and value.numel() != shard.numel():
+        is_comparable = value.dim() > 0 and 1 in (value.dim(), shard.dim())  # a scalar fits any shard
+        if is_comparable and value.numel() != shard.numel():
             raise DoesNotFitError(
                 f"the optimizer's {key!r} has {value.numel()} elements, and its shard has {shard.numel()}. That state "
                 "was saved at another world size, or with another wrapping",

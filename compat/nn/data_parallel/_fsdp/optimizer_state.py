@@ -57,7 +57,8 @@ def gather(
     for local_id, (owner, ids) in enumerate(zip(owners, _global_ids(owners), strict=True)):
         entry = held.get(owner)
         local_ids.update(dict.fromkeys(ids, local_id if entry else None))
-        held_ids += ids if owner in held else []
+        if owner in held:
+            held_ids += ids
         if entry and (members := _gather_entry(owner, entry)) and root.rank == 0:
             state.update(zip(ids, members, strict=True))
     if root.rank != 0:
@@ -172,7 +173,7 @@ def _outline(owner: Owner, entry: Entry) -> dict[str, Any]:
 
 
 def _agree(outline: Any, owners: Sequence[Owner], root: Groups) -> None:
-    """Raise on every rank what would make one of them raise or wait."""
+    """Compare the ranks' outlines before any tensor moves, so that all raise together and none is left waiting."""
     outlines = root.all_gather_object(outline)
     for error in outlines:
         if isinstance(error, CheckpointError):
@@ -195,8 +196,10 @@ def _gather_entry(owner: Owner, entry: Entry) -> list[Entry] | None:
     """The state of each of a wrapper's parameters, on the first rank of its group."""
     shard = owner.shard
     members: list[Entry] = [{} for _ in shard.packing.shapes]
-    is_plain = {key: not isinstance(value, torch.Tensor) or _is_usual_step(key, value) for key, value in entry.items()}
-    rows = {key: owner.groups.gather_on_first(entry[key]) for key in sorted(entry) if not is_plain[key]}
+    rows = {}
+    for key in sorted(entry):  # in the same order on every rank
+        if isinstance(entry[key], torch.Tensor) and not _is_usual_step(key, entry[key]):
+            rows[key] = owner.groups.gather_on_first(entry[key])
     if owner.groups.rank != 0:
         return None
     for key, value in entry.items():

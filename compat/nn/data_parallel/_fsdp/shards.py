@@ -126,8 +126,11 @@ def unclaimed_parameters(module: nn.Module) -> list[nn.Parameter]:
 
 def warn_of_late_parameters(wrapper: nn.Module) -> None:
     """Warn of trainable parameters that were added after wrapping."""
-    late = (name for name, p in wrapper.named_parameters() if p.requires_grad and not hasattr(p, "_is_sharded"))
-    if listed := listing(map(unwrapped, late)):
+    late_names = []
+    for name, parameter in wrapper.named_parameters():
+        if parameter.requires_grad and not hasattr(parameter, "_is_sharded"):
+            late_names.append(unwrapped(name))
+    if listed := listing(late_names):
         warnings.warn(
             f"{listed}: added after wrapping. As in fairscale, the gradients are not averaged, so the ranks' copies "
             "train apart. Add parameters before wrapping, or give the new module a wrapper of its own.",
@@ -145,7 +148,10 @@ def shard_module(
         if FSDP_CHILD not in slot.name.split(".") or not hasattr(parameter, "_is_sharded"):
             slots.setdefault(parameter, []).append((parameter, slot))
     _warn_of_broken_ties(slots[parameter][0][1].name for parameter in parameters if parameter in _flattened)
-    borrowed = [_borrow(p, Packing.of(places), groups) for p, places in slots.items() if hasattr(p, "_is_sharded")]
+    borrowed = []
+    for parameter, places in slots.items():
+        if hasattr(parameter, "_is_sharded"):
+            borrowed.append(_borrow(parameter, Packing.of(places), groups))
 
     flattener = FlattenParamsWrapper(module, [parameters if flatten else []])
     flattener._is_inside_fsdp = True

@@ -44,6 +44,7 @@ class WriteGuard:
 
     @contextlib.contextmanager
     def watching(self, views: Views, *, is_training: bool) -> Iterator[None]:
+        """A context around a forward pass, which raises at its end if one of these parameters was changed."""
         compares = self._model_writes or is_training not in self._compared_modes
         counts = {shard: write_count(parameters[0]) for shard, parameters in views.items()}  # a unit has one counter
         sums_before = _checksums(views) if compares else {}

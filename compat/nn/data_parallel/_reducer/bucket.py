@@ -54,6 +54,7 @@ class Bucket:
         return self._work.is_completed()
 
     def add(self, index: int) -> None:
+        """Take the gradient of the member at this index, or note that it has none."""
         self._added += 1
         self._waiting.append(index)
         self._waiting_bytes += self._sizes[index]
@@ -65,6 +66,7 @@ class Bucket:
 
     @torch.no_grad()
     def send(self) -> None:
+        """Divide the gradients by the number of ranks, and start their sum without waiting for it."""
         for index in self._results:
             self.members[index].grad = None
         self._real_values().div_(dist.get_world_size(self._group))
@@ -106,6 +108,7 @@ class Bucket:
         return True
 
     def _copy_waiting(self) -> None:
+        """Copy the waiting gradients into the message. A missing one counts as zeros."""
         if not self._has_memory:
             self._provide_memory()
         places, gradients = [], []
@@ -127,6 +130,7 @@ class Bucket:
         copy_all(places, gradients)
 
     def _provide_memory(self) -> None:
+        """Make sure that there is memory for the message which the script does not still refer to."""
         self._has_memory = True
         if self._flat is None or (self.is_kept and self._holds_kept_gradient(self._flat)):
             self._flat = self.members[0].new_empty(sum(member.numel() for member in self.members))

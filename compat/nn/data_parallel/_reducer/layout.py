@@ -30,7 +30,9 @@ def _smallest_together(parameters: list[torch.Tensor], most_elements: int) -> li
     by_size = sorted(parameters, key=torch.numel)
     totals = itertools.accumulate(map(torch.numel, by_size))
     small = {id(parameter) for parameter, total in zip(by_size, totals, strict=True) if total <= most_elements}
-    return [[p for p in parameters if id(p) in small], *([p] for p in parameters if id(p) not in small)]
+    together = [parameter for parameter in parameters if id(parameter) in small]
+    alone = [[parameter] for parameter in parameters if id(parameter) not in small]
+    return [together, *alone]
 
 
 def _consecutive(parameters: list[torch.Tensor], enough: int) -> list[list[torch.Tensor]]:

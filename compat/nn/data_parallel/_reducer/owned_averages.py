@@ -30,7 +30,7 @@ class OwnedAverages:
             self._at_step.pop(id(parameter), None)
 
     def note_step(self) -> None:
-        """Remember the gradients. Another `.grad` was an edit of the average until now, and is a new start from now."""
+        """Remember the gradients. A `.grad` assigned before the step edits the average, and a later one starts anew."""
         for key, parameter in self._held.items():
             if parameter.grad is not None and key not in self._at_step:
                 self._at_step[key] = weakref.ref(parameter.grad)

@@ -25,7 +25,7 @@ from compat.nn.data_parallel._reducer.owned_averages import OwnedAverages
 from compat.nn.data_parallel._reducer.schedule import Schedule
 
 
-class Training(Protocol):
+class TrainingLoopView(Protocol):
     """What a reducer asks of the code that trains."""
 
     is_accumulating: bool
@@ -60,7 +60,7 @@ class Reducer:
     """Averages gradients over `group`, for all ranks or for each gradient's owner alone."""
 
     def __init__(
-        self, model: nn.Module, training: Training, group: Any, *, bucket_elements: int, as_float16: bool
+        self, model: nn.Module, training: TrainingLoopView, group: Any, *, bucket_elements: int, as_float16: bool
     ) -> None:
         self._model, self._training, self._group = model, training, group
         self._bucket_elements, self._as_float16 = bucket_elements, as_float16
@@ -105,6 +105,7 @@ class Reducer:
         self._end()
 
     def _at_output(self, *_: object) -> None:
+        """A hook for when a backward pass reaches one of the wrapper's outputs."""
         with self._lock:
             self._await_end()
             self._pass.uses_up_outputs = not pass_keeps_graph()
@@ -112,6 +113,7 @@ class Reducer:
                 self._joins_pass()
 
     def _before_owned_gradient(self, key: int, _: torch.Tensor | None) -> None:
+        """A hook for just before autograd adds to a `.grad` that only this rank keeps, and that may be an average."""
         parameter = self.averages.holds(key)
         if parameter is None or not parameter.requires_grad or not pass_accumulates_into(parameter):
             return
@@ -122,6 +124,7 @@ class Reducer:
             self.averages.note_bare_pass(key)
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
+        """A hook for after autograd has added to a `.grad`. It hands the one before it to the schedule."""
         with self._lock:
             if not (self._pass.has_begun or self._joins_pass()):
                 return
@@ -151,6 +154,7 @@ class Reducer:
         return self._pass.has_begun
 
     def _begin(self) -> None:
+        """Start averaging a pass, with new buckets if the trainable parameters have changed."""
         # The buckets of two models would interleave differently on ranks that use different parameters.
         self._pass.sends_early = not any(other._pass.has_begun for other in _reducers)
         self._pass.has_begun = True
@@ -161,6 +165,7 @@ class Reducer:
             self._built_for = description
 
     def _end(self) -> None:
+        """Send what is left of a pass, and wait for the averages."""
         if self._pass.has_begun:
             for parameter in self._owned:
                 self.averages.make_local(id(parameter))
@@ -185,7 +190,8 @@ class Reducer:
             Bucket(members, owner, self._group, as_float16=self._as_float16)
             for owner, members in layout.bucket_members(dense, self._bucket_elements)
         ]
-        self._schedule = Schedule(buckets, [item for item in owners.items() if item[0] not in dense], self._group)
+        sparse_weights = [(parameter, owner) for parameter, owner in owners.items() if parameter not in dense]
+        self._schedule = Schedule(buckets, sparse_weights, self._group)
         self._layout = (len(buckets), *map(id, backwards))
         if self._layout in self._orders:
             self._schedule.reorder(self._orders[self._layout])

@@ -19,7 +19,9 @@ def sparse_weight_ids(model: nn.Module) -> set[int]:
 @torch.no_grad()
 def average(weights: list[tuple[torch.Tensor, Owner]], group: Any) -> None:
     """Average the gradients. One is dense if any rank's is, as for an embedding that is tied to a linear layer."""
-    kinds = [[weight.grad is not None, weight.grad is not None and not weight.grad.is_sparse] for weight, _ in weights]
+    kinds = []  # for each weight, whether this rank has a gradient, and whether that is dense
+    for weight, _ in weights:
+        kinds.append([weight.grad is not None, weight.grad is not None and not weight.grad.is_sparse])
     counts = _collectives.combined(torch.tensor(kinds, dtype=torch.int32, device=weights[0][0].device), group)
     for (weight, owner), (ranks_with_any, ranks_with_dense) in zip(weights, counts.tolist(), strict=True):
         if not ranks_with_any:

@@ -41,7 +41,11 @@ class TrainingLoop:
             for rank, owned in enumerate(optimizer._owned()):
                 for parameter in owned:
                     updaters.setdefault(parameter, set()).add(rank if has_one_updater else None)
-        return [next(iter(updaters[p])) if len(updaters[p]) == 1 else None for p in parameters]
+        owners = []
+        for parameter in parameters:
+            ranks = updaters[parameter]
+            owners.append(next(iter(ranks)) if len(ranks) == 1 else None)
+        return owners
 
     def note_forward(self, *_: object) -> None:
         """Note a call of the wrapper, for which a backward pass may follow."""

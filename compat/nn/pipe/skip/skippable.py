@@ -66,6 +66,7 @@ class Skippable(nn.Module):
         return [self.namespaced(name) for name in sorted(self.poppable_names)]
 
     def forward(self, input: Any) -> Any:
+        """Call the decorated layer, and carry out its commands with the current tracker."""
         waiting = current_skip_tracker().tensors
         to_pop: _ByName = {}
         for namespace, name in self.poppable():
@@ -135,7 +136,7 @@ def verify_skippables(module: nn.Sequential) -> None:
             role, seen = ("stashable", stashed) if name in layer.stashable_names else ("poppable", popped)
             if skip in seen:
                 problems.append(f"{layer_name!r} redeclared {name!r} as {role} but not isolated by namespace")
-            elif seen is popped and skip not in stashed:
+            elif role == "poppable" and skip not in stashed:
                 problems.append(f"{layer_name!r} declared {name!r} as poppable but it was not stashed")
             else:
                 seen.append(skip)

@@ -12,8 +12,8 @@ from compat.nn.data_parallel._fsdp.runtime import Settings, ShardedRuntime, conn
 Members = dict[Engine, Settings]  # a wrapper that is called from outside, and then all those inside it
 
 
-class Family:
-    """Engines whose runtimes were built together. They share a backward pass, and are rebuilt together."""
+class EngineTree:
+    """The engines of a wrapper and of those inside it. They share a backward pass, and are rebuilt together."""
 
     def __init__(self, members: Members) -> None:
         self.depth = 0  # of forward passes that are running
@@ -53,6 +53,7 @@ class Family:
             engine.stop(is_broken=self.is_broken)
 
     def _end_backward(self) -> None:
+        """Give the modules their shards back. If all ranks run this pass, also reduce what waits, and free the rest."""
         self._is_in_backward = False
         ranks_meet = self._ranks_meet_in_this_pass()
         for engine in self._engines:
@@ -77,18 +78,18 @@ class Family:
 
 def prepare(members: Members) -> None:
     """Before a forward pass from outside, make sure that the engines compute with the shards as they are now."""
-    families = {cast(Family, engine.family) for engine in members if engine.family is not None}
-    for family in families:
-        family.recover()
+    trees = {cast(EngineTree, engine.tree) for engine in members if engine.tree is not None}
+    for tree in trees:
+        tree.recover()
     _check_registered(members)
-    is_one_sound_family = len(families) == 1 and not any(family.is_broken for family in families)
-    if not (is_one_sound_family and all(engine.is_built_for(settings) for engine, settings in members.items())):
-        for family in families:
-            family.stop()
+    is_one_sound_tree = len(trees) == 1 and not any(tree.is_broken for tree in trees)
+    if not (is_one_sound_tree and all(engine.is_built_for(settings) for engine, settings in members.items())):
+        for tree in trees:
+            tree.stop()
         for engine, settings in members.items():
             for shard in engine.shards:
                 _place(shard.parameter, settings)
-        Family(members)
+        EngineTree(members)
 
     called = next(iter(members))
     if called.is_root:
@@ -124,6 +125,7 @@ def _release_unless_staying(root: Engine, members: Members) -> None:
 
 
 def _check_registered(members: Members) -> None:
+    """Raise if the model holds another parameter in the place of a shard."""
     for engine in members:
         for shard in engine.shards:
             if shard.registered() is not shard.parameter:
