@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from unittest import mock
 
 import pytest
@@ -88,8 +89,18 @@ def trains_saves_and_resumes(build, options, device, expected):
     torch.accelerator.set_device_index(current)
 
 
-@pytest.mark.parametrize("selects_device", [pytest.param(True, marks=pytest.mark.slow), False])
-def test_training_saving_and_resuming(accelerators, selects_device):
+def test_training_saving_and_resuming(accelerators):
+    def scenario(rank, device):
+        expected = trained_plainly(range(2), ranks=all_ranks())
+        for build, options in zip(itertools.cycle(builders(device)), SETUPS, strict=False):
+            trains_saves_and_resumes(build, options, device, expected)
+
+    accelerators.run(scenario, selects_device=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("selects_device", [True, False])
+def test_every_setup_with_every_way_to_the_device(accelerators, selects_device):
     def scenario(rank, device):
         expected = trained_plainly(range(2), ranks=all_ranks())
         for build in builders(device):

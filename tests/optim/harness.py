@@ -40,9 +40,12 @@ class Scenarios:
                 pytest.fail(f"the scenarios failed when run together:\n{self._crash}")
 
     def run_all(self, rank):
-        for function in self.functions.values():
+        self.run(self.functions, rank)
+
+    def run(self, names, rank):
+        for name in names:
             with warnings.catch_warnings():
-                function(rank)
+                self.functions[name](rank)
             dist.barrier()
 
 

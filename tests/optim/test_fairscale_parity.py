@@ -90,8 +90,11 @@ def same_partition(rank):
         optimizer = library(name)[0]([*model.first.parameters(), *model.middle.parameters()], lr=0.1)
         optimizer.add_param_group({"params": [*model.last.parameters(), model.gain], "lr": 0.2})
         names = {parameter: name for name, parameter in model.named_parameters()}
-        shares = optimizer.partition_parameters()
-        partitions.append([[(g["lr"], [names[p] for p in g["params"]]) for g in groups] for groups in shares])
+        partition = []
+        for owner, groups in enumerate(optimizer.partition_parameters()):
+            for group in groups:
+                partition.append((owner, group["lr"], [names[parameter] for parameter in group["params"]]))
+        partitions.append(partition)
     assert partitions[0] == partitions[1]
 
 

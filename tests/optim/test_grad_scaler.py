@@ -1,3 +1,5 @@
+"""The gradient scalers: which ranks skip a step that overflows, and that scaling changes no result."""
+
 import pytest
 import torch
 import torch.distributed as dist

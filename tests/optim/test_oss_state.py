@@ -133,11 +133,16 @@ def old_generations(model, saved, world_size):
             state.update({key: {**entry, "step": int(entry["step"])} for key, entry in zip(ids, owned, strict=True)})
             groups.append({key: group[key] for key in ("lr", "betas", "eps", "weight_decay")} | {"params": ids})
         ranks.append({"state": state, "param_groups": groups})
-    yield {"states": [{**own, "param_groups": [g for g in own["param_groups"] if g["params"]]} for own in ranks]}
+    without_empty_groups, all_groups = [], []
+    for share in ranks:
+        filled_groups = [group for group in share["param_groups"] if group["params"]]
+        without_empty_groups.append({**share, "param_groups": filled_groups})
+        all_groups += share["param_groups"]
+    yield {"states": without_empty_groups}
     yield {"state": ranks}
     yield {
-        "state": [own["state"] for own in ranks],
-        "param_groups": [group for own in ranks for group in own["param_groups"]],
+        "state": [share["state"] for share in ranks],
+        "param_groups": all_groups,
         "partition": [(2 * rank, 2 * rank + 2) for rank in range(world_size)],
         "local_state_dict": False,
     }
@@ -246,9 +251,9 @@ def a_ranks_own_state_from_another_world_size_is_refused(rank):
     smaller_world, optimizer = OSS(model.parameters(), Adam, alone), OSS(model.parameters(), Adam)
     train(model, smaller_world, range(1))
     train(model, optimizer, range(1))
-    own = optimizer.optim.state_dict()
-    optimizer.optim.load_state_dict(own)
-    other_shapes = {**own, "state": {0: {**own["state"][0], "exp_avg": torch.ones(3), "exp_avg_sq": torch.ones(3)}}}
+    share = optimizer.optim.state_dict()
+    optimizer.optim.load_state_dict(share)
+    other_shapes = {**share, "state": {0: {**share["state"][0], "exp_avg": torch.ones(3), "exp_avg_sq": torch.ones(3)}}}
     for saved in (smaller_world.optim.state_dict(), other_shapes):
         with pytest.raises(ValueError, match="another world size"):
             optimizer.optim.load_state_dict(saved)

@@ -11,7 +11,7 @@ from tests.random_programs.shrinking import explain_failure
 _SECONDS_TO_SHRINK = 60
 
 
-@pytest.mark.parametrize("seeds", [range(36), pytest.param(range(36, 136), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(24), pytest.param(range(24, 136), marks=pytest.mark.slow)], ids=str)
 @pytest.mark.timeout(600)
 def test_compat_computes_what_plain_torch_or_fairscale_does(seeds):
     passed = 0

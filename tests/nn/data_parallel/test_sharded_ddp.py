@@ -37,8 +37,8 @@ scenario = Scenarios()
 
 # Momentum and decay tell a missing gradient from a zero one.
 SETTINGS = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
-# In the second, some gradients share a bucket and the others travel alone.
-MODES = [{}, {"shard_gradients": True, "reduce_buffer_size": 12}]
+MODES = [{}]  # the wrapper's options. A test may replace them inside its ranks
+MIXED_BUCKETS = 12  # with this size, some sharded gradients share a bucket and the others travel alone
 
 
 def wrap(model, **options):
@@ -48,7 +48,9 @@ def wrap(model, **options):
 
 def assert_has_its_gradients(wrapper, optimizer, expected, options):
     """With `shard_gradients`, a rank has those of the parameters that it updates, and no others."""
-    owned = {id(p) for group in optimizer.optim.param_groups for p in group["params"]}
+    owned = set()
+    for group in optimizer.optim.param_groups:
+        owned.update(map(id, group["params"]))
     is_kept = [id(p) in owned or not p.numel() or not options.get("shard_gradients") for p in wrapper.parameters()]
     expected = [gradient if kept else None for gradient, kept in zip(expected, is_kept, strict=True)]
     assert_close([p.grad for p in wrapper.parameters()], expected)
@@ -708,12 +710,27 @@ def test_sharded_ddp(name):
     scenario.check(name)
 
 
+def test_what_sharding_the_gradients_changes():
+    names = [
+        "parameters_unused_on_some_or_all_ranks",
+        "accumulation_with_a_layer_used_only_under_no_sync",
+        "several_forward_and_backward_passes",
+        "freezing_and_unfreezing",
+        "gradients_edited_between_two_passes",
+        "a_penalty_with_a_backward_pass_of_its_own",
+        "weights_replaced_on_one_rank_or_cast_on_all",
+        "scaling_and_clipping_with_an_overflow_on_one_rank",
+        "a_parameter_that_was_frozen_with_its_gradient_moves_on_all_ranks",
+    ]
+    run_ranks(functools.partial(run_with_sharded_gradients, names, MIXED_BUCKETS), WORLD_SIZE)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [2**23, 0])
-def test_with_one_bucket_for_each_rank_and_with_none(size):
-    run_ranks(functools.partial(run_all_with, {"shard_gradients": True, "reduce_buffer_size": size}), WORLD_SIZE)
+@pytest.mark.parametrize("size", [2**23, MIXED_BUCKETS, 0])
+def test_everything_with_sharded_gradients(size):
+    run_ranks(functools.partial(run_with_sharded_gradients, list(scenario.functions), size), WORLD_SIZE)
 
 
-def run_all_with(options, rank):
-    MODES[:] = [options]
-    scenario.run_all(rank)
+def run_with_sharded_gradients(names, bucket_size, rank):
+    MODES[:] = [{"shard_gradients": True, "reduce_buffer_size": bucket_size}]
+    scenario.run(names, rank)

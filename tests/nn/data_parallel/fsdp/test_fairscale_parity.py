@@ -84,6 +84,10 @@ SCENARIOS = {
     "clipped by maximum": Scenario(clip=(0.1, float("inf"))),
 }
 
+QUICK = ("nested", "unflattened", "mixed precision", "renamed tie", "no_sync", "clipped")
+SLOW = tuple(title for title in SCENARIOS if title not in QUICK)
+TITLES = [*QUICK, *(pytest.param(title, marks=pytest.mark.slow) for title in SLOW)]
+
 
 def build(lib, scenario, seed=0):
     plain = Model(seed)
@@ -108,9 +112,10 @@ def train(model, optimizer, scenario, steps):
     return norms
 
 
-def save(name, rank):
+def save(name, titles, rank):
     lib, results = library(name), {}
-    for title, scenario in SCENARIOS.items():
+    for title in titles:
+        scenario = SCENARIOS[title]
         model, optimizer = build(lib, scenario)
         results[title] = saved = {"norms": train(model, optimizer, scenario, range(2))}
         saved["parameters"] = [(n, type(p).__name__, p._is_sharded, p._orig_size) for n, p in model.named_parameters()]
@@ -141,7 +146,7 @@ RESUMED = [
 def resume(name, files, rank):
     lib, results = library(name), {}
     for title in RESUMED:
-        scenario, saved = SCENARIOS[title], files[rank][title]
+        scenario, saved = SCENARIOS[title], files[title][rank]
         for kind in ("local", "whole"):
             model, optimizer = build(lib, scenario, seed=1)
             if kind == "local":
@@ -159,29 +164,34 @@ def resume(name, files, rank):
     return results
 
 
-@pytest.fixture(scope="module")
-def files():
-    return {name: on_ranks(functools.partial(save, name)) for name in ("fairscale", "compat")}
+@functools.cache
+def saved_together(name, titles):
+    return on_ranks(functools.partial(save, name, titles))
 
 
-@pytest.mark.parametrize("title", SCENARIOS)
-def test_training_and_saved_dicts_equal_fairscales(files, title):
-    for ours, theirs in zip(files["compat"], files["fairscale"], strict=True):
-        assert_same(ours[title], theirs[title])
+def files_of(name, title):
+    """What each rank of a library has saved in one scenario. The quick and the slow ones each share their ranks."""
+    return [results[title] for results in saved_together(name, QUICK if title in QUICK else SLOW)]
+
+
+@pytest.mark.parametrize("title", TITLES)
+def test_training_and_saved_dicts_equal_fairscales(title):
+    assert_same(files_of("compat", title), files_of("fairscale", title))
 
 
 @pytest.mark.parametrize(("writer", "reader"), [("fairscale", "compat"), ("compat", "fairscale")])
 @pytest.mark.slow
-def test_each_side_resumes_from_the_others_files(files, writer, reader):
-    for rank, results in enumerate(on_ranks(functools.partial(resume, reader, files[writer]))):
+def test_each_side_resumes_from_the_others_files(writer, reader):
+    files = {title: files_of(writer, title) for title in RESUMED}
+    for rank, results in enumerate(on_ranks(functools.partial(resume, reader, files))):
         for (title, kind), weights in results.items():
-            expected = dict(files[writer][rank][title]["final"])
+            expected = dict(files[title][rank]["final"])
             torch.testing.assert_close(dict(weights), expected, msg=f"{title}, from {kind} files", **CLOSE)
 
 
-@pytest.mark.parametrize("title", SCENARIOS)
-def test_consolidating_fairscales_shards_gives_its_whole_state_dict(files, title):
-    ranks = [saved[title] for saved in files["fairscale"]]
+@pytest.mark.parametrize("title", TITLES)
+def test_consolidating_fairscales_shards_gives_its_whole_state_dict(title):
+    ranks = files_of("fairscale", title)
     consolidate = library("compat").FullyShardedDataParallel.consolidate_shard_weights
     whole = consolidate([saved["local"] for saved in ranks], [saved["metadata"] for saved in ranks])
     torch.testing.assert_close(whole, dict(ranks[0]["whole"]), rtol=0, atol=0)

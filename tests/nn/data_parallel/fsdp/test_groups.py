@@ -153,8 +153,14 @@ MEMBERS = [1, 2, 3, 4]  # rank 0 belongs to no group of the model
 
 
 def my_groups(rank, *partitions):
-    groups = [[(ranks, dist.new_group(ranks)) for ranks in partition] for partition in partitions]
-    return tuple(next((group for ranks, group in made if rank in ranks), None) for made in groups)
+    """This rank's group in each partition of the ranks, or None. Every rank helps to make every group."""
+    mine = [None] * len(partitions)
+    for index, partition in enumerate(partitions):
+        for ranks in partition:
+            group = dist.new_group(ranks)
+            if rank in ranks:
+                mine[index] = group
+    return tuple(mine)
 
 
 def check_hybrid(rank, groups, **options):

@@ -1,5 +1,7 @@
 """Gathering optimizer state, and sharding it again."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -70,9 +72,20 @@ def assert_round_trip(model, optimizer):
     return gathered
 
 
-def test_state_survives_the_round_trip_with_its_dtypes():
+@pytest.mark.parametrize(
+    "optimizers",
+    [
+        [adam, Counting],
+        pytest.param(
+            [torch.optim.NAdam, torch.optim.SGD, functools.partial(Counting, step=torch.tensor(3))],
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["usual", "others"],
+)
+def test_state_survives_the_round_trip_with_its_dtypes(optimizers):
     def scenario(rank):
-        for make in (adam, torch.optim.NAdam, torch.optim.SGD, Counting, lambda p: Counting(p, torch.tensor(3))):
+        for make in optimizers:
             model = wrapped(FSDP)
             optimizer = make(model.parameters())
             assert_round_trip(model, optimizer)

@@ -49,7 +49,8 @@ def assert_trains_like_plain(build, wrap=wrapped, layouts=BOTH_LAYOUTS, forwards
         assert_same_weights(model, plain)
 
 
-def test_wrappings():
+@pytest.mark.parametrize("layout", [{}, pytest.param({"flatten_parameters": False}, marks=pytest.mark.slow)], ids=str)
+def test_wrappings(layout):
     def automatic(fsdp, model, **options):
         policy = functools.partial(default_auto_wrap_policy, min_num_params=150, skip_params_check_for_root=True)
         with enable_wrap(wrapper_cls=fsdp, **options):
@@ -58,11 +59,11 @@ def test_wrappings():
         return result
 
     def scenario(rank):
-        assert_trains_like_plain(Model, automatic)
-        assert_trains_like_plain(Model, lambda fsdp, model, **options: fsdp(model, **options))
-        assert_trains_like_plain(Model, lambda fsdp, model, **options: fsdp(wrapped(fsdp, model, **options)))
-        assert_trains_like_plain(Model, layouts=[{"cpu_offload": True}, {"move_params_to_cpu": True}])
-        assert_trains_like_plain(Model, layouts=[{"process_group_reduce_scatter": dist.new_group()}])
+        assert_trains_like_plain(Model, automatic, [layout])
+        assert_trains_like_plain(Model, lambda fsdp, model, **options: fsdp(model, **options), [layout])
+        assert_trains_like_plain(Model, lambda fsdp, model, **options: fsdp(wrapped(fsdp, model, **options)), [layout])
+        assert_trains_like_plain(Model, layouts=[{**layout, "move_params_to_cpu": True}])
+        assert_trains_like_plain(Model, layouts=[{**layout, "process_group_reduce_scatter": dist.new_group()}])
 
     on_ranks(scenario)
 
@@ -213,7 +214,12 @@ def test_freezing_and_unfreezing_between_steps():
     on_ranks(scenario)
 
 
-def test_changes_to_the_shards_reach_the_next_forward_pass():
+@pytest.mark.parametrize(
+    "layouts",
+    [[{}], pytest.param([{"flatten_parameters": False}, {"reshard_after_forward": False}], marks=pytest.mark.slow)],
+    ids=["usual", "others"],
+)
+def test_changes_to_the_shards_reach_the_next_forward_pass(layouts):
     def replace(parameter):
         parameter.data = parameter.data * 0.9
 
@@ -229,7 +235,7 @@ def test_changes_to_the_shards_reach_the_next_forward_pass():
 
     def scenario(rank):
         for change in (replace, lambda parameter: parameter.data.mul_(0.9)):
-            for options in (*BOTH_LAYOUTS, {"reshard_after_forward": False}):
+            for options in layouts:
                 assert_same_weights(run(wrapped(FSDP, **options), None, change), run(Model(), mean_loss, change))
 
         model, plain = wrapped(FSDP), trained_plainly([0])
