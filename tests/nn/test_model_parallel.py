@@ -66,6 +66,14 @@ def test_the_groups_keep_the_backend_on_a_machine_with_a_gpu():
     assert run_ranks(backends, 2) == [["gloo"] * 3] * 2
 
 
+def test_a_backend_that_is_asked_for_goes_to_its_own_group():
+    def backends(rank):
+        mp.initialize_model_parallel(2, model_parallel_backend="cpu:gloo")
+        return [dist.get_backend(group) for group in (mp.get_model_parallel_group(), mp.get_data_parallel_group())]
+
+    assert run_ranks(backends, 2) == [["cpu:gloo", "gloo"]] * 2
+
+
 @pytest.mark.parametrize("size", [1, 3])
 def test_layers_start_and_train_as_in_fairscale(size):
     libraries = both_libraries()

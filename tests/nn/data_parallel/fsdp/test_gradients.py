@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from compat.nn import FullyShardedDataParallel as FSDP
 from compat.nn import checkpoint_wrapper
+from compat.testing import run_ranks
 from tests.nn.data_parallel.fsdp.harness import WORLD, assert_same_weights, network, with_inner_wrapper
 from tests.optim.harness import Scenarios
 
@@ -170,3 +171,17 @@ def a_step_and_a_clip_refuse_gradients_that_are_not_reduced(rank):
 @pytest.mark.parametrize("name", scenario.functions)
 def test_gradients(name):
     scenario.check(name)
+
+
+def test_zeroing_between_micro_batches_also_drops_what_was_reduced_before():
+    def on_rank(rank):
+        model, plain = FSDP(network()), network()
+        for trained in (model, plain):
+            loss(trained, 0).backward()
+            accumulate(trained, functools.partial(loss, trained, 1))
+            trained.zero_grad(set_to_none=False)
+            loss(trained, 2).backward()
+            torch.optim.SGD(trained.parameters(), lr=0.1).step()
+        assert_same_weights(model, plain)
+
+    run_ranks(on_rank, WORLD)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from compat.nn import FullyShardedDataParallel as FSDP
+from compat.testing import run_ranks
 from tests.nn.data_parallel.fsdp.harness import WORLD, assert_same_weights, network, with_inner_wrapper
 from tests.nn.traffic import count_gathers, recorded_collectives
 from tests.optim.harness import Scenarios
@@ -177,3 +178,7 @@ def a_write_on_one_rank_is_seen_wherever_the_ranks_meet(rank):
 @pytest.mark.parametrize("name", scenario.functions)
 def test_uneven_ranks(name):
     scenario.check(name)
+
+
+def test_a_write_on_one_rank_is_never_missed():
+    run_ranks(a_write_on_one_rank_raises_on_all_and_training_can_go_on, 2, timeout=60)
