@@ -14,14 +14,6 @@ class Arguments(NamedTuple):
     keywords: set[str | None]
 
 
-def users_of(value: ast.expr, names: Names) -> list[tuple[ast.AST, ast.AST]]:
-    """Each node that uses a value, at once or through a variable, with its child that holds the value."""
-    user = names.parent_of[value]
-    target = user.targets[0] if isinstance(user, ast.Assign) else None
-    holders = names.uses(target) if isinstance(target, ast.Name) else [value]
-    return [(names.parent_of[holder], holder) for holder in holders]
-
-
 def arguments_given(user: ast.AST, method: ast.AST, names: Names) -> Arguments | None:
     """The arguments with which a node calls a method, or binds it by `partial`. It is None if it does neither."""
     if not isinstance(user, ast.Call):
@@ -35,13 +27,13 @@ def arguments_given(user: ast.AST, method: ast.AST, names: Names) -> Arguments |
 
 
 def calls_of(method: ast.expr, names: Names) -> list[Arguments]:
-    calls = [arguments_given(user, holder, names) for user, holder in users_of(method, names)]
+    calls = [arguments_given(user, holder, names) for user, holder in names.users_of(method)]
     return [call for call in calls if call is not None]
 
 
 def is_used_as_setting(value: ast.expr, names: Names) -> bool:
     """Whether a value is put to any use besides being called, or tested for its presence."""
-    for user, holder in users_of(value, names):
+    for user, holder in names.users_of(value):
         is_identity = isinstance(user, ast.Compare) and isinstance(user.ops[0], ast.Is | ast.IsNot)
         is_condition = isinstance(user, ast.BoolOp | ast.UnaryOp) or getattr(user, "test", None) is holder
         is_tested = is_identity or is_condition or names.called_name(user) == "callable"

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from compat._tables.members import MEMBERS, OWNERS
 from compat._tables.names import SHIMS
 from compat._tables.successors import advice_for
-from compat.migrate.audit._calls import users_of
+from compat.migrate.scan.class_checks import is_compared_with_a_class
 from compat.migrate.scan.code_base import ScannedFile
 from compat.migrate.scan.mentions import COMPAT, FAIRSCALE
 from compat.migrate.scan.names import Names
@@ -37,7 +37,7 @@ class StringSearch:
                 yield from self._in_string(node, node.value, file.names)
 
     def _in_string(self, node: ast.Constant, text: str, names: Names) -> Iterator[tuple[int, str, str]]:
-        if text in OWNERS - self._namesakes and _is_compared_with_a_class_name(node, names):
+        if text in OWNERS - self._namesakes and is_compared_with_a_class(node, names):
             yield node.lineno, text, _advice_for_class(text)
         if " " not in text and not isinstance(names.parent_of[node], ast.Expr):
             for name in _IN_A_PARAMETERS_NAME.findall(text):
@@ -52,25 +52,6 @@ def _other_classes(names: Names) -> Iterator[str]:
             yield node.name
         elif isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] not in (FAIRSCALE, COMPAT):
             yield from (alias.name for alias in node.names)
-
-
-def _is_compared_with_a_class_name(text: ast.expr, names: Names) -> bool:
-    while isinstance(collection := names.parent_of[text], ast.Tuple | ast.List | ast.Set):
-        text = collection
-    for user, _ in users_of(text, names):
-        if isinstance(user, ast.Compare) or names.called_name(user) in ("startswith", "endswith"):
-            parts = list(ast.walk(user))
-            for variable in [part for part in parts if isinstance(part, ast.Name)]:
-                for binder in names.visible_binders(variable):
-                    if isinstance(assignment := names.parent_of[binder], ast.Assign):
-                        parts += ast.walk(assignment.value)
-            if any(_gives_a_class(part, names) for part in parts):
-                return True
-    return False
-
-
-def _gives_a_class(node: ast.AST, names: Names) -> bool:
-    return names.called_name(node) == "type" or getattr(node, "attr", "") in ("__class__", "__name__", "__qualname__")
 
 
 def _advice_for_class(name: str) -> str:

@@ -13,7 +13,7 @@ from compat.migrate.scan.imported import imports_and_uses
 from compat.migrate.scan.lookups import mentions_in_strings
 from compat.migrate.scan.mentions import Kind, Mention, is_path_of_code, names_in_text
 from compat.migrate.scan.names import Names
-from compat.migrate.scan.setup_py import requirements_in_setup
+from compat.migrate.scan.requirements import requirements_in
 from compat.migrate.scan.source import Source
 from compat.migrate.scan.texts import Line, is_config, is_searched_as_text, lines_of, without_comment
 
@@ -129,5 +129,4 @@ def _search_python(file: ScannedFile) -> None:
         return
     file.names = Names(file.source.tree)
     file.mentions = [*imports_and_uses(file.names), *mentions_in_strings(file.names)]
-    if file.path.name == "setup.py":
-        file.mentions += requirements_in_setup(file.names)
+    file.mentions += requirements_in(file.path, file.data, file.names)

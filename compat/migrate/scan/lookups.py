@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 
+from compat.migrate.scan.class_checks import is_compared_with_a_class
 from compat.migrate.scan.mentions import Kind, Mention, is_path_of_code, names_in_text
 from compat.migrate.scan.names import Names
 
@@ -23,11 +24,16 @@ def mentions_in_strings(names: Names) -> Iterator[Mention]:
         if not (isinstance(node, ast.Constant) and isinstance(node.value, str)):
             continue
         for name in names_in_text(node.value):
-            may_be_imported = is_path_of_code(name) and not _is_label(node, names)
-            if _MODULE_OR_REQUIREMENT.fullmatch(node.value) and (may_be_imported or _is_looked_up(node, names)):
+            if _MODULE_OR_REQUIREMENT.fullmatch(node.value) and _stands_for_the_package(node, name, names):
                 yield Mention(node.lineno, Kind.LOOKUP, name)
             elif _is_run(node, names):
                 yield Mention(node.lineno, Kind.TEXT, name)
+
+
+def _stands_for_the_package(text: ast.expr, name: str, names: Names) -> bool:
+    """Whether a string that spells a module's name is used as one, unlike the value of an option."""
+    may_be_imported = is_path_of_code(name) and not _is_label(text, names)
+    return may_be_imported or _is_looked_up(text, names) or is_compared_with_a_class(text, names)
 
 
 def _is_label(text: ast.AST, names: Names) -> bool:

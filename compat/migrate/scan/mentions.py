@@ -26,7 +26,7 @@ class Kind(enum.Enum):
     USE = enum.auto()  # a name that is reached through an imported module, as in `fairscale.optim.OSS`
     VERSION = enum.auto()  # the package's version is read, and may decide something
     VERSION_SHOWN = enum.auto()  # it is only printed
-    LOOKUP = enum.auto()  # a string that is imported or looked up
+    LOOKUP = enum.auto()  # a string that is imported, looked up, or compared with a class's module
     TEXT = enum.auto()  # a line that is not Python: a requirement, a command, a config, a notebook's code
 
 

@@ -79,6 +79,13 @@ class Names:
         namesakes = (node for node in self.nodes if isinstance(node, ast.Name) and node.id == binder.id)
         return [node for node in namesakes if isinstance(node.ctx, ast.Load) and binder in self.visible_binders(node)]
 
+    def users_of(self, value: ast.expr) -> list[tuple[ast.AST, ast.AST]]:
+        """Each node that uses a value, at once or through a variable, with its child that holds the value."""
+        user = self.parent_of[value]
+        target = user.targets[0] if isinstance(user, ast.Assign) else None
+        holders = self.uses(target) if isinstance(target, ast.Name) else [value]
+        return [(self.parent_of[holder], holder) for holder in holders]
+
     def defined_name(self, name: ast.Name) -> str:
         """The name before an import changed it: `a` for the `b` of `from module import a as b`."""
         return next((binder.name for binder in self.visible_binders(name) if isinstance(binder, ast.alias)), name.id)

@@ -142,6 +142,7 @@ def test_a_copy_of_fairscale_is_reported_once_and_stays(rewrite):
         "import fairscale_extras, not_fairscale, my.fairscale\nfrom fairscale2 import x\nfrom . import fairscale\n",
         "from .fairscale import OffloadModel\nfairscale = 1\nfairscale.real\nraise ImportError('fairscale')\n",
         "name = 'fairscale'\nprint(name)\ndef f(name): import_module(name)\nfor name in name: name = [name]\n",
+        "if options.backend == 'fairscale' or options.plugin.startswith('fairscale'): print(type(model))\n",
         "print 'does not parse, and has nothing to rewrite'\n",
     ],
 )
@@ -257,6 +258,9 @@ def test_the_rewriter_accepts_exactly_what_imports(rewrite):
         "config = {'_target_': 'fairscale.optim.OSS'}",
         "config = dict(class_path='fairscale.optim.OSS')",
         "OPTIMIZER = 'fairscale.optim.OSS'",
+        "type(model).__module__.startswith('fairscale.')",
+        "is_sharded = 'fairscale' in str(type(model))",
+        "package = kind.__module__.split('.')[0]; package in ('apex', 'fairscale')",
     ],
 )
 def test_dynamic_imports_are_pointed_out(rewrite, code):

@@ -28,6 +28,8 @@ def code(*source, **rest):
         ("pyproject.toml", 'description = "Built on fairscale"\ndependencies = ["torch", "fairscale>0.3"]'),
         ("setup.cfg", "install_requires =\n    fairscale\n"),
         ("setup.py", "setup(\n  install_requires=['fairscale'])"),
+        ("hubconf.py", '"""Models for fairscale."""\ndependencies = ["torch", "fairscale"]'),
+        ("train.py", '# /// script\r\n# dependencies = ["fairscale"]\r\n# # for fairscale\r\n# ///\r\n# fairscale'),
         ("environment.yml", "dependencies:\n  - fairscale=0.4.13"),
         ("pyproject.toml", '[tool.poetry.dependencies]\nfairscale = "^0.4"\n[tool.isort]\nknown = ["fairscale"]'),
         ("pyproject.toml", '[tool.poetry.dependencies]\n[tool.poetry.dependencies.fairscale]\nversion = "0.4"'),
