@@ -53,7 +53,13 @@ def test_slices_load_and_are_saved_whole_under_each_wrapper(tmp_path):
             load(tmp_path / "whole.pt", model, own, **group)
             with pytest.raises(CheckpointError, match="tensor parallel"):
                 save(tmp_path / "slices.pt", model, own)
+            with pytest.raises(CheckpointError, match="both in tensor_parallel_group"):  # although the sizes fit
+                load(tmp_path / "whole.pt", model, tensor_parallel_group=mesh["dp"].get_group())
+            with pytest.raises(CheckpointError, match="both in tensor_parallel_group"):
+                save(tmp_path / "slices.pt", model, tensor_parallel_group=dist.group.WORLD)
             save(tmp_path / f"{name}.pt", model, own, **group)
+        with pytest.raises(TypeError, match="get_group"):
+            load(tmp_path / "whole.pt", plain, tensor_parallel_group=mesh["tp"])
 
     run_ranks(work, 4)
     assert not (tmp_path / "slices.pt").exists()
@@ -72,3 +78,15 @@ def test_without_the_group_only_a_wrapper_over_all_ranks_shows_replicas(tmp_path
 
     run_ranks(work, 2)
     assert [path.name for path in tmp_path.iterdir()] == ["replicas.pt"]
+
+
+def test_a_wrapper_over_all_ranks_may_ignore_the_slices(tmp_path):
+    save(tmp_path / "whole.pt", whole := layers(1))
+
+    def work(rank):
+        model = layers(2)
+        nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(SPLITS))
+        load(tmp_path / "whole.pt", nn.parallel.DistributedDataParallel(model), tensor_parallel_group=dist.group.WORLD)
+        assert torch.equal(model.out.weight, whole.out.weight.chunk(2, 1)[rank])
+
+    run_ranks(work, 2)

@@ -30,6 +30,18 @@ def splits_of(module: nn.Module, group: dist.ProcessGroup | None) -> dict[str, L
     return {name: LiveSplit(split, *place) for name, split in _marks_of(module).items()} | protocol.splits_of(module)
 
 
+def require_other_ranks(name: str, split: LiveSplit, data_parallel_groups: list[dist.ProcessGroup]) -> None:
+    """Refuse a split across ranks that hold copies or shards of one part. Its sizes may fit, and its values do not."""
+    other_parts = set(dist.get_process_group_ranks(split.group)) - {dist.get_rank()}
+    for group in data_parallel_groups:
+        if shared := other_parts.intersection(dist.get_process_group_ranks(group)):
+            raise UnsupportedError(
+                f"ranks {dist.get_rank()} and {min(shared)} are both in tensor_parallel_group, and the model's "
+                f"wrapping gives them copies or shards of the same {name}",
+                advice=ADVICE,
+            )
+
+
 def marked_names(model: nn.Module) -> Iterator[str]:
     for path, module in model.named_modules():
         yield from (

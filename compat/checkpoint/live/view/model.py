@@ -54,6 +54,7 @@ class LiveModel:
     def __init__(self, model: nn.Module, tensor_parallel_group: dist.ProcessGroup | None) -> None:
         wrappers.reshard(model)
         self._tensor_parallel_group = tensor_parallel_group
+        self._groups_by_holder = {} if tensor_parallel_group is None else wrappers.groups_by_holder(model)
         self.named: dict[str, LiveTensor] = {}  # in the plain model's order
         self.stateful: dict[str, nn.Module] = {}  # the modules with `get_extra_state`, by its key
         self.versions: dict[str, Any] = {}
@@ -173,10 +174,13 @@ class LiveModel:
             self.stateful[join(path, EXTRA_STATE)] = module
         splits = marked_splits.splits_of(module, self._tensor_parallel_group)
         for attribute, tensor in self._own_tensors(path, module, hidden):
+            name = join(path, attribute)
             if attribute in splits and not tensor.names:
-                _widen(join(path, attribute), tensor, splits[attribute])
-            if self.named.setdefault(join(path, attribute), tensor) is tensor:
-                tensor.names.append(join(path, attribute))
+                if groups := self._groups_by_holder.get(id(tensor.holder)):
+                    marked_splits.require_other_ranks(name, splits[attribute], groups)
+                _widen(name, tensor, splits[attribute])
+            if self.named.setdefault(name, tensor) is tensor:
+                tensor.names.append(name)
 
     def _own_tensors(
         self, path: str, module: nn.Module, hidden: dict[str, LiveTensor]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 from compat._torch.distributed import data_parallel_groups
@@ -71,6 +72,8 @@ def team_of(
     _refuse_fairscale([*model.modules(), optimizer])
     device = next((p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")), None)
     for keyword, group in (("process_group", process_group), ("tensor_parallel_group", tensor_parallel_group)):
+        if isinstance(group, DeviceMesh):
+            raise TypeError(f"{keyword} must be a process group, not a DeviceMesh. Pass its get_group().")
         if group is not None and dist.get_rank(group) < 0:
             raise CheckpointError(f"this rank is not in {keyword}", advice="Make the call only on that group's ranks.")
     groups = own_groups(model, optimizer) if process_group is None else [process_group]
@@ -81,6 +84,34 @@ def own_groups(model: nn.Module, optimizer: Any) -> list[dist.ProcessGroup]:
     _restore_dtensors(model)  # whole parameters have no mesh
     groups = [*_groups(model), getattr(optimizer, "process_group", None)]
     return [group for group in groups if isinstance(group, dist.ProcessGroup)]
+
+
+def groups_by_holder(model: nn.Module) -> dict[int, list[dist.ProcessGroup]]:
+    """By the id of each parameter, the groups across which a wrapper or a mesh copies or shards it."""
+    pairs: list[tuple[nn.Parameter, Any]] = []
+    for shard in protocol.live_shards(model):
+        pairs += [(shard.parameter, shard.shard_group), (shard.parameter, shard.replicate_group)]
+    for module in model.modules():
+        for group in filter(None, (_replicating_group(module), *data_parallel_groups(module))):
+            pairs += [(parameter, group) for parameter in _managed_parameters(module)]
+    for parameter in model.parameters():
+        if (layout := dtensor_layout(parameter)) is not None and layout.mesh.get_coordinate() is not None:
+            pairs += [(parameter, group) for group in layout.mesh.get_all_groups()]
+    groups: dict[int, list[dist.ProcessGroup]] = {}
+    for parameter, group in pairs:
+        if isinstance(group, dist.ProcessGroup):
+            groups.setdefault(id(parameter), []).append(group)
+    return groups
+
+
+def _managed_parameters(wrapper: Any) -> list[Any]:
+    """The parameters that a data-parallel wrapper keeps alike or shards, without those that it was told to ignore."""
+    if is_fsdp1(wrapper):
+        return [member.holder for member in fsdp1_members(wrapper)]
+    if isinstance(wrapper, nn.parallel.DistributedDataParallel):
+        named = wrapper.module.named_parameters()
+        return [parameter for name, parameter in named if name not in wrapper.parameters_to_ignore]
+    return list(wrapper.parameters())
 
 
 def _fairscale_classes(kind: type) -> set[str]:
