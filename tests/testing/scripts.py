@@ -25,8 +25,8 @@ def adam(parameters):
     return torch.optim.AdamW(parameters, lr=0.01)
 
 
-def sharded_ddp(library):
-    model = network()
+def sharded_ddp(library, model=None):
+    model = network() if model is None else model
     optimizer = library.optim.OSS(model.parameters(), torch.optim.AdamW, lr=0.01)
     return library.nn.ShardedDataParallel(model, optimizer), optimizer
 

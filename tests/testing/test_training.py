@@ -174,7 +174,9 @@ def test_the_first_step_that_differs_is_named(recordings):
             model.register_forward_hook(lambda module, inputs, output: output * next(calls))
         return model, optimizer
 
-    with pytest.raises(AssertionError, match=r"(?s)^compat first differs from fairscale after step 1:.*model\.2\.bias"):
+    with pytest.raises(
+        AssertionError, match=r"(?s)^compat first differs from fairscale after step 1:.*2\.bias.*shims do"
+    ):
         assert_same_training(faulty, step, record=recordings / "fsdp")
 
 

@@ -51,6 +51,8 @@ class Launcher:
             words = ["sh", "-c", self._native.replace("{out}", shlex.quote(str(out)))]
         else:
             words = [word.replace("{out}", str(out)) for word in self._program]
+            if "=" in words[0] and not words[0].partition("=")[0].isidentifier():
+                words = ["sh", "-c", 'exec "$@"', "sh", *words]  # `env` would take ./lr=1/run.sh for a variable
         return ["env", *(f"{name}={value}" for name, value in _variables(run).items()), *words]
 
 

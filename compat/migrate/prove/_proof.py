@@ -114,14 +114,15 @@ class Proof:
         say(sys.stderr, ["prove: the runs agree. One more, without prove's seeds, shows whether the ranks start alike"])
         unseeded, steps = self._run("unseeded", Side.NATIVE, steps, is_seeded=False)
         meant_to_differ = unequal_copies(seeded, seeded, steps, self._tolerance)
-        weights = unequal_copies(unseeded, unseeded, steps, self._tolerance)
-        if set(weights) - set(meant_to_differ) and not self._is_recorded:
+        unequal = unequal_copies(unseeded, unseeded, steps, self._tolerance)
+        if set(unequal) - set(meant_to_differ) and not self._is_recorded:
             reference, reference_steps = self._run("unseeded first", Side.FAIRSCALE, steps, is_seeded=False)
             meant_to_differ += unequal_copies(reference, unseeded, min(steps, reference_steps), self._tolerance)
-        if names := [weight[-1] for weight in weights if weight not in meant_to_differ]:
+        if names := [f"{copy.model}.{copy.name}" for copy in unequal if copy not in meant_to_differ]:
             raise NothingProved(
                 "the ranks on plain torch hold the same weights only because `prove` seeds them alike",
-                "Send the first rank's weights to the others, as DistributedDataParallel does, or seed the program.",
+                "Send the first rank's weights and buffers to the others, as DistributedDataParallel does and "
+                "fully_shard does not, or seed the program.",
                 details=shortened(
                     [f"without those seeds, the ranks differ in {name}" for name in dict.fromkeys(names)]
                 ),
@@ -145,10 +146,7 @@ class Proof:
         elif self._side is Side.NATIVE:
             verdict.advice = advice.for_plain_torch(findings.divergence)
         else:
-            verdict.advice = advice.for_rounding(findings.divergence) or [
-                "migration_guide/swapping.md and fsdp.md list where the shims do as plain torch does, and not as "
-                "fairscale did."
-            ]
+            verdict.advice = advice.for_the_shims(findings.divergence)
         return verdict
 
     def _unless_repeatable(self, earlier: RunFolder, steps: int) -> Verdict | None:

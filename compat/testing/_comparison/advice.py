@@ -33,6 +33,13 @@ def _uses_adam(divergence: Divergence) -> bool:
     return any("exp_avg_sq" in entry for entry in entries)
 
 
+def for_the_shims(divergence: Divergence) -> list[str]:
+    """The advice where a run on the shims differs from fairscale's."""
+    return for_rounding(divergence) or [
+        "migration_guide/swapping.md and fsdp.md list where the shims do as plain torch does, and not as fairscale did."
+    ]
+
+
 def for_plain_torch(divergence: Divergence) -> list[str]:
     kinds = divergence.kinds
     if kinds == {Kind.RESULT}:

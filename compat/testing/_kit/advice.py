@@ -20,7 +20,7 @@ _BEFORE_THE_FIRST_STEP = [
 
 
 def for_the_shims(divergence: Divergence, steps_taken: int) -> list[str]:
-    return advice.for_rounding(divergence)
+    return advice.for_the_shims(divergence) if steps_taken > 0 else []
 
 
 def for_plain_torch(divergence: Divergence, steps_taken: int) -> list[str]:

@@ -111,6 +111,23 @@ def test_a_module_under_torchrun_against_plain_torch_with_its_own_compat_and_sit
     assert Path("run.zip").exists()
 
 
+SHARING = """
+import multiprocessing, fairscale, torch
+torch.multiprocessing.set_sharing_strategy("file_system")
+batch, lock = torch.ones(4).share_memory_(), multiprocessing.get_context("spawn").Lock()
+print(batch.untyped_storage()._share_filename_cpu_()[1].decode(), "/sem." + lock._semlock.name[1:])
+torch.optim.SGD([torch.ones(1)]).step()
+"""
+
+
+@slow
+def test_no_shared_memory_outlives_a_program_that_is_ended(prove):
+    Path("train.py").write_text(SHARING)
+    progress = prove("--steps", 1, "--", sys.executable, "train.py")[2]
+    names = next(line for line in progress.splitlines() if line.startswith("/torch_")).split()
+    assert [name for name in names if os.path.exists(f"/dev/shm{name}")] == []
+
+
 SHORT = """
 import multiprocessing, os, sys, torch, torch.multiprocessing
 def train(rank=0):
@@ -150,6 +167,7 @@ def test_a_run_that_takes_no_step_for_long_gets_a_hint(prove, monkeypatch):
         ([sys.executable, "-c", "exit(3)"], "crashed with exit status 3"),
         ([sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"], "crashed with exit status 137"),
         ([sys.executable, "-c", "print('{}')"], "no optimizer step was seen"),
+        (["./lr=0.1/missing.sh"], "cannot be started"),
         (["PYTHONPATH=.", sys.executable, "-c", "pass"], "not replace it"),
     ],
 )

@@ -295,6 +295,34 @@ def test_a_lost_broadcast_cannot_hide_behind_the_seeds(tmp_path):
     assert_passes(check(broadcasts=True), steps=1)
 
 
+def with_random_features(wrap, *, copies_early=False):
+    """A model with a buffer that is drawn at random, a batch norm, and a copy that no optimizer trains."""
+    model = nn.Sequential(nn.BatchNorm1d(5), network())
+    model.register_buffer("features", torch.randn(5))
+    teacher = copy.deepcopy(model)
+    wrapped, optimizer = wrap(model)
+    if not copies_early:
+        teacher.load_state_dict(model.state_dict())
+    train(wrapped, optimizer, data=lambda index: torch.randn(4, 5) * model.features)
+
+
+@slow
+def test_the_seeds_hide_no_lost_broadcast_of_a_buffer_or_an_untrained_model():
+    def sending_only_weights(model):
+        features = model.features.clone()
+        wrapped = DistributedDataParallel(model, broadcast_buffers=False)
+        model.features.copy_(features)
+        return wrapped, adam(model.parameters())
+
+    def check(wrap, **options):
+        program = lambda library: with_random_features(functools.partial(sharded_ddp, library))  # noqa: E731
+        return prove(program, lambda: with_random_features(wrap, **options), steps=1)
+
+    assert_passes(check(replicated), steps=1)
+    assert_proves_nothing(check(sending_only_weights), "the ranks differ in model.features")
+    assert_proves_nothing(check(replicated, copies_early=True), "the ranks differ in other_model.1.0.weight")
+
+
 @slow
 def test_ranks_may_draw_their_own_weights_if_fairscales_do():
     def program(wrap):
