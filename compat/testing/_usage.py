@@ -19,7 +19,7 @@ _SHIM_FOLDERS = tuple(
 _HELPERS = ("nn.wrap", "nn.model_parallel.initialize", "nn.model_parallel.utils", "internal", "utils", "fair_dev")
 
 
-class _Slot(NamedTuple):
+class _TracerSlot(NamedTuple):
     """One of Python's two places for a function that sees every call."""
 
     get: Callable[[], object]
@@ -27,8 +27,8 @@ class _Slot(NamedTuple):
     set_for_new_threads: Callable[[Any], None]
 
 
-_TRACE = _Slot(sys.gettrace, sys.settrace, threading.settrace)
-_PROFILE = _Slot(sys.getprofile, sys.setprofile, threading.setprofile)
+_TRACE = _TracerSlot(sys.gettrace, sys.settrace, threading.settrace)
+_PROFILE = _TracerSlot(sys.getprofile, sys.setprofile, threading.setprofile)
 
 DISPLACED = "a debugger, profiler or coverage tool hid which library it calls. Turn that off for the proof"
 

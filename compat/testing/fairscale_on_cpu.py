@@ -16,7 +16,7 @@ import torch.distributed as dist
 _SUM = dist.ReduceOp.SUM
 
 
-class _Stream:
+class _IdleStream:
     def wait_stream(self, other: object) -> None:
         pass
 
@@ -67,8 +67,8 @@ def install() -> None:
     cuda = _Overlay(
         torch.cuda,
         is_available=lambda: True,
-        Stream=_Stream,
-        current_stream=_Stream,
+        Stream=_IdleStream,
+        current_stream=_IdleStream,
         stream=lambda _: contextlib.nullcontext(),
         synchronize=lambda: None,
     )

@@ -41,7 +41,7 @@ class RankError(AssertionError):
     """A rank raised, died or hung."""
 
 
-class _Outcome(NamedTuple):
+class _RankEnding(NamedTuple):
     """How a rank's function ended, and when."""
 
     time: float
@@ -167,11 +167,11 @@ def _rank_main(
         (folder / f"{rank}.ready").touch()
         dist.init_process_group(backend, init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
         torch.save(function(rank), folder / f"{rank}.result")
-        outcome = _Outcome(time.monotonic(), "returned")
+        outcome = _RankEnding(time.monotonic(), "returned")
     except BaseException as error:
         kind = _kind_of(error)
         text = f"rank {rank} of {world_size} failed:\n{traceback.format_exc()}" if kind == "failed" else str(error)
-        outcome = _Outcome(time.monotonic(), kind, text)
+        outcome = _RankEnding(time.monotonic(), kind, text)
     for stream in (sys.stdout, sys.stderr):
         if stream is not None and not stream.closed:
             stream.flush()
@@ -221,7 +221,7 @@ def _await(processes: list[BaseProcess], folder: Path, timeout: float) -> None:
             raise RankError(f"the ranks did not finish within {timeout:g} s\n{_whereabouts(processes, folder)}")
 
 
-def _skip(outcome: _Outcome) -> NoReturn:
+def _skip(outcome: _RankEnding) -> NoReturn:
     __tracebackhide__ = True
     if pytest := sys.modules.get("pytest"):
         getattr(pytest, outcome.kind)(outcome.text)

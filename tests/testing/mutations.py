@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import torch
 
 import compat
-from compat.migrate.prove._verdict import Outcome
+from compat.migrate.prove._verdict import ProofOutcome
 from compat.testing import RankError, assert_same_training, run_ranks
 from compat.testing._kit.runs import seed, seed_for_step
 from compat.testing._snapshots.plain import plain
@@ -200,7 +200,7 @@ def passes_prove(side, source, folder):
         _train(source if library is compat else PROGRAMS["shims"], library)
 
     native = functools.partial(_train, source) if side == "native" else None
-    return prove(program, native, steps=STEPS, record=folder / "prove.zip").outcome is Outcome.SAME
+    return prove(program, native, steps=STEPS, record=folder / "prove.zip").outcome is ProofOutcome.SAME
 
 
 def main():

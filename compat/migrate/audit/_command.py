@@ -8,7 +8,7 @@ from pathlib import Path
 
 from compat.checkpoint.commands.run_reports import refusal_of
 from compat.checkpoint.errors import MissingError
-from compat.migrate.audit._findings import Finding, audit
+from compat.migrate.audit._findings import AuditFinding, audit
 from compat.migrate.terminal import counted, say
 
 _EXAMPLES = """\
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if findings else 0
 
 
-def _summary(findings: list[Finding]) -> str:
+def _summary(findings: list[AuditFinding]) -> str:
     if not findings:
         return "Nothing of fairscale or the shims is left. To check the training: prove --native 'NEW' -- OLD"
     files = {finding.file for finding in findings}

@@ -17,13 +17,13 @@ from compat.migrate.scan.mentions import (
     DISTRIBUTION,
     FAIRSCALE,
     SHIM_PACKAGES,
-    Kind,
     Mention,
+    MentionKind,
     names_in_text,
     within_package,
 )
 
-_VERSION_KINDS = (Kind.VERSION, Kind.VERSION_SHOWN)
+_VERSION_KINDS = (MentionKind.VERSION, MentionKind.VERSION_SHOWN)
 _TELLING_WORDS = [name for name, member in MEMBERS.items() if member.counts_anywhere]
 _TELLING_WORDS += [*OWNERS, "all_ranks", "no_sync", "flat_param", "_fsdp_wrapped_module", r"\.module\b"]
 _TOOLS = re.compile(r"\bcompat\.(checkpoint|testing|migrate)\b|\bfrom\s+compat\s+import\b.*\b(checkpoint|testing)\b")
@@ -35,7 +35,7 @@ _FOR_THE_ALIAS = "Start the program with python or torchrun alone, once nothing 
 _FOR_A_COPY = "This folder is a copy of fairscale. Delete it when torch.distributed has taken over its work."
 
 
-class Finding(NamedTuple):
+class AuditFinding(NamedTuple):
     """One thing that has to be replaced. Its fields are the keys in `--json`."""
 
     file: str
@@ -44,27 +44,27 @@ class Finding(NamedTuple):
     advice: str
 
 
-def audit(roots: list[Path]) -> list[Finding]:
+def audit(roots: list[Path]) -> list[AuditFinding]:
     """All findings, in the order of their places."""
     files = scan(roots, _TELLING_WORDS)
     mentions = {file.path: list(_counting_mentions(file)) for file in files}
     members = MemberSearch(files, mentions)
     strings = StringSearch(files, members.wrappers_in_use)
-    findings: set[Finding] = set()
-    requirements: set[Finding] = set()  # of compat's own distribution
+    findings: set[AuditFinding] = set()
+    requirements: set[AuditFinding] = set()  # of compat's own distribution
     for file in files:
         path = str(file.path)
         if file.is_copy_of_fairscale:
-            findings.add(Finding(path, 1, FAIRSCALE, _FOR_A_COPY))
+            findings.add(AuditFinding(path, 1, FAIRSCALE, _FOR_A_COPY))
         if file.problem is not None and _may_matter(file):
-            findings.add(Finding(path, file.problem.line, file.path.name, file.problem.message))
+            findings.add(AuditFinding(path, file.problem.line, file.path.name, file.problem.message))
         for mention in mentions[file.path]:
-            if mention.kind is Kind.USE and mention.name.rpartition(".")[2] in MEMBERS:
+            if mention.kind is MentionKind.USE and mention.name.rpartition(".")[2] in MEMBERS:
                 continue  # as in `FSDP.consolidate_shard_weights`, which has advice of its own below
-            finding = Finding(path, mention.line, mention.name, _advice(mention))
+            finding = AuditFinding(path, mention.line, mention.name, _advice(mention))
             (requirements if mention.name == DISTRIBUTION else findings).add(finding)
         for use in (*members.uses_in(file), *strings.uses_in(file)):
-            findings.add(Finding(path, *use))
+            findings.add(AuditFinding(path, *use))
     # The distribution is rightly required by code that is on plain torch, and loads or tests with it.
     if findings or not any(_TOOLS.search(file.text) for file in files):
         findings |= requirements
@@ -84,15 +84,15 @@ def _counting_mentions(file: ScannedFile) -> Iterator[Mention]:
     of_shims = [mention for mention in of_compat if _means_a_shim(mention)]
     yield from (mention for mention in file.mentions if mention.package != COMPAT)
     yield from of_shims
-    if any(mention.kind is Kind.USE for mention in of_shims) or "compat as fairscale" in file.text:
-        yield from (mention for mention in of_compat if mention[1:] == (Kind.IMPORT, COMPAT))
+    if any(mention.kind is MentionKind.USE for mention in of_shims) or "compat as fairscale" in file.text:
+        yield from (mention for mention in of_compat if mention[1:] == (MentionKind.IMPORT, COMPAT))
 
 
 def _means_a_shim(mention: Mention) -> bool:
     """Whether a path in `compat` is one of fairscale's. A user's module of that name may be anywhere on the path."""
     path = todays_path(within_package(mention.name))
     if mention.kind in _VERSION_KINDS:
-        return mention.kind is Kind.VERSION
+        return mention.kind is MentionKind.VERSION
     if path.partition(".")[0] not in SHIM_PACKAGES:
         return False
     if path.partition(".")[0] == "run" or has_shim(path) or explain_absence(path):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from compat.migrate.imports._patch import patch_of
-from compat.migrate.imports._review import Finding
+from compat.migrate.imports._review import ImportFinding
 from compat.migrate.imports._revisions import Revision, revise
 from compat.migrate.imports._writing import overwrite
 from compat.migrate.scan.code_base import add_paths
@@ -56,7 +56,7 @@ def _apply(file: Revision) -> None:
             overwrite(file.path, file.old, file.new)
     except OSError as error:
         file.new = None
-        file.obstacles.add(Finding(1, f"It cannot be written: {error.strerror}."))
+        file.obstacles.add(ImportFinding(1, f"It cannot be written: {error.strerror}."))
 
 
 def _findings(files: list[Revision]) -> Iterator[str]:

@@ -19,20 +19,20 @@ _WRAPPING_FUNCTIONS = ("auto_wrap", "enable_wrap", "wrap")
 _KEYWORDS_OF_WRAPPING = ("auto_wrap_policy", "module", "wrapper_cls")
 
 
-class Finding(NamedTuple):
+class ImportFinding(NamedTuple):
     """A place in a file that needs a person."""
 
     line: int
     message: str
 
 
-def obstacles(names: Names) -> set[Finding]:
-    findings: set[Finding] = set()
+def obstacles(names: Names) -> set[ImportFinding]:
+    findings: set[ImportFinding] = set()
     for node in names.nodes:
         if isinstance(node, ast.Call):
             findings.update(_refused_arguments(node, names))
         elif isinstance(node, ast.alias | ast.Attribute | ast.Name):
-            findings.update(Finding(node.lineno, _explanation(path)) for path in _missing_paths(node, names))
+            findings.update(ImportFinding(node.lineno, _explanation(path)) for path in _missing_paths(node, names))
     return findings
 
 
@@ -91,7 +91,7 @@ def _is_module(path: str) -> bool:
     return has_shim(path) and name not in (*SHIMS.get(module, ()), *EXPORTS.get(module, ()))
 
 
-def _refused_arguments(call: ast.Call, names: Names) -> Iterator[Finding]:
+def _refused_arguments(call: ast.Call, names: Names) -> Iterator[ImportFinding]:
     callees, positional = _callees(call, names)
     for callee in callees:
         given = list(_keywords(call.keywords))
@@ -102,7 +102,7 @@ def _refused_arguments(call: ast.Call, names: Names) -> Iterator[Finding]:
         for name, value in given:
             for owner in {callee} if name in _KEYWORDS_OF_WRAPPING else {callee, *_wrappers(callee, given, names)}:
                 if message := _refusal(owner, name, value):
-                    yield Finding(value.lineno, message)
+                    yield ImportFinding(value.lineno, message)
 
 
 def _callees(call: ast.Call, names: Names) -> tuple[set[str], list[ast.expr]]:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from compat.checkpoint.errors import printable
 from compat.migrate.imports._exports import is_exporter, modules_asked_for_fairscale, must_keep_name
-from compat.migrate.imports._review import Finding, obstacles
+from compat.migrate.imports._review import ImportFinding, obstacles
 from compat.migrate.imports._rewrite import rewrite
 from compat.migrate.imports._writing import why_not_writable
 from compat.migrate.scan.code_base import ScannedFile, scan
 from compat.migrate.scan.files import hiding_module
-from compat.migrate.scan.mentions import FAIRSCALE, Kind, Mention
+from compat.migrate.scan.mentions import FAIRSCALE, Mention, MentionKind
 
 _COPY_OF_FAIRSCALE = (
     "This folder is a copy of fairscale itself, and is not rewritten. Delete it when nothing imports it. "
@@ -34,11 +34,11 @@ class Revision:
     path: Path
     old: bytes
     new: bytes | None = None
-    obstacles: set[Finding] = field(default_factory=set)  # with any of these, the file stays as it is
-    remarks: set[Finding] = field(default_factory=set)
+    obstacles: set[ImportFinding] = field(default_factory=set)  # with any of these, the file stays as it is
+    remarks: set[ImportFinding] = field(default_factory=set)
 
     @property
-    def findings(self) -> set[Finding]:
+    def findings(self) -> set[ImportFinding]:
         return self.obstacles | self.remarks
 
 
@@ -50,7 +50,7 @@ def revise(roots: list[Path]) -> list[Revision]:
     for file in files:
         asked = set(modules_asked_for_fairscale(file.path, file.names)) if file.names else set()
         exporters |= asked
-        if any(mention.kind is Kind.VERSION for mention in _of_fairscale(file)):
+        if any(mention.kind is MentionKind.VERSION for mention in _of_fairscale(file)):
             version_exporters |= asked
     revisions = []
     for file in files:
@@ -69,16 +69,16 @@ def _reported(file: ScannedFile) -> Revision:
     """A revision with all that the scan alone shows to need a person."""
     revision = Revision(file.path, file.data)
     if file.problem is not None:
-        revision.obstacles.add(Finding(*file.problem))
+        revision.obstacles.add(ImportFinding(*file.problem))
     if file.is_copy_of_fairscale:
-        revision.remarks.add(Finding(1, _COPY_OF_FAIRSCALE))
+        revision.remarks.add(ImportFinding(1, _COPY_OF_FAIRSCALE))
     for line, kind, name in _of_fairscale(file):
-        if kind is Kind.VERSION:
-            revision.obstacles.add(Finding(line, _VERSION_CHECK))
-        elif kind is Kind.LOOKUP:
-            revision.remarks.add(Finding(line, f"{name!r} is imported or looked up by name. {_BY_HAND}"))
-        elif kind is Kind.TEXT:
-            revision.remarks.add(Finding(line, _IN_TEXT))
+        if kind is MentionKind.VERSION:
+            revision.obstacles.add(ImportFinding(line, _VERSION_CHECK))
+        elif kind is MentionKind.LOOKUP:
+            revision.remarks.add(ImportFinding(line, f"{name!r} is imported or looked up by name. {_BY_HAND}"))
+        elif kind is MentionKind.TEXT:
+            revision.remarks.add(ImportFinding(line, _IN_TEXT))
     return revision
 
 
@@ -89,18 +89,18 @@ def _rewrite(
     revision.obstacles.update(obstacles(file.names))
     rewritten = rewrite(file.source, file.names, keep_name=must_keep_name(file.path, exporters))
     if rewritten is None:
-        revision.obstacles.add(Finding(1, "Its imports cannot be edited in this encoding. Change them by hand."))
+        revision.obstacles.add(ImportFinding(1, "Its imports cannot be edited in this encoding. Change them by hand."))
         return
     if rewritten.data == file.data:
         return
     pairs = zip(file.data.splitlines(), rewritten.data.splitlines(), strict=False)
     line = next(number for number, (old, new) in enumerate(pairs, 1) if old != new)
     if is_exporter(file.path, version_exporters):
-        revision.obstacles.add(Finding(line, "Another file takes fairscale from here, and checks its version."))
+        revision.obstacles.add(ImportFinding(line, "Another file takes fairscale from here, and checks its version."))
     if hider := hiding_module(file.path, file.root, is_script=file.is_script):
         message = f"{printable(hider)} would hide the compat package from this file. Rename it."
-        revision.obstacles.add(Finding(line, message))
+        revision.obstacles.add(ImportFinding(line, message))
     if reason := why_not_writable(file.path, roots):
-        revision.obstacles.add(Finding(line, reason))
+        revision.obstacles.add(ImportFinding(line, reason))
     if not revision.obstacles:
         revision.new = rewritten.data

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from compat.migrate.prove._verdict import NothingProved, Outcome, Verdict
+from compat.migrate.prove._verdict import NothingProved, ProofOutcome, ProofVerdict
 from compat.migrate.terminal import say
 
 _INTERRUPTED = 130
@@ -61,22 +61,24 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with _terminating_like_ctrl_c():
             verdict = _prove(arguments)
-        status = 0 if verdict.outcome is Outcome.SAME else 1
+        status = 0 if verdict.outcome is ProofOutcome.SAME else 1
     except KeyboardInterrupt:
         verdict, status = NothingProved("it was interrupted").verdict, _INTERRUPTED
     say(sys.stdout, [json.dumps(verdict.to_dict())] if arguments.json else verdict.lines())
     return status
 
 
-def _prove(arguments: argparse.Namespace) -> Verdict:
+def _prove(arguments: argparse.Namespace) -> ProofVerdict:
     from compat.migrate.prove._launch import Launcher
-    from compat.migrate.prove._proof import Proof
+    from compat.migrate.prove._proof import CommandProof
 
     try:
         with tempfile.TemporaryDirectory(prefix="compat-prove-", ignore_cleanup_errors=True) as scratch:
             launcher = Launcher(arguments.program, arguments.native)
             options = {name: getattr(arguments, name) for name in ("steps", "record", "atol", "rtol")}
-            return Proof(launcher.launch, Path(scratch), is_native=arguments.native is not None, **options).verdict()
+            return CommandProof(
+                launcher.launch, Path(scratch), is_native=arguments.native is not None, **options
+            ).verdict()
     except OSError as error:
         return NothingProved(str(error), f"Snapshots need room in {tempfile.gettempdir()}, or set TMPDIR.").verdict
 

@@ -9,8 +9,8 @@ from compat.migrate.prove import _recording
 from compat.migrate.prove._copies import steps_to_see_all_optimizers, unequal_copies
 from compat.migrate.prove._folder import START, RunFolder, Side
 from compat.migrate.prove._soundness import FRESH_FOLDER, require_all_optimizers, require_training, steps_of_sound_run
-from compat.migrate.prove._steps import Findings, compare_runs
-from compat.migrate.prove._verdict import NothingProved, Outcome, Verdict
+from compat.migrate.prove._steps import StepFindings, compare_runs
+from compat.migrate.prove._verdict import NothingProved, ProofOutcome, ProofVerdict
 from compat.migrate.terminal import counted, say
 from compat.testing._comparison import advice
 from compat.testing._verdict import shortened, tolerance_of
@@ -25,7 +25,7 @@ _UNSEEDED = (
 )
 
 
-class Proof:
+class CommandProof:
     """One proof. `launch` fills a run's folder, and returns the exit status of the program if that ended by itself."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Proof:
         self._tolerance = tolerance_of(atol, rtol)
         self._is_recorded = record is not None and os.path.lexists(record)
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> ProofVerdict:
         try:
             reference, steps = self._reference()
             require_training(reference, steps, self._tolerance)
@@ -53,7 +53,11 @@ class Proof:
                 verdict = self._judge(reference, steps)
             except NothingProved as refusal:  # of the second run. The first is still worth keeping
                 verdict = refusal.verdict
-            if self._record is not None and not self._is_recorded and verdict.outcome is not Outcome.NOT_REPEATABLE:
+            if (
+                self._record is not None
+                and not self._is_recorded
+                and verdict.outcome is not ProofOutcome.NOT_REPEATABLE
+            ):
                 _recording.write_recording(reference, steps, self._record)
                 verdict.notes.append(f"fairscale's run is now in {self._record}.")
         except NothingProved as refusal:
@@ -72,7 +76,7 @@ class Proof:
         run = RunFolder.create(self._scratch / name, side, steps, is_seeded=is_seeded)
         return run, steps_of_sound_run(run, self._launch(run))
 
-    def _judge(self, reference: RunFolder, steps: int) -> Verdict:
+    def _judge(self, reference: RunFolder, steps: int) -> ProofVerdict:
         second, second_steps = self._run("second", self._side, self._steps)
         if self._side is Side.SHIMS and second.world_size != reference.world_size:
             raise NothingProved(
@@ -85,7 +89,7 @@ class Proof:
             steps_to_repeat = verdict.steps
         elif second_steps != steps:
             message = f"{self._side.value} took {counted(second_steps, 'step')}, and fairscale {steps}."
-            verdict = Verdict(Outcome.DIFFERENT, message, steps=common_steps, step=common_steps)
+            verdict = ProofVerdict(ProofOutcome.DIFFERENT, message, steps=common_steps, step=common_steps)
             steps_to_repeat = common_steps + 1
         else:
             self._require_full_agreement(findings, second, steps)
@@ -94,7 +98,7 @@ class Proof:
             verdict.advice.append(f"fairscale's run is from {self._record}. If the program has changed, record anew.")
         return self._unless_repeatable(second if self._is_recorded else reference, steps_to_repeat) or verdict
 
-    def _require_full_agreement(self, findings: Findings, second: RunFolder, steps: int) -> None:
+    def _require_full_agreement(self, findings: StepFindings, second: RunFolder, steps: int) -> None:
         """Refuse runs that agree in all that was compared, if that leaves out a part of the training."""
         if objection := findings.averaging.objection():
             raise NothingProved(f"{self._side.value} agrees with fairscale, but might not on other data", objection)
@@ -128,7 +132,7 @@ class Proof:
                 ),
             )
 
-    def _agreement(self, findings: Findings, second: RunFolder, steps: int) -> Verdict:
+    def _agreement(self, findings: StepFindings, second: RunFolder, steps: int) -> ProofVerdict:
         notes = findings.notes()
         if steps < self._steps:
             notes.append(f"The program ended after {counted(steps, 'step')}.")
@@ -136,11 +140,11 @@ class Proof:
         message = (
             f"{self._side.value} trains as fairscale does: weights, optimizer state and settings agree in {extent}."
         )
-        return Verdict(Outcome.SAME, message, steps=findings.steps, notes=notes)
+        return ProofVerdict(ProofOutcome.SAME, message, steps=findings.steps, notes=notes)
 
-    def _difference(self, findings: Findings) -> Verdict:
+    def _difference(self, findings: StepFindings) -> ProofVerdict:
         assert findings.divergence is not None
-        verdict = _verdict_on(findings, Outcome.DIFFERENT, f"{self._side.value} first differs from fairscale")
+        verdict = _verdict_on(findings, ProofOutcome.DIFFERENT, f"{self._side.value} first differs from fairscale")
         if findings.step == START:
             verdict.advice = [_SAME_START] if self._side is Side.NATIVE else []
         elif self._side is Side.NATIVE:
@@ -149,28 +153,28 @@ class Proof:
             verdict.advice = advice.for_the_shims(findings.divergence)
         return verdict
 
-    def _unless_repeatable(self, earlier: RunFolder, steps: int) -> Verdict | None:
+    def _unless_repeatable(self, earlier: RunFolder, steps: int) -> ProofVerdict | None:
         """Run one side again, and give the verdict if it does not even agree with itself."""
         say(sys.stderr, ["prove: the runs differ, so one is repeated, to see whether the program is repeatable"])
         again, steps_again = self._run("again", earlier.side, steps)
         headline = "The program is not repeatable: two runs of the same command differ"
         earlier_steps = min(earlier.steps_of(0), steps)
         if (again.world_size, steps_again) != (earlier.world_size, earlier_steps):
-            verdict = Verdict(Outcome.NOT_REPEATABLE, f"{headline} in their numbers of ranks or steps.")
+            verdict = ProofVerdict(ProofOutcome.NOT_REPEATABLE, f"{headline} in their numbers of ranks or steps.")
         else:
             findings = compare_runs(earlier, again, steps_again, self._tolerance)
             if findings.step is None:
                 return None
-            verdict = _verdict_on(findings, Outcome.NOT_REPEATABLE, headline)
+            verdict = _verdict_on(findings, ProofOutcome.NOT_REPEATABLE, headline)
         verdict.advice = [_UNSEEDED, FRESH_FOLDER]
         return verdict
 
 
-def _verdict_on(findings: Findings, outcome: Outcome, headline: str) -> Verdict:
+def _verdict_on(findings: StepFindings, outcome: ProofOutcome, headline: str) -> ProofVerdict:
     """The verdict on runs that differ. The headline is completed by the moment."""
     assert findings.step is not None and findings.divergence is not None
     step = max(findings.step, 0)
     moment = "before step 0" if findings.step == START else f"after step {step}"
     names = [difference.name for difference in findings.divergence.differences if difference.name is not None]
     lines = shortened(findings.divergence.lines())
-    return Verdict(outcome, f"{headline} {moment}:", step + 1, step, next(iter(names), None), lines)
+    return ProofVerdict(outcome, f"{headline} {moment}:", step + 1, step, next(iter(names), None), lines)

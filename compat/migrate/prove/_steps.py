@@ -6,15 +6,15 @@ from compat.migrate.prove._folder import START, RunFolder, Side
 from compat.migrate.prove._other_models import pair_other_models
 from compat.migrate.prove._rounds import Rounds
 from compat.migrate.terminal import counted
-from compat.testing._comparison.differences import Kind
+from compat.testing._comparison.differences import DifferenceKind
 from compat.testing._comparison.evidence import Averaging
-from compat.testing._comparison.moments import Comparison, Divergence
+from compat.testing._comparison.moments import Divergence, MomentComparison
 from compat.testing._snapshots.format import Moment
 from compat.testing._verdict import Tolerance
 
 
 @dataclass
-class Findings:
+class StepFindings:
     """What the comparison of two runs found."""
 
     steps: int = 0  # how many agree
@@ -36,7 +36,7 @@ class Findings:
         return notes
 
 
-def compare_runs(expected: RunFolder, actual: RunFolder, steps: int, tolerance: Tolerance | None) -> Findings:
+def compare_runs(expected: RunFolder, actual: RunFolder, steps: int, tolerance: Tolerance | None) -> StepFindings:
     """Compare the first steps of a run with those of fairscale's, or with those of an earlier run of its own."""
     return _RunComparison(expected, actual, tolerance).compare(steps)
 
@@ -47,9 +47,9 @@ class _RunComparison:
     def __init__(self, expected: RunFolder, actual: RunFolder, tolerance: Tolerance | None) -> None:
         self._expected, self._actual, self._tolerance = expected, actual, tolerance
         self._is_native = actual.side is Side.NATIVE and expected.side is Side.FAIRSCALE
-        self._comparison, self._findings = self._new_comparison(), Findings()
+        self._comparison, self._findings = self._new_comparison(), StepFindings()
 
-    def compare(self, steps: int) -> Findings:
+    def compare(self, steps: int) -> StepFindings:
         rounds = Rounds(self._expected, self._actual, steps)
         reordered_rounds: list[list[int]] = []
         for steps_of_round in rounds:
@@ -72,8 +72,8 @@ class _RunComparison:
                 self._findings.steps += 1
         return self._findings
 
-    def _new_comparison(self) -> Comparison:
-        return Comparison(self._tolerance, is_native=self._is_native)
+    def _new_comparison(self) -> MomentComparison:
+        return MomentComparison(self._tolerance, is_native=self._is_native)
 
     def _distance(self, theirs: Moment, ours: Moment) -> int:
         return len(self._new_comparison().compare(theirs, ours).differences)
@@ -105,7 +105,9 @@ class _RunComparison:
         for snapshot, in_its_place in zip(ours, self._actual.moment(step), strict=True):
             snapshot["losses"] = in_its_place["losses"]  # the first step of a round has them all
         divergence = self._comparison.compare(theirs, ours)
-        settled = [each for each in divergence.differences if each.kind != Kind.WEIGHT or each.name not in unsettled]
+        settled = [
+            each for each in divergence.differences if each.kind != DifferenceKind.WEIGHT or each.name not in unsettled
+        ]
         self._findings.averaging.add_step(divergence)
         self._findings.rounded |= dict.fromkeys(str(difference.name) for difference in divergence.from_rounding)
         divergences = [replace(divergence, differences=settled).without_rounding()]
@@ -117,5 +119,7 @@ class _RunComparison:
     def _look_at_the_start(self) -> None:
         # Only the weights say something here. With a closure, the first forward pass is still to come.
         start = self._new_comparison().compare(self._expected.moment(START), self._actual.moment(START))
-        if weights := [each for each in start.differences if each.kind in (Kind.WEIGHT, Kind.LOOSE_WEIGHT)]:
+        if weights := [
+            each for each in start.differences if each.kind in (DifferenceKind.WEIGHT, DifferenceKind.LOOSE_WEIGHT)
+        ]:
             self._findings.step, self._findings.divergence = START, replace(start, differences=weights)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-class Outcome(enum.Enum):
+class ProofOutcome(enum.Enum):
     """The ways in which a proof can end. The value is `outcome` in `--json`."""
 
     SAME = "same"
@@ -16,10 +16,10 @@ class Outcome(enum.Enum):
 
 
 @dataclass
-class Verdict:
+class ProofVerdict:
     """What `prove` reports. Its fields are the keys in `--json`."""
 
-    outcome: Outcome
+    outcome: ProofOutcome
     message: str
     steps: int = 0  # how many were compared
     step: int | None = None  # the first that differs, from 0
@@ -34,7 +34,7 @@ class Verdict:
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if value is not None}
-        return {"ok": self.outcome is Outcome.SAME, **fields, "outcome": self.outcome.value}
+        return {"ok": self.outcome is ProofOutcome.SAME, **fields, "outcome": self.outcome.value}
 
 
 class NothingProved(Exception):
@@ -43,4 +43,6 @@ class NothingProved(Exception):
     def __init__(self, cause: str, *advice: str, details: Sequence[str] = ()) -> None:
         super().__init__(cause)
         message = f"Nothing was proved: {cause}."
-        self.verdict = Verdict(Outcome.NOTHING_PROVED, message, differences=list(details), advice=list(advice))
+        self.verdict = ProofVerdict(
+            ProofOutcome.NOTHING_PROVED, message, differences=list(details), advice=list(advice)
+        )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from compat.migrate.scan.files import find_files, is_copy_of_fairscale, is_python
 from compat.migrate.scan.imported import imports_and_uses
 from compat.migrate.scan.lookups import mentions_in_strings
-from compat.migrate.scan.mentions import Kind, Mention, is_path_of_code, names_in_text
+from compat.migrate.scan.mentions import Mention, MentionKind, is_path_of_code, names_in_text
 from compat.migrate.scan.names import Names
 from compat.migrate.scan.requirements import requirements_in
 from compat.migrate.scan.source import Source
@@ -117,7 +117,7 @@ def _search_text(file: ScannedFile) -> None:
     for number, text in lines:
         for name in names_in_text(text):
             if is_path_of_code(name) or not is_a_config:
-                file.mentions.append(Mention(number, Kind.TEXT, name))
+                file.mentions.append(Mention(number, MentionKind.TEXT, name))
 
 
 def _search_python(file: ScannedFile) -> None:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from typing import TypeGuard
 
-from compat.migrate.scan.mentions import COMPAT, FAIRSCALE, Kind, Mention, within_package
+from compat.migrate.scan.mentions import COMPAT, FAIRSCALE, Mention, MentionKind, within_package
 from compat.migrate.scan.names import Names
 
 _PACKAGES = (FAIRSCALE, COMPAT)
@@ -35,7 +35,7 @@ def _of_import(alias: ast.alias, names: Names) -> Iterator[Mention]:
         path = f"{'.' * statement.level}{statement.module}.{alias.name}".removesuffix(".*")
     if path.partition(".")[0] in _PACKAGES:
         # Another module may take an imported version from this one, so the import itself counts.
-        yield Mention(alias.lineno, Kind.VERSION if _is_version(path) else Kind.IMPORT, path)
+        yield Mention(alias.lineno, MentionKind.VERSION if _is_version(path) else MentionKind.IMPORT, path)
 
 
 def _of_expression(expression: ast.Attribute | ast.Name, names: Names) -> Iterator[Mention]:
@@ -43,12 +43,12 @@ def _of_expression(expression: ast.Attribute | ast.Name, names: Names) -> Iterat
     paths = {path for path in names.origins(expression) if path.partition(".")[0] in _PACKAGES}
     for path in paths | _version_through_other_module(expression):
         if _is_version(path):
-            kind = Kind.VERSION_SHOWN if _is_only_shown(expression, names) else Kind.VERSION
+            kind = MentionKind.VERSION_SHOWN if _is_only_shown(expression, names) else MentionKind.VERSION
             yield Mention(expression.lineno, kind, ".".join(path.split(".")[:2]))
         elif path == FAIRSCALE and _is_handed_on(expression, names):
-            yield Mention(expression.lineno, Kind.VERSION, path)
+            yield Mention(expression.lineno, MentionKind.VERSION, path)
         elif isinstance(expression, ast.Attribute) or not names.is_bound(expression):  # or a star import brought it
-            yield Mention(expression.lineno, Kind.USE, path)
+            yield Mention(expression.lineno, MentionKind.USE, path)
 
 
 def _is_version(path: str) -> bool:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from compat.migrate.scan.class_checks import is_compared_with_a_class
-from compat.migrate.scan.mentions import Kind, Mention, is_path_of_code, names_in_text
+from compat.migrate.scan.mentions import Mention, MentionKind, is_path_of_code, names_in_text
 from compat.migrate.scan.names import Names
 
 # Frameworks wrap importlib in helpers of their own, such as `_is_package_available`.
@@ -25,9 +25,9 @@ def mentions_in_strings(names: Names) -> Iterator[Mention]:
             continue
         for name in names_in_text(node.value):
             if _MODULE_OR_REQUIREMENT.fullmatch(node.value) and _stands_for_the_package(node, name, names):
-                yield Mention(node.lineno, Kind.LOOKUP, name)
+                yield Mention(node.lineno, MentionKind.LOOKUP, name)
             elif _is_run(node, names):
-                yield Mention(node.lineno, Kind.TEXT, name)
+                yield Mention(node.lineno, MentionKind.TEXT, name)
 
 
 def _stands_for_the_package(text: ast.expr, name: str, names: Names) -> bool:

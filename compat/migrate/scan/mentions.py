@@ -19,7 +19,7 @@ _NAME_IN_TEXT = re.compile(
 _IMPORTED_NAME = re.compile(r"\s+import\s+\(?(\w+)")
 
 
-class Kind(enum.Enum):
+class MentionKind(enum.Enum):
     """The way in which a file names a package."""
 
     IMPORT = enum.auto()
@@ -34,7 +34,7 @@ class Mention(NamedTuple):
     """One place in a file that names fairscale or compat."""
 
     line: int
-    kind: Kind
+    kind: MentionKind
     name: str  # a dotted path that starts with fairscale or compat, or else `DISTRIBUTION`
 
     @property

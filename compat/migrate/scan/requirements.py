@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from compat.migrate.scan.mentions import Kind, Mention, names_in_text
+from compat.migrate.scan.mentions import Mention, MentionKind, names_in_text
 from compat.migrate.scan.names import Names
 from compat.migrate.scan.texts import ABOUT_INSTALLING, without_comment
 
@@ -25,7 +25,7 @@ def _in_script_header(data: bytes) -> Iterator[Mention]:
         first_line = data.count(b"\n", 0, header.start()) + 1
         for number, line in enumerate(header[0].splitlines(), first_line):
             text = without_comment(line.removeprefix(b"#").decode("ascii", errors="ignore"))
-            yield from (Mention(number, Kind.TEXT, name) for name in names_in_text(text))
+            yield from (Mention(number, MentionKind.TEXT, name) for name in names_in_text(text))
 
 
 def _in_strings(names: Names) -> Iterator[Mention]:
@@ -33,7 +33,7 @@ def _in_strings(names: Names) -> Iterator[Mention]:
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and _may_be_required(node, names):
             for offset, text in enumerate(node.value.splitlines()):
                 line = min(node.lineno + offset, node.end_lineno or node.lineno)
-                yield from (Mention(line, Kind.TEXT, name) for name in names_in_text(text))
+                yield from (Mention(line, MentionKind.TEXT, name) for name in names_in_text(text))
 
 
 def _may_be_required(text: ast.Constant, names: Names) -> bool:

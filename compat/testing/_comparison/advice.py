@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from compat.testing._comparison.differences import Kind, differ
+from compat.testing._comparison.differences import DifferenceKind, differ
 from compat.testing._comparison.moments import Divergence
 from compat.testing._snapshots.format import Moment, is_idle, optimizer_states
 from compat.testing._verdict import Tolerance
@@ -13,12 +13,12 @@ _SIXTEEN_BIT_ROUNDING = Tolerance(atol=1e-4, rtol=0.02)
 def for_rounding(divergence: Divergence) -> list[str]:
     """The advice where Adam's state agrees and the weights do not, nor perhaps a batch norm's mean behind them."""
     rest = divergence.without_rounding().kinds
-    if divergence.from_rounding and rest <= {Kind.BUFFER}:
+    if divergence.from_rounding and rest <= {DifferenceKind.BUFFER}:
         return [
             "The true gradient of some values is about zero, as for attention's key bias or a bias before a batch "
             "norm, and Adam magnifies the rounding. Give Adam eps=1e-3 for the proof."
         ]
-    if rest - {Kind.BUFFER} == {Kind.WEIGHT} and _uses_adam(divergence):
+    if rest - {DifferenceKind.BUFFER} == {DifferenceKind.WEIGHT} and _uses_adam(divergence):
         return [
             "Adam's state agrees, so the gradients are within the tolerance. Unless other code writes to the weights, "
             "they are small enough for Adam to magnify rounding. Prove a smaller model, or give Adam eps=1e-3."
@@ -42,9 +42,9 @@ def for_the_shims(divergence: Divergence) -> list[str]:
 
 def for_plain_torch(divergence: Divergence) -> list[str]:
     kinds = divergence.kinds
-    if kinds == {Kind.RESULT}:
+    if kinds == {DifferenceKind.RESULT}:
         return ["The training state agrees. Only what the step returns does not."]
-    if Kind.SETTINGS in kinds:
+    if DifferenceKind.SETTINGS in kinds:
         return ["Give each parameter the settings that it has on fairscale, and step the scheduler at the same time."]
     if _has_split_ranks_with_other_losses(divergence):
         return [
@@ -56,19 +56,19 @@ def for_plain_torch(divergence: Divergence) -> list[str]:
             "fairscale ran with mixed_precision, where another order of additions shows far above the tolerance. "
             "Prove the move in float32 first. Then turn it on again, with a tolerance that suits 16 bits."
         ]
-    if Kind.RESULT in kinds:
+    if DifferenceKind.RESULT in kinds:
         return ["The step began from the same weights. Look at its data, its forward pass and all else in its result."]
     return for_rounding(divergence) or _for_an_update(divergence)
 
 
 def _for_an_update(divergence: Divergence) -> list[str]:
     missing = _entries_that_are_missing(divergence)
-    if Kind.IDLE_DECAY in divergence.kinds or (missing and all(map(is_idle, missing))):
+    if DifferenceKind.IDLE_DECAY in divergence.kinds or (missing and all(map(is_idle, missing))):
         return [
             "Unused parameters get no gradient, so torch skips them. fairscale's flat shards gave them a zero one, "
             "and so weight decay. To keep that, add 0 * parameter.sum() to the output of the module that has them."
         ]
-    if missing or Kind.NO_GRADIENT in divergence.kinds:
+    if missing or DifferenceKind.NO_GRADIENT in divergence.kinds:
         return [
             "The two sides do not update the same parameters. See that the native optimizer has them, and that they "
             "get gradients. Build it after fully_shard. ZeroRedundancyOptimizer needs a list, not a generator, in a "
@@ -79,7 +79,7 @@ def _for_an_update(divergence: Divergence) -> list[str]:
             "The native ranks no longer hold the same weights. Average the gradients over all of them, "
             "with DistributedDataParallel or fully_shard."
         ]
-    if divergence.kinds <= {Kind.BUFFER, Kind.OTHER_STATE}:
+    if divergence.kinds <= {DifferenceKind.BUFFER, DifferenceKind.OTHER_STATE}:
         return []
     if _has_other_losses(divergence):
         return ["The loss differs too. Look at the data, the forward pass, and how the loss is scaled."]

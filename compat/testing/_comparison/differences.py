@@ -12,7 +12,7 @@ from compat.testing._snapshots.format import Snapshot, is_optimizer_state
 from compat.testing._verdict import Tolerance
 
 
-class Kind(enum.IntEnum):
+class DifferenceKind(enum.IntEnum):
     """What differs, in the order of cause and effect, since a long list is cut short."""
 
     RESULT = enum.auto()
@@ -30,7 +30,7 @@ class Kind(enum.IntEnum):
 class Difference(NamedTuple):
     """One thing in which two snapshots differ, with the words for it."""
 
-    kind: Kind
+    kind: DifferenceKind
     rank: int
     part: str  # the name of the model, optimizer or other part
     name: str | None  # of the parameter or buffer
@@ -42,8 +42,8 @@ def state_differences(
 ) -> Iterator[Difference]:
     """The differences in all but the optimizers' settings."""
     for text in tree_differences(expected["result"], actual["result"], "result", tolerance):
-        yield Difference(Kind.RESULT, rank, "", None, text)
-    for kind, key in ((Kind.WEIGHT, "weights"), (Kind.BUFFER, "buffers")):
+        yield Difference(DifferenceKind.RESULT, rank, "", None, text)
+    for kind, key in ((DifferenceKind.WEIGHT, "weights"), (DifferenceKind.BUFFER, "buffers")):
         for model in expected[key] | actual[key]:
             for name, text in _by_key(expected[key].get(model, {}), actual[key].get(model, {}), model, tolerance):
                 yield Difference(kind, rank, model, name, text)
@@ -51,12 +51,12 @@ def state_differences(
         theirs, ours = expected["state"].get(part), actual["state"].get(part)
         if is_optimizer_state(theirs) and is_optimizer_state(ours):
             for number, text in _by_key(theirs["params"], ours["params"], f"{part}.params", tolerance):
-                yield Difference(Kind.LOOSE_WEIGHT, rank, part, f"params.{number}", text)
+                yield Difference(DifferenceKind.LOOSE_WEIGHT, rank, part, f"params.{number}", text)
             for name, text in _by_key(theirs["state"], ours["state"], f"{part}.state", tolerance):
-                yield Difference(Kind.OPTIMIZER_STATE, rank, part, name, text)
+                yield Difference(DifferenceKind.OPTIMIZER_STATE, rank, part, name, text)
         else:
             for text in _under(part, expected["state"], actual["state"], "", tolerance):
-                yield Difference(Kind.OTHER_STATE, rank, part, None, text.removeprefix("."))
+                yield Difference(DifferenceKind.OTHER_STATE, rank, part, None, text.removeprefix("."))
 
 
 def _by_key(expected: dict, actual: dict, path: str, tolerance: Tolerance | None) -> Iterator[tuple[Any, str]]:

@@ -7,7 +7,14 @@ import torch
 
 from compat.testing._comparison.differences import differ
 from compat.testing._comparison.moments import Divergence
-from compat.testing._snapshots.format import SOME_GRADIENT, ZERO_GRADIENT, Member, Moment, Snapshot, optimizer_states
+from compat.testing._snapshots.format import (
+    SOME_GRADIENT,
+    ZERO_GRADIENT,
+    Moment,
+    OptimizerMember,
+    Snapshot,
+    optimizer_states,
+)
 from compat.testing._verdict import Tolerance
 
 
@@ -71,7 +78,7 @@ def _weights(snapshot: Snapshot) -> dict[str, Any]:
     return weights
 
 
-def _members(moment: Moment) -> Iterator[Member]:
+def _members(moment: Moment) -> Iterator[OptimizerMember]:
     for snapshot in moment:
         for members in snapshot.get("members", {}).values():
             yield from members

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from compat.testing._comparison.differences import Difference, Kind
+from compat.testing._comparison.differences import Difference, DifferenceKind
 from compat.testing._snapshots.format import Moment
 from compat.testing._verdict import Tolerance
 
@@ -29,7 +29,7 @@ def gradient_differences(expected: Moment, actual: Moment, tolerance: Tolerance 
         size, gap = _norm(theirs), _norm(_widened(ours) - _widened(theirs))
         if math.isfinite(size) and not gap <= share * (_MARGIN * size + largest):
             text = f"the gradient of {part}.{name} differs by {gap:.3g}, and its norm on fairscale is {size:.3g}"
-            yield Difference(Kind.GRADIENT, rank, part, name, text)
+            yield Difference(DifferenceKind.GRADIENT, rank, part, name, text)
 
 
 def _gradients(moment: Moment) -> Iterator[tuple[int, str, str, torch.Tensor]]:

@@ -6,8 +6,15 @@ A few steps at a small rate leave such a fault within the tolerance of the weigh
 from collections.abc import Iterator
 from typing import Any
 
-from compat.testing._comparison.differences import Difference, Kind, tree_differences
-from compat.testing._snapshots.format import NO_GRADIENT, SOME_GRADIENT, Member, Moment, Snapshot, optimizer_states
+from compat.testing._comparison.differences import Difference, DifferenceKind, tree_differences
+from compat.testing._snapshots.format import (
+    NO_GRADIENT,
+    SOME_GRADIENT,
+    Moment,
+    OptimizerMember,
+    Snapshot,
+    optimizer_states,
+)
 from compat.testing._verdict import Tolerance
 
 _KERNEL_CHOICES = ("capturable", "differentiable", "foreach", "fused")
@@ -35,10 +42,10 @@ def settings_differences(
         for (expected_index, actual_index), names in pairs.items():
             theirs, ours = _comparable(expected_groups[expected_index], actual_groups[actual_index], is_native)
             for text in tree_differences(theirs, ours, f"{optimizer}.param_groups.{actual_index}", tolerance):
-                yield Difference(Kind.SETTINGS, rank, optimizer, next(iter(names), None), text + _for(names))
+                yield Difference(DifferenceKind.SETTINGS, rank, optimizer, next(iter(names), None), text + _for(names))
 
 
-def _paired_by_members(expected: list[Member], actual: list[Member]) -> dict[_GroupPair, list[str]]:
+def _paired_by_members(expected: list[OptimizerMember], actual: list[OptimizerMember]) -> dict[_GroupPair, list[str]]:
     """The pairs of groups that have parameters in common, with the names of those."""
     actual_groups = {_place(member): member["group"] for member in actual}
     pairs: dict[_GroupPair, list[str]] = {}
@@ -89,10 +96,10 @@ def update_differences(expected: Moment, actual: Moment) -> Iterator[Difference]
             name = _name(place)
             where = "on fairscale only" if our_gradient == NO_GRADIENT else "here, and not on fairscale"
             if SOME_GRADIENT in (their_gradient, our_gradient):
-                yield Difference(Kind.NO_GRADIENT, 0, optimizer, name, f"{optimizer} updates {name} {where}")
+                yield Difference(DifferenceKind.NO_GRADIENT, 0, optimizer, name, f"{optimizer} updates {name} {where}")
             elif their_decay if our_gradient == NO_GRADIENT else our_decay:
                 text = f"{optimizer} applies weight decay to the unused {name} {where}"
-                yield Difference(Kind.IDLE_DECAY, 0, optimizer, name, text)
+                yield Difference(DifferenceKind.IDLE_DECAY, 0, optimizer, name, text)
 
 
 def _treatments(moment: Moment, optimizer: str) -> dict[_Place, tuple[int, bool]]:
@@ -105,11 +112,11 @@ def _treatments(moment: Moment, optimizer: str) -> dict[_Place, tuple[int, bool]
     return treatments
 
 
-def has_weight_decay(snapshot: Snapshot, optimizer: str, member: Member) -> bool:
+def has_weight_decay(snapshot: Snapshot, optimizer: str, member: OptimizerMember) -> bool:
     return bool(snapshot["state"][optimizer]["param_groups"][member["group"]].get("weight_decay"))
 
 
-def _place(member: Member) -> _Place:
+def _place(member: OptimizerMember) -> _Place:
     return member["model"], member["name"]
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from compat.testing._comparison import alignment, members
-from compat.testing._comparison.differences import Difference, Kind, state_differences
+from compat.testing._comparison.differences import Difference, DifferenceKind, state_differences
 from compat.testing._comparison.gradients import gradient_differences
 from compat.testing._comparison.reference import WholeReference
 from compat.testing._comparison.rounding import Rounding
@@ -23,7 +23,7 @@ class Divergence:
     tolerance: Tolerance | None
 
     @property
-    def kinds(self) -> set[Kind]:
+    def kinds(self) -> set[DifferenceKind]:
         return {difference.kind for difference in self.differences}
 
     def without_rounding(self) -> "Divergence":
@@ -38,7 +38,7 @@ class Divergence:
         return list(lines.values())
 
 
-class Comparison:
+class MomentComparison:
     """The comparison of one run with fairscale's. Give it the moments in their order.
 
     `is_native` says that the run has whole snapshots. With `first_ranks_buffers_only`, which it implies, a buffer that

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from compat.testing._snapshots.layouts import Layout
+from compat.testing._snapshots.layouts import RecordedLayout
 
-Pieces = dict[int, Any]  # by rank, of those that hold any
+PiecesByRank = dict[int, Any]  # by rank, of those that hold any
 
 
 class LayoutUnknown(Exception):
     """An early recording does not say something that joining needs. The message completes "it does not say"."""
 
 
-def joined(pieces: Pieces, name: str, layouts: list[Layout], rank: int) -> Any:
+def joined(pieces: PiecesByRank, name: str, layouts: list[RecordedLayout], rank: int) -> Any:
     """The whole of a parameter, or of a value of its optimizer state, that `rank` trains with.
 
     Where `rank` holds no piece, the first fitting one in `pieces` stands in.
@@ -33,7 +33,7 @@ def joined(pieces: Pieces, name: str, layouts: list[Layout], rank: int) -> Any:
     return torch.cat(shares, dim)
 
 
-def _unsharded(pieces: Pieces, name: str, layouts: list[Layout], rank: int) -> Any:
+def _unsharded(pieces: PiecesByRank, name: str, layouts: list[RecordedLayout], rank: int) -> Any:
     """The tensor that `rank` would hold without FSDP and OSS, or None if no rank holds it."""
     if sharding := layouts[rank]["sharded"].get(name):
         shards = [pieces[other] for other in sharding["ranks"] if other in pieces]
@@ -44,7 +44,7 @@ def _unsharded(pieces: Pieces, name: str, layouts: list[Layout], rank: int) -> A
     return next((piece for other, piece in pieces.items() if _part_number(name, layouts, other) == part), None)
 
 
-def _part_number(name: str, layouts: list[Layout], rank: int) -> int:
+def _part_number(name: str, layouts: list[RecordedLayout], rank: int) -> int:
     """Which of a model-parallel tensor's parts a rank has."""
     split = layouts[rank]["split"].get(name)
     return 0 if split is None else split["ranks"].index(rank)
@@ -57,7 +57,7 @@ def _concatenated(shards: list[Any], shape: list[int]) -> Any:
     return torch.cat([shard.flatten() for shard in shards])[: math.prod(shape)].view(shape)
 
 
-def joined_by_shape(pieces: Pieces, name: str, shape: list[int], rank: int, world_size: int) -> Any:
+def joined_by_shape(pieces: PiecesByRank, name: str, shape: list[int], rank: int, world_size: int) -> Any:
     """The whole of a tensor in an early recording, which has no layouts. `shape` is the native model's.
 
     Only copies and FSDP's shards over all ranks can be told from their sizes.

@@ -6,8 +6,8 @@ import torch
 
 from compat.testing._comparison import pieces
 from compat.testing._comparison.names import names_in, renaming
-from compat.testing._comparison.pieces import LayoutUnknown, Pieces
-from compat.testing._snapshots.format import Member, Moment, Snapshot, state_key
+from compat.testing._comparison.pieces import LayoutUnknown, PiecesByRank
+from compat.testing._snapshots.format import Moment, OptimizerMember, Snapshot, state_key
 
 _Place = tuple[str | None, str]  # a model and fairscale's name in it, or None and a position in the optimizer
 
@@ -45,7 +45,7 @@ class WholeReference:
 
     def _by_parameter(self, key: str, model: str) -> dict[str, Any]:
         """A model's whole "weights" or "gradients", under their native names."""
-        held: dict[str, Pieces] = {}
+        held: dict[str, PiecesByRank] = {}
         for rank in self._ranks_with_peers_first(*self._local.get("peers", {})):
             for name, piece in self._moment[rank].get(key, {}).get(model, {}).items():
                 held.setdefault(name, {})[rank] = piece
@@ -69,7 +69,7 @@ class WholeReference:
     def _is_on_other_stage(self, model: str | None, name: str) -> bool:
         return model is not None and self.renamings[model](name) in self._on_other_stages[model]
 
-    def _joined(self, held: Pieces, model: str | None, name: str) -> Any:
+    def _joined(self, held: PiecesByRank, model: str | None, name: str) -> Any:
         if model is not None and "layouts" in self._local:
             layouts = [snapshot["layouts"].get(model, {"sharded": {}, "split": {}}) for snapshot in self._moment]
             return pieces.joined(held, name, layouts, self._rank)
@@ -93,9 +93,9 @@ class WholeReference:
         loose = dict(enumerate(local["params"].values()))
         return {"state": state, "param_groups": local["param_groups"], "params": loose}
 
-    def _state_by_place(self, optimizer: str) -> dict[_Place, dict[str, Pieces]]:
+    def _state_by_place(self, optimizer: str) -> dict[_Place, dict[str, PiecesByRank]]:
         """All ranks' pieces of an optimizer's state."""
-        held: dict[_Place, dict[str, Pieces]] = {}
+        held: dict[_Place, dict[str, PiecesByRank]] = {}
         for rank in self._ranks_with_peers_first(optimizer):
             snapshot = self._moment[rank]
             for key, entry in snapshot["state"][optimizer]["state"].items():
@@ -117,7 +117,7 @@ class WholeReference:
             raise LayoutUnknown(f"to which model the state of {key} in {optimizer} belongs")
         return models[0], key
 
-    def _member(self, member: Member) -> Member:
+    def _member(self, member: OptimizerMember) -> OptimizerMember:
         model = member["model"]
         return member if model is None else {**member, "name": self._native_name(model, member["name"])}
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from compat.checkpoint.layouts.names import parent
-from compat.testing._comparison.differences import Difference, Kind
+from compat.testing._comparison.differences import Difference, DifferenceKind
 from compat.testing._snapshots.format import Moment, Snapshot, optimizer_states, state_key
 from compat.testing._verdict import Tolerance
 
@@ -54,7 +54,7 @@ class Rounding:
 
     def explains(self, difference: Difference, expected: Moment, actual: Moment, tolerance: Tolerance) -> bool:
         """Whether a difference is in a weight, and within the reach of rounding in all its values."""
-        if difference.kind != Kind.WEIGHT or difference.name is None:
+        if difference.kind != DifferenceKind.WEIGHT or difference.name is None:
             return False
         theirs = expected[difference.rank]["weights"].get(difference.part, {}).get(difference.name)
         ours = actual[difference.rank]["weights"].get(difference.part, {}).get(difference.name)

@@ -1,21 +1,27 @@
 """The advice that only the kit can give, since it builds, saves and loads the user's parts itself."""
 
 from compat.testing._comparison import advice
-from compat.testing._comparison.differences import Kind, differ
+from compat.testing._comparison.differences import DifferenceKind, differ
 from compat.testing._comparison.moments import Divergence
 
 _BEFORE_THE_FIRST_STEP = [
-    ({Kind.SETTINGS}, "Give the native optimizer the same groups and settings. Its defaults may be other ones."),
     (
-        {Kind.WEIGHT, Kind.BUFFER},
+        {DifferenceKind.SETTINGS},
+        "Give the native optimizer the same groups and settings. Its defaults may be other ones.",
+    ),
+    (
+        {DifferenceKind.WEIGHT, DifferenceKind.BUFFER},
         "The weights go to the native model by name. It needs the same names, shapes, dtypes and ties.",
     ),
     (
-        {Kind.LOOSE_WEIGHT},
+        {DifferenceKind.LOOSE_WEIGHT},
         "`params` are an optimizer's parameters that are in no model. Build the native optimizer after fully_shard "
         "and parallelize_module, which replace the model's parameters.",
     ),
-    ({Kind.OPTIMIZER_STATE, Kind.OTHER_STATE}, "Build these in `native` with the arguments that they have in `build`."),
+    (
+        {DifferenceKind.OPTIMIZER_STATE, DifferenceKind.OTHER_STATE},
+        "Build these in `native` with the arguments that they have in `build`.",
+    ),
 ]
 
 

@@ -21,7 +21,7 @@ from compat.testing._snapshots.whole import reshard, take_whole_snapshot
 
 
 def run(
-    training: runs.Training,
+    training: runs.UserTraining,
     build: Callable[[], Any],
     native_step: Callable[..., Any] | None,
     start: Moment,

@@ -12,7 +12,7 @@ from compat.checkpoint.errors import printable
 from compat.testing import _oracle
 from compat.testing._comparison import evidence
 from compat.testing._comparison.differences import differ, tree_differences
-from compat.testing._comparison.moments import Comparison, Divergence, is_from_early_recording
+from compat.testing._comparison.moments import Divergence, MomentComparison, is_from_early_recording
 from compat.testing._comparison.pieces import LayoutUnknown
 from compat.testing._comparison.reference import WholeReference
 from compat.testing._kit import advice, native_runs, runs
@@ -42,11 +42,11 @@ class Ranks:
             raise RankError(f"on {title}: {error}") from None
 
 
-class Proof:
+class KitProof:
     """fairscale's run, made now or read from its recording, with which other runs are compared."""
 
     def __init__(
-        self, training: runs.Training, ranks: Ranks, tolerance: Tolerance | None, record: Path | None, scratch: Path
+        self, training: runs.UserTraining, ranks: Ranks, tolerance: Tolerance | None, record: Path | None, scratch: Path
     ) -> None:
         __tracebackhide__ = True
         self._training, self._ranks, self._tolerance, self._scratch = training, ranks, tolerance, scratch
@@ -73,12 +73,12 @@ class Proof:
         shims_files = self._scratch / SHIMS
         shims_files.mkdir()
         moments = self._run_library(SHIMS, SHIMS, shims_files, is_resuming=False)
-        self._require_same(SHIMS, 0, moments, Comparison(self._tolerance, is_native=False), advice.for_the_shims)
+        self._require_same(SHIMS, 0, moments, MomentComparison(self._tolerance, is_native=False), advice.for_the_shims)
         for whose, folder in (("fairscale's", self._files), ("its own", shims_files)):
             title = f"compat, resumed from {whose} files"
             moments = self._run_library(title, SHIMS, folder, is_resuming=True)
             has_own_load = self._training.load is not None
-            comparison = Comparison(self._tolerance, is_native=False, first_ranks_buffers_only=has_own_load)
+            comparison = MomentComparison(self._tolerance, is_native=False, first_ranks_buffers_only=has_own_load)
             self._require_same(f"{title},", self._training.resume_at, moments, comparison, advice.for_a_resume)
 
     def compare_native(self, build: Callable[[], Any], step: Callable[..., Any] | None) -> None:
@@ -87,11 +87,11 @@ class Proof:
         work = functools.partial(native_runs.run, self._training, build, step, self._reference[0])
         title = "plain torch"
         as_built, *moments = _transposed(self._ranks.run(title, functools.partial(work, None)))
-        self._require_same(title, 0, moments, Comparison(self._tolerance, is_native=True), advice.for_plain_torch)
+        self._require_same(title, 0, moments, MomentComparison(self._tolerance, is_native=True), advice.for_plain_torch)
         self._require_same_constants(build, as_built)
         title = "plain torch, resumed from fairscale's files"
         _, *moments = _transposed(self._ranks.run(title, functools.partial(work, self._files)))
-        comparison = Comparison(self._tolerance, is_native=True)
+        comparison = MomentComparison(self._tolerance, is_native=True)
         self._require_same(f"{title},", self._training.resume_at, moments, comparison, advice.for_a_native_resume)
 
     def _run_library(self, title: str, library: str, folder: Path, *, is_resuming: bool) -> list[Moment]:
@@ -105,7 +105,7 @@ class Proof:
         return _transposed([snapshots for snapshots, _ in by_rank])
 
     def _require_same(
-        self, title: str, first_step: int, moments: list[Moment], comparison: Comparison, adviser: _Adviser
+        self, title: str, first_step: int, moments: list[Moment], comparison: MomentComparison, adviser: _Adviser
     ) -> None:
         __tracebackhide__ = True
         averaging = evidence.Averaging()

@@ -24,7 +24,7 @@ from compat.testing._usage import DISPLACED, FAIRSCALE, SHIMS, Usage
 
 
 @dataclass(frozen=True)
-class Training:
+class UserTraining:
     """The user's functions, and the steps that they are run for."""
 
     build: Callable[[Any], Any]
@@ -72,7 +72,9 @@ class LibraryCheck:
                 )
 
 
-def run(training: Training, library: str, folder: Path, is_resuming: bool, rank: int) -> tuple[list[Snapshot], bool]:
+def run(
+    training: UserTraining, library: str, folder: Path, is_resuming: bool, rank: int
+) -> tuple[list[Snapshot], bool]:
     """The snapshots before the first step that is run and after each, and whether this rank used the library.
 
     A run that is not resuming saves to `folder`.

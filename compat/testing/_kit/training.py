@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from compat.testing._kit.proof import Proof, Ranks
-from compat.testing._kit.runs import Training
+from compat.testing._kit.proof import KitProof, Ranks
+from compat.testing._kit.runs import UserTraining
 from compat.testing._verdict import tolerance_of
 
 
@@ -49,9 +49,9 @@ def assert_same_training(
         raise ValueError("pass both `save` and `load`, or neither")
     if native is None and native_step is not None:
         raise ValueError("`native_step` needs `native`, which builds what it trains")
-    training, ranks = Training(build, step, save, load, steps, resume_at), Ranks(world_size, timeout, backend)
+    training, ranks = UserTraining(build, step, save, load, steps, resume_at), Ranks(world_size, timeout, backend)
     with tempfile.TemporaryDirectory(prefix="compat-training-") as scratch:
-        proof = Proof(training, ranks, tolerance, None if record is None else Path(record), Path(scratch))
+        proof = KitProof(training, ranks, tolerance, None if record is None else Path(record), Path(scratch))
         if native is None:
             proof.compare_shims()
         else:

@@ -6,7 +6,7 @@ A snapshot describes the parts of a run: models, optimizers and other things wit
     state              by any other part. An optimizer's has "state" by parameter, "param_groups" without the
                        parameters, and "params": the values of the loose parameters, which are in no model
     result             what the user's `step` returned
-    members            by optimizer, a `Member` for each parameter
+    members            by optimizer, a `OptimizerMember` for each parameter
     losses             the scalars that were backpropagated since the last snapshot
     gradients          those that this rank's optimizers used, laid out like the weights. A loose one is under its
                        optimizer
@@ -38,7 +38,7 @@ Moment = list[Snapshot]  # the snapshots that all ranks took after one step
 NO_GRADIENT, ZERO_GRADIENT, SOME_GRADIENT = range(3)
 
 
-class Member(TypedDict):
+class OptimizerMember(TypedDict):
     """A parameter of an optimizer. A loose one has no model, and its number among the loose ones as its name."""
 
     model: str | None

@@ -18,14 +18,14 @@ _SPLIT_DIMS = {
 }
 
 
-class Sharding(TypedDict):
+class RecordedSharding(TypedDict):
     """FSDP flattens a tensor of this shape, and these ranks hold its pieces in order."""
 
     shape: list[int]
     ranks: list[int]
 
 
-class Split(TypedDict):
+class RecordedSplit(TypedDict):
     """A model-parallel tensor has `blocks` blocks along `dim`, and these ranks hold a part of each in order."""
 
     dim: int
@@ -33,11 +33,11 @@ class Split(TypedDict):
     ranks: list[int]
 
 
-class Layout(TypedDict):
+class RecordedLayout(TypedDict):
     """One model as one rank sees it, by the names of its parameters. A split tensor's part may be sharded too."""
 
-    sharded: dict[str, Sharding]
-    split: dict[str, Split]
+    sharded: dict[str, RecordedSharding]
+    split: dict[str, RecordedSplit]
 
 
 class FlatUnit(NamedTuple):
@@ -90,11 +90,11 @@ def _has_mixed_precision(model: nn.Module) -> bool:
     return any(is_fsdp(module) and module.mixed_precision for module in model.modules())
 
 
-def _layout_of(model: nn.Module) -> Layout:
-    layout = Layout(sharded={}, split={})
+def _layout_of(model: nn.Module) -> RecordedLayout:
+    layout = RecordedLayout(sharded={}, split={})
     for unit in flat_units(model):
         for name, shape in unit.shapes.items():
-            layout["sharded"][name] = Sharding(shape=shape, ranks=_sharding_ranks(unit.fsdp))
+            layout["sharded"][name] = RecordedSharding(shape=shape, ranks=_sharding_ranks(unit.fsdp))
     for path, module in model.named_modules(remove_duplicate=False):
         for name, sharding in _unflattened_shardings(module):
             layout["sharded"][join(unwrapped(path), name)] = sharding
@@ -109,21 +109,21 @@ def _sharding_ranks(fsdp: Any) -> list[int]:
     return dist.get_process_group_ranks(fsdp.process_group)
 
 
-def _unflattened_shardings(module: Any) -> Iterator[tuple[str, Sharding]]:
+def _unflattened_shardings(module: Any) -> Iterator[tuple[str, RecordedSharding]]:
     """These come from the parameters, since the metadata lacks the second name of a tie."""
     if not is_fsdp(module):
         return
     shards = set(module.params)
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if parameter in shards and not is_flat_key(name):
-            yield unwrapped(name), Sharding(shape=list(parameter._orig_size), ranks=_sharding_ranks(module))
+            yield unwrapped(name), RecordedSharding(shape=list(parameter._orig_size), ranks=_sharding_ranks(module))
 
 
-def _splits(module: nn.Module) -> Iterator[tuple[str, Split]]:
+def _splits(module: nn.Module) -> Iterator[tuple[str, RecordedSplit]]:
     for base in type(module).__mro__:
         if base.__module__.startswith("fairscale.") and base.__name__ in _SPLIT_DIMS:
             from fairscale.nn.model_parallel import get_model_parallel_group
 
             ranks = dist.get_process_group_ranks(get_model_parallel_group())
             for name, dim in _SPLIT_DIMS[base.__name__].items():
-                yield name, Split(dim=dim, blocks=getattr(module, "_noted_stride", 1), ranks=ranks)
+                yield name, RecordedSplit(dim=dim, blocks=getattr(module, "_noted_stride", 1), ranks=ranks)

@@ -12,7 +12,7 @@ from compat.testing._snapshots import kinds
 from compat.testing._snapshots.format import Snapshot
 from compat.testing._snapshots.held import held_tensors
 from compat.testing._snapshots.layouts import FlatUnit, flat_units
-from compat.testing._snapshots.members import Pieces, Place, loose_gradients, members_of
+from compat.testing._snapshots.members import FlatSlices, ParameterPlace, loose_gradients, members_of
 from compat.testing._snapshots.plain import plain, plain_result
 from compat.testing._snapshots.step_log import StepLog
 
@@ -23,14 +23,14 @@ def take_local_snapshot(
     """The snapshot of this rank. With `use_state_dicts`, models are seen as they are saved, with their hooks."""
     snapshot: Snapshot = {"weights": {}, "buffers": {}, "state": {}, "owners": {}, "members": {}, "peers": {}}
     snapshot.update(result=plain_result(result), losses=list(log.losses), gradients={})
-    places: dict[torch.Tensor, Place] = {}
+    places: dict[torch.Tensor, ParameterPlace] = {}
     for name, model in kinds.models_in(parts).items():
         units = list(flat_units(model))
         snapshot["gradients"][name] = _gradients(model, units, log)
         # The state dict of a FlattenParamsWrapper has whole parameters, unless FSDP shards it.
         pieces = {unit.key: unit.pieces() for unit in units if unit.fsdp is not None or not use_state_dicts}
         for key, parameter in model.named_parameters():
-            places.setdefault(parameter, Place(name, unwrapped(key), pieces.get(unwrapped(key))))
+            places.setdefault(parameter, ParameterPlace(name, unwrapped(key), pieces.get(unwrapped(key))))
         tensors = kinds.local_state(model) if use_state_dicts else held_tensors(model)
         snapshot["weights"][name], snapshot["buffers"][name] = _weights_and_buffers(model, plain(tensors), pieces)
     for name, part in parts.items():
@@ -46,7 +46,7 @@ def take_local_snapshot(
 
 
 def _weights_and_buffers(
-    model: nn.Module, tensors: dict[str, Any], pieces: dict[str, Pieces]
+    model: nn.Module, tensors: dict[str, Any], pieces: dict[str, FlatSlices]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     buffer_names = {unwrapped(key) for key, _ in model.named_buffers(remove_duplicate=False)}
     weights, buffers = {}, {}
@@ -69,11 +69,13 @@ def _gradients(model: nn.Module, units: list[FlatUnit], log: StepLog) -> dict[st
     return gradients
 
 
-def _on_this_rank(pieces: Pieces) -> Pieces:
+def _on_this_rank(pieces: FlatSlices) -> FlatSlices:
     return {name: piece for name, piece in pieces.items() if piece.start < piece.stop}
 
 
-def _optimizer_state(optimizer: Any, places: dict[torch.Tensor, Place]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _optimizer_state(
+    optimizer: Any, places: dict[torch.Tensor, ParameterPlace]
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The state that this rank holds, and the model and the parameter behind each of its keys."""
     held = kinds.held_state(optimizer)
     state: dict[str, Any] = {}

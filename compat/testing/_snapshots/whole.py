@@ -14,9 +14,9 @@ from torch.distributed.fsdp import FSDPModule
 from compat._torch.modules import WRAPPER_CHILDREN
 from compat.checkpoint.layouts.optimizer import settings
 from compat.testing._snapshots import kinds
-from compat.testing._snapshots.format import Member, Snapshot, state_key
+from compat.testing._snapshots.format import OptimizerMember, Snapshot, state_key
 from compat.testing._snapshots.held import held_tensors
-from compat.testing._snapshots.members import Place, loose_gradients, members_of
+from compat.testing._snapshots.members import ParameterPlace, loose_gradients, members_of
 from compat.testing._snapshots.plain import plain, plain_result
 from compat.testing._snapshots.step_log import StepLog
 
@@ -28,7 +28,7 @@ def take_whole_snapshot(
     snapshot: Snapshot = {"weights": {}, "buffers": {}, "state": {}, "ties": {}, "trains": {}, "members": {}}
     snapshot.update(result=plain_result(result, whole=True), losses=list(log.losses), gradients={})
     models = kinds.models_in(parts)
-    places: dict[torch.Tensor, Place] = {}
+    places: dict[torch.Tensor, ParameterPlace] = {}
     for name, model in models.items():
         tensors = plain(model.state_dict() if use_state_dicts else held_tensors(model), whole=True)
         snapshot["weights"][name], snapshot["buffers"][name] = _weights_and_buffers(model, tensors)
@@ -38,7 +38,7 @@ def take_whole_snapshot(
         gradients = log.gradients_of((first_name, parameter) for parameter, first_name in first_names.items())
         snapshot["gradients"][name] = plain(gradients, whole=True)
         for parameter, first_name in first_names.items():
-            places.setdefault(parameter, Place(name, first_name))
+            places.setdefault(parameter, ParameterPlace(name, first_name))
     for name, part in parts.items():
         if isinstance(part, torch.optim.Optimizer):
             members = snapshot["members"][name] = members_of(part, places, log, averaged)
@@ -81,7 +81,7 @@ def _weights_and_buffers(model: nn.Module, tensors: dict[str, Any]) -> tuple[dic
     return weights, buffers
 
 
-def _optimizer_state(optimizer: Any, members: list[Member], model_count: int) -> dict[str, Any]:
+def _optimizer_state(optimizer: Any, members: list[OptimizerMember], model_count: int) -> dict[str, Any]:
     held = kinds.held_state(optimizer)
     state: dict[str, Any] = {}
     loose: dict[int, Any] = {}

@@ -8,7 +8,7 @@ import torch
 
 from compat.migrate.prove import _watcher
 from compat.migrate.prove._folder import Side
-from compat.migrate.prove._proof import Proof
+from compat.migrate.prove._proof import CommandProof
 from compat.migrate.prove._site._compat_endings import Ending
 from compat.testing import RankError, run_ranks
 
@@ -48,4 +48,4 @@ def prove(program, native=None, *, ranks=2, native_ranks=None, steps=3, record=N
 
     with tempfile.TemporaryDirectory() as scratch:
         options = {"steps": steps, "record": record, "atol": atol, "rtol": rtol}
-        return Proof(launch, Path(scratch), is_native=native is not None, **options).verdict()
+        return CommandProof(launch, Path(scratch), is_native=native is not None, **options).verdict()

@@ -20,7 +20,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel
 
 import compat
-from compat.migrate.prove._verdict import Outcome
+from compat.migrate.prove._verdict import ProofOutcome
 from tests.migrate.prove.forked import prove
 from tests.migrate.prove.programs import batch, fixed_network, recorded, train
 from tests.testing.native_scripts import momentum, not_averaged, replicated, sharded, split_layers, whole_layers, zero
@@ -35,11 +35,11 @@ def said(verdict):
 
 
 def assert_passes(verdict, steps=3):
-    assert (verdict.outcome, verdict.steps) == (Outcome.SAME, steps), said(verdict)
+    assert (verdict.outcome, verdict.steps) == (ProofOutcome.SAME, steps), said(verdict)
 
 
 def assert_proves_nothing(verdict, words):
-    assert verdict.outcome is Outcome.NOTHING_PROVED and words in said(verdict), said(verdict)
+    assert verdict.outcome is ProofOutcome.NOTHING_PROVED and words in said(verdict), said(verdict)
 
 
 def test_a_recording_of_version_1_stands_in_for_fairscale(monkeypatch):
@@ -102,7 +102,9 @@ def test_a_program_that_is_not_repeatable_is_told_so_and_not_recorded(tmp_path):
         train(*sharded_ddp(library))
 
     verdict = prove(program, ranks=1, steps=1, record=tmp_path / "run.zip")
-    assert verdict.outcome is Outcome.NOT_REPEATABLE and not any(word in said(verdict) for word in ("compat", "shim"))
+    assert verdict.outcome is ProofOutcome.NOT_REPEATABLE and not any(
+        word in said(verdict) for word in ("compat", "shim")
+    )
     assert list(tmp_path.iterdir()) == []
 
 
@@ -382,7 +384,9 @@ def test_a_fault_on_one_rank_of_the_shims_is_found():
         train(model, optimizer)
 
     verdict = prove(program)
-    assert verdict.outcome is Outcome.DIFFERENT and verdict.differences[0].startswith("rank 1: optimizer.param_groups")
+    assert verdict.outcome is ProofOutcome.DIFFERENT and verdict.differences[0].startswith(
+        "rank 1: optimizer.param_groups"
+    )
 
 
 def attention(wrap, scale, eps=1e-8):
@@ -400,8 +404,8 @@ def test_rounding_that_adam_magnifies_is_assumed_and_a_small_fault_is_not(tmp_pa
 
     assert_passes(verdict := check(3 + 4e-7))
     assert "Assumed to be rounding" in said(verdict) and "in_proj_bias" in said(verdict)
-    assert check(3 + 4e-7, atol=0, rtol=0).outcome is Outcome.DIFFERENT
-    assert check(3.001).outcome is Outcome.DIFFERENT
+    assert check(3 + 4e-7, atol=0, rtol=0).outcome is ProofOutcome.DIFFERENT
+    assert check(3.001).outcome is ProofOutcome.DIFFERENT
 
 
 @slow

@@ -20,7 +20,7 @@ from compat.checkpoint.tensors.lazy import InMemory, LazyTensor
 _TORCHS_REPORT = "Error(s) in loading state_dict"
 
 
-class _Outcome(NamedTuple):
+class _HookResult(NamedTuple):
     held: dict[LiveTensor, Any]  # what was in place of each stand-in afterwards
     missing: list[str]
     unexpected: list[str]
@@ -82,7 +82,7 @@ class HookLoading(WeightLoading):
                     raise CheckpointError(cause, advice="Build the model with the new shape.")
                 pieces.fill(tensor.holder, tensor.pieces, source)
 
-    def _run(self, rehearsing: bool) -> _Outcome:
+    def _run(self, rehearsing: bool) -> _HookResult:
         model, state, keys, errors = self._model, self._state_dict(), [], []
         root = model.modules[""]
         with (
@@ -99,8 +99,8 @@ class HookLoading(WeightLoading):
             held = {model.named[name]: hooks.table_of(model, name)[leaf(name)] for name in reversed(stand_ins)}
         if not keys:  # the model's method passed the parts to its children
             untouched = [tensor.name for tensor, own in held.items() if isinstance(own, Deferred) and own.saved is None]
-            return _Outcome(held, untouched, [], errors)
-        return _Outcome(held, keys[-1].missing_keys, keys[-1].unexpected_keys, errors)
+            return _HookResult(held, untouched, [], errors)
+        return _HookResult(held, keys[-1].missing_keys, keys[-1].unexpected_keys, errors)
 
     def _state_dict(self) -> dict[str, Any]:
         checkpoint = self._checkpoint

@@ -59,7 +59,7 @@ def load(
     may_be_slices = tensor_parallel_group is None and any(marked_splits.marked_names(model))
     named = team.run(lambda: located(source, storage_options))
     with blaming(named.paths[0]), called_from(Caller.LOAD):
-        job = team.run(lambda: _Job(named, reading, LiveModel(model, tensor_parallel_group), optimizer, team))
+        job = team.run(lambda: _RankLoad(named, reading, LiveModel(model, tensor_parallel_group), optimizer, team))
         share = (team.index, team.size) if checks.reads_same_files(job.checkpoint, team) else (0, 1)
         _require_fit(team, lambda: job.fit, strict, may_be_slices)  # at once, because the checks read everything
         fits = _require_fit(team, lambda: job.check(*share), strict, may_be_slices)
@@ -110,7 +110,7 @@ def _require_fit(team: Team, own: Callable[[], Fit], strict: bool, may_be_slices
     return list(fits)
 
 
-class _Job:
+class _RankLoad:
     """One rank's part of a load."""
 
     def __init__(self, source: Source, reading: Reading, live_model: LiveModel, optimizer: Any, team: Team) -> None:

@@ -13,7 +13,7 @@ from compat.checkpoint.descriptions.plain_model import ModelParameter, PlainMode
 from compat.checkpoint.errors import MismatchError, listing
 from compat.checkpoint.layouts.experts import in_expert_order
 from compat.checkpoint.layouts.optimizer import Entry
-from compat.checkpoint.live.save.offers import Holdings, Key, Offer, Offered
+from compat.checkpoint.live.save.offers import Holdings, Key, OfferedTensor, SaveOffer
 from compat.checkpoint.policy import assumptions
 from compat.checkpoint.ranks.team import Team
 from compat.checkpoint.tensors import boxes
@@ -25,7 +25,7 @@ from compat.checkpoint.tensors.lazy import LazyTensor, Mosaic, to_bits
 _IN_STEP = "Nothing was saved. All ranks must build the same optimizer, and take the same steps."
 
 
-class Chunk(LazyTensor):
+class RankChunk(LazyTensor):
     """A piece that one rank writes. `values` is set where they can be reached: in that rank's memory, or in a file."""
 
     __slots__ = ("values", "writer")
@@ -44,11 +44,11 @@ class Chunk(LazyTensor):
 class Merger:
     """Builds the checkpoint. With `spread`, ranks that hold copies take turns. Otherwise the first of them writes."""
 
-    def __init__(self, offers: Sequence[Offer], own: Holdings, team: Team, spread: bool) -> None:
+    def __init__(self, offers: Sequence[SaveOffer], own: Holdings, team: Team, spread: bool) -> None:
         self._offers, self._own, self._team, self._spread = offers, own, team, spread
         self._loads = [0] * team.size
         self._drifted: list[str] = []
-        self.chunks: list[Chunk] = []
+        self.chunks: list[RankChunk] = []
         self.checkpoint = self._merged()
 
     def _merged(self) -> Checkpoint:
@@ -90,13 +90,13 @@ class Merger:
         for box, indices in holders.items():
             is_free = self._are_equal(label, offered, box, indices) and self._spread and not from_first
             writer = min(indices, key=self._loads.__getitem__) if is_free else indices[0]
-            chunk = Chunk(dtype, box[1], writer, self._own.views[key, box] if writer == self._team.index else None)
+            chunk = RankChunk(dtype, box[1], writer, self._own.views[key, box] if writer == self._team.index else None)
             self._loads[writer] += chunk.nbytes
             self.chunks.append(chunk)
             tiles.append((box[0], chunk))
         return Mosaic(dtype, shape, tiles)
 
-    def _are_equal(self, label: str, offered: Mapping[int, Offered], box: Box, indices: list[int]) -> bool:
+    def _are_equal(self, label: str, offered: Mapping[int, OfferedTensor], box: Box, indices: list[int]) -> bool:
         first = offered[indices[0]].boxes[box]
         unequal = [index for index in indices if offered[index].boxes[box] != first]
         for index in unequal:

@@ -15,7 +15,7 @@ from compat.checkpoint.live.save.hook_saving import state_of
 from compat.checkpoint.live.view import hooks, pieces, values
 from compat.checkpoint.live.view.model import LiveModel, LiveTensor
 from compat.checkpoint.live.view.optimizer import SCALAR_STATE, LiveOptimizer
-from compat.checkpoint.live.view.pieces import Piece
+from compat.checkpoint.live.view.pieces import LivePiece
 from compat.checkpoint.tensors.boxes import Box, Shape, index, tiles
 from compat.checkpoint.tensors.dtypes import DType
 from compat.checkpoint.tensors.lazy import to_bits
@@ -26,25 +26,25 @@ _SAMPLE_SIZE = 8
 Key = tuple[str, str | None]  # a parameter's name, and None for its values or else a key of its optimizer state
 
 
-class Print(NamedTuple):
+class Fingerprint(NamedTuple):
     """Enough of a piece to tell whether another rank's is equal, close, or unrelated."""
 
     checksum: int = 0
     sample: tuple[float, ...] = ()  # only of a parameter
 
 
-class Offered(NamedTuple):
+class OfferedTensor(NamedTuple):
     dtype: DType
     shape: Shape
-    boxes: dict[Box, Print]
+    boxes: dict[Box, Fingerprint]
 
 
 @dataclass
-class Offer:
+class SaveOffer:
     owners: dict[str, str] = field(default_factory=dict)  # every name in order, with the first name of its tensor
     buffers: set[str] = field(default_factory=set)
     frozen: set[str] = field(default_factory=set)
-    tensors: dict[Key, Offered] = field(default_factory=dict)
+    tensors: dict[Key, OfferedTensor] = field(default_factory=dict)
     module_state: dict[str, Any] = field(default_factory=dict)
     groups: list[tuple[dict[str, Any], list[str]]] | None = None
     state: dict[str, Entry] = field(default_factory=dict)  # with `...` for what is in `tensors`
@@ -55,7 +55,10 @@ class Holdings:
 
     def __init__(self, model: LiveModel, optimizer: LiveOptimizer | None, rank: int, ranks: int) -> None:
         state = state_of(model, [] if optimizer is None else [tensor for group in optimizer.groups for tensor in group])
-        self.offer, self.versions = Offer(), state.versions if ranks == 1 else _with_all_experts(state.versions, model)
+        self.offer, self.versions = (
+            SaveOffer(),
+            state.versions if ranks == 1 else _with_all_experts(state.versions, model),
+        )
         self.notices = hooks.notices(model)
         self.is_partitioned = optimizer is not None and optimizer.is_partitioned
         self.views: dict[tuple[Key, Box], torch.Tensor] = {}
@@ -81,15 +84,15 @@ class Holdings:
         if optimizer is not None:
             self._add_optimizer(model, optimizer)
 
-    def _add(self, key: Key, tensor: torch.Tensor, shape: Shape, own: list[Piece]) -> None:
+    def _add(self, key: Key, tensor: torch.Tensor, shape: Shape, own: list[LivePiece]) -> None:
         dtype, local, boxes = values.require_dtype(tensor, key[0]), pieces.local_values(tensor), {}
         is_compared = self._ranks > 1 and key[0] not in self.offer.buffers and not _has_no_copies(tensor, self._ranks)
         for piece in own:
             view = self.views[key, piece.box] = piece.of(local)
             boxes[piece.box] = (
-                Print(_checksum(view), _sample(view) if key[1] is None else ()) if is_compared else Print()
+                Fingerprint(_checksum(view), _sample(view) if key[1] is None else ()) if is_compared else Fingerprint()
             )
-        self.offer.tensors[key] = Offered(dtype, shape, boxes)
+        self.offer.tensors[key] = OfferedTensor(dtype, shape, boxes)
 
     def _add_optimizer(self, model: LiveModel, optimizer: LiveOptimizer) -> None:
         self.offer.groups = [

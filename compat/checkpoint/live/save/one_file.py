@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from compat.checkpoint.errors import writing_to
-from compat.checkpoint.live.save.merging import Chunk
+from compat.checkpoint.live.save.merging import RankChunk
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import Extent, OutputPlan, PlannedFile
 from compat.checkpoint.ranks.team import Team
@@ -15,9 +15,9 @@ from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 
 class OneFile:
-    def __init__(self, output: Output, plan: OutputPlan, chunks: Sequence[Chunk], team: Team) -> None:
+    def __init__(self, output: Output, plan: OutputPlan, chunks: Sequence[RankChunk], team: Team) -> None:
         self._output, self._plan, self._team = output, plan, team
-        self._by_writer: list[list[Chunk]] = [[] for _ in range(team.size)]
+        self._by_writer: list[list[RankChunk]] = [[] for _ in range(team.size)]
         for chunk in chunks:
             self._by_writer[chunk.writer].append(chunk)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from compat.checkpoint.containers.dcp_folder import METADATA_NAME, nested
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import writing_to
-from compat.checkpoint.live.save.merging import Chunk
+from compat.checkpoint.live.save.merging import RankChunk
 from compat.checkpoint.outputs import dcp, readback
 from compat.checkpoint.outputs.dcp_items import dcp_tree, stored_items
 from compat.checkpoint.outputs.destination import replaced_by
@@ -58,7 +58,7 @@ class RankFiles:
         data = dcp.DataFile(rank, generation)
         for name, (_, value) in self._items.items():
             if isinstance(value, Mosaic):
-                own = [tile for tile in value.tiles if isinstance(tile[1], Chunk) and tile[1].writer == rank]
+                own = [tile for tile in value.tiles if isinstance(tile[1], RankChunk) and tile[1].writer == rank]
                 data.add_chunks(name, own)
             elif self._team.is_first:
                 data.add_object(name, value)
@@ -66,8 +66,8 @@ class RankFiles:
 
 
 def _in_chunks(tensor: LazyTensor, turns: Iterator[int]) -> Mosaic:
-    """The tensor as a mosaic of `Chunk`s. The ranks take turns with those of one that they all have, such as zeros."""
+    """The tensor as a mosaic of `RankChunk`s. The ranks take turns with those of one that they all have, such as zeros."""
     if isinstance(tensor, Mosaic):
         return tensor
-    tiles = [(corner, Chunk(own.dtype, own.shape, next(turns), own)) for corner, own in dcp.in_chunks(tensor).tiles]
+    tiles = [(corner, RankChunk(own.dtype, own.shape, next(turns), own)) for corner, own in dcp.in_chunks(tensor).tiles]
     return Mosaic(tensor.dtype, tensor.shape, tiles)

@@ -19,7 +19,7 @@ from compat.checkpoint.live.view import marked_splits
 from compat.checkpoint.live.view.log import log
 from compat.checkpoint.live.view.model import LiveModel
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
-from compat.checkpoint.live.view.wrappers import own_groups, team_of
+from compat.checkpoint.live.view.wrappers import groups_of, team_of
 from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.ranks.team import Team
@@ -74,7 +74,7 @@ def save(
 
 def _has_all_ranks(model: nn.Module, optimizer: Any, process_group: dist.ProcessGroup | None, team: Team) -> bool:
     """Whether the model's own groups reach every rank of the job. The user's group says nothing of what they hold."""
-    sizes = [team.size] if process_group is None else [1, *map(dist.get_world_size, own_groups(model, optimizer))]
+    sizes = [team.size] if process_group is None else [1, *map(dist.get_world_size, groups_of(model, optimizer))]
     return not dist.is_initialized() or dist.get_world_size() in sizes
 
 

@@ -18,7 +18,7 @@ from compat.checkpoint.errors import UnsupportedError, listing
 from compat.checkpoint.layouts.names import EXTRA_STATE, is_within, join, leaf, parent
 from compat.checkpoint.live.view import marked_splits, pieces, wrappers
 from compat.checkpoint.live.view.experts import LiveExperts
-from compat.checkpoint.live.view.pieces import Piece
+from compat.checkpoint.live.view.pieces import LivePiece
 from compat.checkpoint.tensors.boxes import Shape
 
 
@@ -26,7 +26,7 @@ from compat.checkpoint.tensors.boxes import Shape
 class LiveTensor:
     holder: torch.Tensor  # what the optimizer sees; a flat one holds several of these
     shape: Shape  # of the whole
-    pieces: list[Piece]
+    pieces: list[LivePiece]
     names: list[str] = field(default_factory=list)  # more than one for a tie
     is_parameter: bool = True
     is_flattened: bool = False  # its holder is not at its place among the model's parameters
@@ -127,7 +127,7 @@ class LiveModel:
             tensor = LiveTensor(
                 shard.parameter,
                 member.shape,
-                pieces.of_run(member.shape, begin - start, end - start, begin - first),
+                pieces.of_span(member.shape, begin - start, end - start, begin - first),
                 is_flattened=shard.unit.key != member.name,
                 wrapper=path,
                 is_expert=shard.expert,
@@ -145,7 +145,7 @@ class LiveModel:
             members = []
             for member in group:
                 names = [join(own, attribute) for inner, attribute in member.places for own in paths[id(inner)]]
-                run = pieces.of_run(member.shape, member.start, member.stop, member.local_start)
+                run = pieces.of_span(member.shape, member.start, member.stop, member.local_start)
                 shape, own = pieces.in_mesh(names[0], member.shape, run, member.layout)
                 is_idle = not member.is_flattened and not own
                 tensor = LiveTensor(member.holder, shape, own, is_flattened=member.is_flattened, is_idle=is_idle)
@@ -164,7 +164,7 @@ class LiveModel:
             for view, names in views.items():
                 if view.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
                     start = int(view.storage_offset() - flat.storage_offset())
-                    own = pieces.of_run(tuple(view.shape), 0, view.numel(), start)
+                    own = pieces.of_span(tuple(view.shape), 0, view.numel(), start)
                     members.append((LiveTensor(flat, tuple(view.shape), own, is_flattened=True), names))
             self._hide(flat, members)
 

@@ -21,7 +21,7 @@ _STEP_BYTES = 16 * 2**20  # the most that is on its way from a file to a device
 Held = Sequence[Sequence[range]]  # for each dimension, the indices that a rank holds, in its order
 
 
-class Piece(NamedTuple):
+class LivePiece(NamedTuple):
     """A box of the whole tensor. It applies to a parameter, and to any state with the parameter's layout."""
 
     box: Box
@@ -41,27 +41,27 @@ def local_values(tensor: torch.Tensor) -> torch.Tensor:
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def whole(shape: Shape) -> list[Piece]:
+def whole(shape: Shape) -> list[LivePiece]:
     origin = (0,) * len(shape)
-    return [Piece((origin, shape), origin)] if math.prod(shape) else []
+    return [LivePiece((origin, shape), origin)] if math.prod(shape) else []
 
 
-def of_run(shape: Shape, start: int, stop: int, local_start: int) -> list[Piece]:
+def of_span(shape: Shape, start: int, stop: int, local_start: int) -> list[LivePiece]:
     """The elements from `start` to `stop`, which a flat tensor holds from `local_start` on."""
     pieces = []
     for box in boxes.boxes_of_run(shape, start, stop) if start < stop else ():
-        pieces.append(Piece(box, (0,) * len(shape), (local_start, box[1])))
+        pieces.append(LivePiece(box, (0,) * len(shape), (local_start, box[1])))
         local_start += math.prod(box[1])
     return pieces
 
 
-def of_tensor(name: str, tensor: torch.Tensor) -> tuple[Shape, list[Piece]]:
+def of_tensor(name: str, tensor: torch.Tensor) -> tuple[Shape, list[LivePiece]]:
     """The whole shape of a plain tensor or a DTensor, and this rank's pieces."""
     shape = tuple(local_values(tensor).shape)
     return in_mesh(name, shape, whole(shape), dtensor_layout(tensor))
 
 
-def in_mesh(name: str, shape: Shape, pieces: list[Piece], layout: Any) -> tuple[Shape, list[Piece]]:
+def in_mesh(name: str, shape: Shape, pieces: list[LivePiece], layout: Any) -> tuple[Shape, list[LivePiece]]:
     """From a DTensor's local part to the whole. `layout` has its mesh, placements and shape, or is None."""
     if layout is None:
         return shape, pieces
@@ -74,7 +74,7 @@ def in_mesh(name: str, shape: Shape, pieces: list[Piece], layout: Any) -> tuple[
     return tuple(layout.shape), widened(pieces, held)
 
 
-def widened(pieces: Iterable[Piece], held: Held) -> list[Piece]:
+def widened(pieces: Iterable[LivePiece], held: Held) -> list[LivePiece]:
     """Pieces of a tensor that is itself only the `held` part of a larger one, as pieces of that."""
     segments = [list(zip(itertools.accumulate(map(len, own), initial=0), own, strict=False)) for own in held]
     result = []
@@ -84,7 +84,7 @@ def widened(pieces: Iterable[Piece], held: Held) -> list[Piece]:
             within = boxes.relative(shared[0], here)
             offsets = tuple(indices[step] for (_, indices), step in zip(block, within, strict=True))
             corner = tuple(map(int.__add__, piece.corner, boxes.relative(shared[0], piece.box[0])))
-            result.append(Piece((offsets, shared[1]), corner, piece.run))
+            result.append(LivePiece((offsets, shared[1]), corner, piece.run))
     return result
 
 
@@ -121,12 +121,12 @@ def _count(indices: Sequence[range]) -> int:
     return sum(map(len, indices))
 
 
-def cover(pieces: Sequence[Piece], tensor: torch.Tensor) -> bool:
+def cover(pieces: Sequence[LivePiece], tensor: torch.Tensor) -> bool:
     """Whether one piece is all that this rank holds of the tensor."""
     return len(pieces) == 1 and math.prod(pieces[0].box[1]) == local_values(tensor).numel()
 
 
-def fill(tensor: torch.Tensor, pieces: Iterable[Piece], source: LazyTensor) -> None:
+def fill(tensor: torch.Tensor, pieces: Iterable[LivePiece], source: LazyTensor) -> None:
     """Read this rank's pieces of `source` into a live tensor."""
     local = local_values(tensor)
     for piece in pieces:

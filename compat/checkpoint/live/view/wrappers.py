@@ -76,11 +76,11 @@ def team_of(
             raise TypeError(f"{keyword} must be a process group, not a DeviceMesh. Pass its get_group().")
         if group is not None and dist.get_rank(group) < 0:
             raise CheckpointError(f"this rank is not in {keyword}", advice="Make the call only on that group's ranks.")
-    groups = own_groups(model, optimizer) if process_group is None else [process_group]
+    groups = groups_of(model, optimizer) if process_group is None else [process_group]
     return GroupTeam(groups if tensor_parallel_group is None else [*groups, tensor_parallel_group], device)
 
 
-def own_groups(model: nn.Module, optimizer: Any) -> list[dist.ProcessGroup]:
+def groups_of(model: nn.Module, optimizer: Any) -> list[dist.ProcessGroup]:
     _restore_dtensors(model)  # whole parameters have no mesh
     groups = [*_groups(model), getattr(optimizer, "process_group", None)]
     return [group for group in groups if isinstance(group, dist.ProcessGroup)]
