@@ -1,11 +1,13 @@
 """Whether saved optimizer state is of the live optimizer's algorithm. Settings and state both have to agree."""
 
+from typing import Any
+
 import torch
 
 from compat.checkpoint.contents.checkpoint import OptimizerState
 from compat.checkpoint.errors import listing
 from compat.checkpoint.layouts.algorithms import algorithm_of
-from compat.checkpoint.live.load.group_settings import OF_THIS_RUN
+from compat.checkpoint.live.load.group_settings import KERNEL_CHOICES
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 
 _MOMENTS = {"exp_avg", "exp_avg_sq"}
@@ -27,27 +29,30 @@ _STATE_KEYS = {
     "SGD": [{"momentum_buffer"}],
     "SparseAdam": [_MOMENTS],
 }
-_BOOKKEEPING = {"params", "param_names", "initial_lr", "maximize", *OF_THIS_RUN}
+_BOOKKEEPING = {"params", "param_names", "initial_lr", "maximize", *KERNEL_CHOICES}
 
 
 def other_algorithm(saved: OptimizerState, live: LiveOptimizer) -> str | None:
     """What shows that the state is another algorithm's. None if nothing does."""
     if not saved.groups:
         return None
-    own, theirs = type(live.inner).__name__, algorithm_of(saved.groups[0].settings).name
+    live_name, saved_name = type(live.inner).__name__, algorithm_of(saved.groups[0].settings).name
     if not _settings_agree(saved.groups[0].settings, live.inner.param_groups[0]):
-        return f"the state is of {theirs}, and this optimizer is {own}"
+        return f"the state is of {saved_name}, and this optimizer is {live_name}"
     accepted = _keys_that_it_reads(live)
-    if not accepted and (lacking := _settings_of_its_own(saved.groups[0].settings, live.inner.param_groups[0])):
-        return f"the state is of another algorithm: its settings lack {lacking}, and have others than those of {own}"
-    for entry in filter(None, saved.entries if accepted else ()):
-        if not any(keys <= entry.keys() for keys in accepted):
+    if not accepted and (lacking := _settings_only_live(saved.groups[0].settings, live.inner.param_groups[0])):
+        return (
+            f"the state is of another algorithm: its settings lack {lacking}, and have others than those of {live_name}"
+        )
+    for entry in filter(None, saved.entries):
+        if accepted and not any(keys <= entry.keys() for keys in accepted):
             lacking = listing(sorted(map(str, accepted[0] - entry.keys())))
-            return f"the state is of another algorithm: it has {listing(entry)}, and {own} needs {lacking}"
+            return f"the state is of another algorithm: it has {listing(entry)}, and {live_name} needs {lacking}"
     return None
 
 
 def _settings_agree(saved: dict, live: dict) -> bool:
+    """Whether a saved group's settings and a live one's can be those of one algorithm."""
     theirs, ours = algorithm_of(saved), algorithm_of(live)
     if theirs is ours:
         return True
@@ -57,7 +62,7 @@ def _settings_agree(saved: dict, live: dict) -> bool:
     return not are_both_torchs and (theirs.oldest_keys <= ours.oldest_keys or ours.oldest_keys <= theirs.oldest_keys)
 
 
-def _settings_of_its_own(saved: dict, live: dict) -> str:
+def _settings_only_live(saved: dict, live: dict) -> str:
     """The settings that only the live optimizer has, if we know neither algorithm and each has some of its own."""
     ours, theirs = live.keys() - _BOOKKEEPING, saved.keys() - _BOOKKEEPING
     are_unknown = not algorithm_of(saved).oldest_keys and not algorithm_of(live).oldest_keys
@@ -69,10 +74,18 @@ def _keys_that_it_reads(live: LiveOptimizer) -> list[set[str]]:
     kind = type(live.inner)
     if kind.__module__.startswith("torch.optim.") and kind.__name__ in _STATE_KEYS:
         return _STATE_KEYS[kind.__name__]
-    of_parameters = (entry for key, entry in live.inner.state.items() if isinstance(key, torch.Tensor))
-    entries = (entry for entry in of_parameters if isinstance(entry, dict) and entry)
-    seen = [set(keys) for keys in {frozenset(entry) - {"step"} for entry in entries}]
-    home = getattr(kind.step, "__module__", "")
-    inherits_step = home.startswith("torch.optim.") and not issubclass(kind, torch.optim.SGD)  # which needs no state
-    inherited = (_STATE_KEYS[base.__name__] for base in kind.__mro__ if inherits_step and base.__name__ in _STATE_KEYS)
-    return seen or next(inherited, [])
+    seen: list[set[str]] = []
+    for parameter, entry in live.inner.state.items():
+        if isinstance(parameter, torch.Tensor) and isinstance(entry, dict) and entry:
+            keys = set(entry) - {"step"}
+            if keys not in seen:
+                seen.append(keys)
+    return seen or _keys_of_inherited_step(kind)
+
+
+def _keys_of_inherited_step(kind: Any) -> list[set[str]]:
+    """The keys that a subclass of one of torch's optimizers needs, if it has left `step` as it is."""
+    is_inherited = getattr(kind.step, "__module__", "").startswith("torch.optim.")
+    if not is_inherited or issubclass(kind, torch.optim.SGD):  # which needs no state
+        return []
+    return next((_STATE_KEYS[base.__name__] for base in kind.__mro__ if base.__name__ in _STATE_KEYS), [])

@@ -1,5 +1,6 @@
 """What does not fit between a checkpoint and a model. It is all collected before anything is changed."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -32,10 +33,10 @@ def describe(fits: Sequence[Fit]) -> list[str]:
     """A line for each kind of misfit."""
     lines = []
     for kind in (MISSING, UNEXPECTED, MISSHAPEN, UNTIED, MISSING_STATE, UNEXPECTED_STATE, OPTIMIZER, EXPERTS):
-        lists = [fit.misfits.get(kind, []) for fit in fits]
-        items = list(dict.fromkeys(item for own in lists for item in own))
+        by_rank = [fit.misfits.get(kind, []) for fit in fits]
+        items = list(dict.fromkeys(itertools.chain(*by_rank)))
         if kind in (UNEXPECTED, UNEXPECTED_STATE):
-            everywhere = set(items).intersection(*lists)
+            everywhere = set(items).intersection(*by_rank)
             items = [item for item in items if item in everywhere]
         if items and kind in (OPTIMIZER, EXPERTS):
             lines += [f"{kind}: {item}" for item in items[:_MOST_SHOWN]]

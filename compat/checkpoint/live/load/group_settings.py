@@ -13,16 +13,19 @@ from compat.checkpoint.live.view.model import LiveTensor
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.tensors.compare import same_value
 
-OF_THIS_RUN = ("fused", "foreach", "capturable", "differentiable")  # they choose kernels, and suit the saving machine
+KERNEL_CHOICES = ("fused", "foreach", "capturable", "differentiable")  # the saved ones suit the saving machine
 
 
 def restored_settings(
     saved: OptimizerState, live: LiveOptimizer, positions: Mapping[LiveTensor, int], fit: Fit
 ) -> list[dict[str, Any]]:
-    """`positions` tell where each tensor is among the saved parameters."""
-    group_at = [index for index, group in enumerate(saved.groups) for _ in range(group.size)]
+    """The settings for each live group. `positions` tell where each tensor is among the saved parameters."""
+    group_at: list[int] = []  # by the position of a saved parameter
+    for index, group in enumerate(saved.groups):
+        group_at += [index] * group.size
     restored = []
-    for index, (tensors, own) in enumerate(zip(live.groups, live.settings, strict=True)):
+    for index, (tensors, live_settings) in enumerate(zip(live.groups, live.settings, strict=True)):
+        # The saved groups from which this one's tensors come, each with the name of the first such tensor.
         sources = {group_at[positions[tensor]]: tensor.name for tensor in reversed(tensors) if tensor in positions}
         if not tensors and len(saved.groups) == len(live.groups):
             sources = {index: ""}
@@ -34,19 +37,19 @@ def restored_settings(
                 "settings; build the groups as the saving run did",
             )
             candidates = []
-        restored.append(_merged(own, values.loaded(candidates[0][0])) if candidates else own)
+        restored.append(_merged(live_settings, values.loaded(candidates[0][0])) if candidates else live_settings)
     return restored
 
 
 def _merged(live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    merged = live | {key: _like(live.get(key), value) for key, value in saved.items() if key not in OF_THIS_RUN}
+    merged = live | {key: _like(live.get(key), value) for key, value in saved.items() if key not in KERNEL_CHOICES}
     if live.get(DECOUPLED):  # dcp holds False where old files did not say
         merged[DECOUPLED] = True
     return merged
 
 
 def _like(live: Any, saved: Any) -> Any:
-    """Whether a setting is a tensor is the live optimizer's choice, as its kernels are."""
+    """A saved setting in the form of the live one. Whether it is a tensor is the live optimizer's choice."""
     if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor | int | float):
         return torch.as_tensor(saved, dtype=live.dtype, device=live.device)
     if isinstance(live, float) and isinstance(saved, torch.Tensor) and saved.numel() == 1:

@@ -21,6 +21,8 @@ _TORCHS_REPORT = "Error(s) in loading state_dict"
 
 
 class _HookResult(NamedTuple):
+    """What one call of the model's `load_state_dict` did, and what it reported."""
+
     held: dict[LiveTensor, Any]  # what was in place of each stand-in afterwards
     missing: list[str]
     unexpected: list[str]
@@ -28,8 +30,10 @@ class _HookResult(NamedTuple):
 
 
 class HookLoading(WeightLoading):
+    """The weights' part of a load, for a model that has its own code for state dicts."""
+
     def _pair(self, fit: Fit) -> None:
-        outcome = self._run(rehearsing=True)
+        outcome = self._call_the_model(rehearsing=True)
         self._notice_unknown_versions(fit)
         self._expected_errors = len(outcome.errors)
         fit.add(MISSHAPEN, *outcome.errors)
@@ -61,6 +65,7 @@ class HookLoading(WeightLoading):
                 )
 
     def _require_one_reading(self, tensor: LiveTensor, copies: dict[str, LazyTensor] | None) -> None:
+        """Refuse a load hook that would undo a save hook which never ran, since flat shards are saved without them."""
         saved_name = self.names.of[tensor][0]
         saved = self._checkpoint.weights.get(saved_name)
         is_changed = saved is not None and (copies is None or copies.get(saved_name) is not saved)
@@ -71,7 +76,7 @@ class HookLoading(WeightLoading):
             )
 
     def _fill(self) -> None:
-        outcome = self._run(rehearsing=False)
+        outcome = self._call_the_model(rehearsing=False)
         if len(outcome.errors) > self._expected_errors:  # torch turns what fails in a copy into text
             raise CheckpointError("cannot be loaded", details=outcome.errors, advice="Remove that cause.")
         for tensor, held in outcome.held.items():
@@ -82,7 +87,8 @@ class HookLoading(WeightLoading):
                     raise CheckpointError(cause, advice="Build the model with the new shape.")
                 pieces.fill(tensor.holder, tensor.pieces, source)
 
-    def _run(self, rehearsing: bool) -> _HookResult:
+    def _call_the_model(self, rehearsing: bool) -> _HookResult:
+        """Give the model's `load_state_dict` the checkpoint as deferred tensors, with the wrappers taken out."""
         model, state, keys, errors = self._model, self._state_dict(), [], []
         root = model.modules[""]
         with (
@@ -98,32 +104,39 @@ class HookLoading(WeightLoading):
             # A hook can put another tensor in a stand-in's place.
             held = {model.named[name]: hooks.table_of(model, name)[leaf(name)] for name in reversed(stand_ins)}
         if not keys:  # the model's method passed the parts to its children
-            untouched = [tensor.name for tensor, own in held.items() if isinstance(own, Deferred) and own.saved is None]
+            untouched = [tensor.name for tensor, value in held.items() if _is_untouched(value)]
             return _HookResult(held, untouched, [], errors)
         return _HookResult(held, keys[-1].missing_keys, keys[-1].unexpected_keys, errors)
 
     def _state_dict(self) -> dict[str, Any]:
         checkpoint = self._checkpoint
-        renamed = dict(pair for t, saved in self.names.of.items() for pair in zip(saved, t.names, strict=True))
-        state: Any = OrderedDict(
-            (renamed.get(name, name), Deferred.of_saved(name, saved))
-            for name, saved in checkpoint.weights.items()
-            if name not in self.names.not_for_this_rank
-        )
+        live_names: dict[str, str] = {}
+        for tensor, saved_names in self.names.of.items():
+            live_names.update(zip(saved_names, tensor.names, strict=True))
+        state: Any = OrderedDict()
+        for name, saved in checkpoint.weights.items():
+            if name not in self.names.not_for_this_rank:
+                state[live_names.get(name, name)] = Deferred.of_saved(name, saved)
         state.update(self._strays() | self._module_state())
         if checkpoint.origin.container.records_module_versions:
             return with_module_records(state, values.loaded(checkpoint.module_versions))
         return with_module_records(state, self._model.versions)  # or a module would upgrade what it has just saved
 
     def _strays(self) -> dict[str, Any]:
-        """What a saved state dict holds besides tensors is in `extra`. A hook may have put it there."""
-        found: Any = self._checkpoint.extra
+        """The entries of the saved state dict that are not tensors, such as a hook's. Reading put them into `extra`."""
+        saved: Any = self._checkpoint.extra
         for key in self._checkpoint.origin.weights_at:
-            found = found.get(key) if isinstance(found, dict) else None
-        pairs = found.items() if isinstance(found, dict) else ()
+            saved = saved.get(key) if isinstance(saved, dict) else None
+        pairs = saved.items() if isinstance(saved, dict) else ()
         strays = {key: value for key, value in pairs if isinstance(key, str) and not isinstance(value, LazyTensor)}
-        is_real = any(name.startswith("module.") for name in self._model.named)
-        return values.loaded({key if is_real else key.removeprefix("module."): value for key, value in strays.items()})
+        has_child_called_module = any(name.startswith("module.") for name in self._model.named)
+        if not has_child_called_module:
+            strays = {key.removeprefix("module."): value for key, value in strays.items()}
+        return values.loaded(strays)
+
+
+def _is_untouched(stand_in: Any) -> bool:
+    return isinstance(stand_in, Deferred) and stand_in.saved is None
 
 
 def _load_leniently(root: torch.nn.Module, state: dict[str, Any]) -> None:

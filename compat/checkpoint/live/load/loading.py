@@ -59,29 +59,35 @@ def load(
     may_be_slices = tensor_parallel_group is None and any(marked_splits.marked_names(model))
     named = team.run(lambda: located(source, storage_options))
     with blaming(named.paths[0]), called_from(Caller.LOAD):
-        job = team.run(lambda: _RankLoad(named, reading, LiveModel(model, tensor_parallel_group), optimizer, team))
-        share = (team.index, team.size) if checks.reads_same_files(job.checkpoint, team) else (0, 1)
-        _require_fit(team, lambda: job.fit, strict, may_be_slices)  # at once, because the checks read everything
-        fits = _require_fit(team, lambda: job.check(*share), strict, may_be_slices)
-        extra = team.run(lambda: values.loaded(_own_extra(job.checkpoint, team)))
+        loading = team.run(lambda: _RankLoad(named, reading, LiveModel(model, tensor_parallel_group), optimizer, team))
+        share = (team.index, team.size) if checks.reads_same_files(loading.checkpoint, team) else (0, 1)
+        _require_fit(team, lambda: loading.fit, strict, may_be_slices)  # at once, because the checks read everything
+        fits = _require_fit(team, lambda: loading.check(*share), strict, may_be_slices)
+        extra = team.run(lambda: values.loaded(_extra_of_this_rank(loading.checkpoint, team)))
         try:
-            team.run(job.apply)
+            team.run(loading.apply)
         except CheckpointError as error:
             error.advice = f"Loading had begun, so the model is now incomplete: load again before use. {error.advice}"
             raise
     if team.is_first:
-        findings = job.checkpoint.findings
-        notices = [notice for fit in fits for notice in fit.notices if notice not in findings.assumed]
-        notices += [notice for notice in findings.notices if notice not in findings.assumed]
-        notices += [f"Assumed: {item}" for item in findings.assumed]
-        notices += [f"Not in extra: {item}" for item in findings.not_kept]
-        log(named.paths[0], notices)
+        log(named.paths[0], _notices(loading.checkpoint, fits))
     if lines := describe(fits):
         warnings.warn(str(MismatchError("was loaded in part", file=named.paths[0], details=lines)), stacklevel=2)
     return extra
 
 
-def _own_extra(checkpoint: Checkpoint, team: Team) -> dict[Any, Any]:
+def _notices(checkpoint: Checkpoint, fits: list[Fit]) -> list[str]:
+    """All that the ranks and the readers have to tell the user."""
+    findings = checkpoint.findings
+    notices = []
+    for given in (*(fit.notices for fit in fits), findings.notices):
+        notices += [notice for notice in given if notice not in findings.assumed]
+    notices += [f"Assumed: {item}" for item in findings.assumed]
+    notices += [f"Not in extra: {item}" for item in findings.not_kept]
+    return notices
+
+
+def _extra_of_this_rank(checkpoint: Checkpoint, team: Team) -> dict[Any, Any]:
     """This rank's `extra`, where the saving ranks' differed and there are as many now. Otherwise the first rank's."""
     saved = checkpoint.rank_extras
     if saved is None:
@@ -100,8 +106,9 @@ def _own_extra(checkpoint: Checkpoint, team: Team) -> dict[Any, Any]:
     return checkpoint.extra if extra is None else extra
 
 
-def _require_fit(team: Team, own: Callable[[], Fit], strict: bool, may_be_slices: bool) -> list[Fit]:
-    fits, demands = zip(*team.gather(lambda: (own(), strict)), strict=True)
+def _require_fit(team: Team, find_fit: Callable[[], Fit], strict: bool, may_be_slices: bool) -> list[Fit]:
+    """All ranks' fits. If anything does not fit and any rank is strict, all of them raise."""
+    fits, demands = zip(*team.gather(lambda: (find_fit(), strict)), strict=True)
     if any(demands) and (lines := describe(fits)):
         advice = "Nothing was loaded. Build the model as the saving run did, or pass strict=False to load what fits."
         if may_be_slices:
@@ -111,7 +118,7 @@ def _require_fit(team: Team, own: Callable[[], Fit], strict: bool, may_be_slices
 
 
 class _RankLoad:
-    """One rank's part of a load."""
+    """One rank's part of a load. The constructor pairs the names, `check` reads, and only `apply` changes anything."""
 
     def __init__(self, source: Source, reading: Reading, live_model: LiveModel, optimizer: Any, team: Team) -> None:
         live = None if optimizer is None else LiveOptimizer(optimizer, live_model)
@@ -126,7 +133,7 @@ class _RankLoad:
         self._unused_storages = [] if live is None else self.checkpoint.origin.storages
 
     def check(self, index: int, count: int) -> Fit:
-        """This rank's share of all that has to read values."""
+        """Do this rank's share of the checks that have to read values."""
         checkpoint = self.checkpoint
         checks.check_share_of_storages(checkpoint, checkpoint.tensors(), self._unused_storages, index, count)
         self.fit.notices += checks.run_share_of_checks(checkpoint, index, count)

@@ -35,6 +35,8 @@ class _NotRestorable(Exception):
 
 
 class ModuleState:
+    """The modules' extra state in a checkpoint. The constructor notes in `fit` what cannot get its types back."""
+
     def __init__(self, checkpoint: Checkpoint, model: LiveModel, fit: Fit) -> None:
         self._checkpoint, self._model = checkpoint, model
         self._plain: set[str] = set()  # what comes as plain data, because it cannot be restored
@@ -62,6 +64,7 @@ class ModuleState:
 
 
 def _restore(saved: Any, live: Any, where: str, keeps_types: bool) -> Any:
+    """A saved value with its old types. `live` is what the module has in its place now, and `where` names it."""
     if isinstance(saved, Foreign):
         return _object(saved, live, where)
     if isinstance(saved, Global) and not (saved.module == "torch" and saved.name in DTYPES):
@@ -91,6 +94,7 @@ def _items(saved: dict, live: Any, where: str, keeps_types: bool) -> dict:
 
 
 def _key_from_text(text: str, present: dict) -> Any:
+    """The key behind one that a format could only store as text, going by the module's present keys."""
     counts = bool(present) and all(type(key) is int for key in present)
     return int(text) if counts and text.isdecimal() else next((key for key in present if str(key) == text), text)
 
@@ -98,7 +102,7 @@ def _key_from_text(text: str, present: dict) -> Any:
 def _members(saved: Any, live: Any, where: str, keeps_types: bool) -> list:
     has_same_places = isinstance(live, list | tuple) and len(live) == len(saved)
     pairs = zip(saved, live if has_same_places else [None] * len(saved), strict=True)
-    return [_restore(own, present, f"{where}.{n}", keeps_types) for n, (own, present) in enumerate(pairs)]
+    return [_restore(item, present, f"{where}.{index}", keeps_types) for index, (item, present) in enumerate(pairs)]
 
 
 def _as_type_of(live: Any, value: Any) -> Any:

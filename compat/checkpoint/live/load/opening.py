@@ -12,7 +12,7 @@ from compat.checkpoint.descriptions.plain_model import PlainModel
 from compat.checkpoint.errors import AmbiguousError, CheckpointError, MismatchError
 from compat.checkpoint.layouts.names import parent
 from compat.checkpoint.live.load.renaming import BeforeRenaming
-from compat.checkpoint.live.view.model import LiveModel
+from compat.checkpoint.live.view.model import LiveModel, LiveTensor
 from compat.checkpoint.live.view.optimizer import LiveOptimizer
 from compat.checkpoint.options import Reading
 from compat.checkpoint.sources.named import Source
@@ -21,10 +21,11 @@ from compat.checkpoint.stores import Location
 
 
 def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: LiveOptimizer | None) -> Checkpoint:
+    """Read a source with as much help from the live model as fits the files: its names, groups and splits."""
     files, reading = OpenSource(source), replace(reading, weights_only=optimizer is None)
     if reading.model is not None:
         return files.read(reading)
-    groups = None if optimizer is None else [[tensor.name for tensor in group] for group in optimizer.groups]
+    groups = None if optimizer is None else list(map(_names_of, optimizer.groups))
     local = model.plain(groups, [] if optimizer is None else optimizer.settings)
     plain = local if reading.keep_experts else model.on_one_gpu(local)
     rules = _rules_of(model)
@@ -32,7 +33,7 @@ def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: Live
     if reading.rename and (saved := _first_that_fits(files, [names_only])) is not None:
         before = BeforeRenaming(saved, reading)
         local, plain = before.model(local), before.model(plain)
-        rules = {old: rule for name, rule in rules.items() for old in before.names(name)}
+        rules = before.rules(rules)
     helped, ungrouped = replace(reading, model=plain), replace(reading, model=replace(plain, groups=None))
     try:
         checkpoint = files.read(helped)
@@ -49,6 +50,10 @@ def read_for(source: Source, reading: Reading, model: LiveModel, optimizer: Live
     if checkpoint.optimizer is not None and checkpoint.optimizer.names is None:
         return _first_that_fits(files, [ungrouped]) or checkpoint
     return _in_the_saved_order(checkpoint, files, reading, plain) if _has_flat_state(checkpoint) else checkpoint
+
+
+def _names_of(tensors: list[LiveTensor]) -> list[str]:
+    return [tensor.name for tensor in tensors]
 
 
 def _in_the_saved_order(as_live: Checkpoint, files: OpenSource, reading: Reading, plain: PlainModel) -> Checkpoint:
@@ -70,6 +75,7 @@ def _first_that_fits(files: OpenSource, readings: list[Reading]) -> Checkpoint |
 
 
 def _has_flat_state(checkpoint: Checkpoint) -> bool:
+    """Whether the optimizer state was saved with one position for each wrapper, and not for each parameter."""
     origin = checkpoint.origin.optimizer
     if checkpoint.optimizer is None or origin is None:
         return False
@@ -78,7 +84,10 @@ def _has_flat_state(checkpoint: Checkpoint) -> bool:
 
 
 def _one_of(as_live: Checkpoint, as_usual: Checkpoint, groups: list[list[str]], usual: list[list[str]]) -> Checkpoint:
-    """Flat state is by position, and wrappers are often of one size. So the live order need not be the saved one."""
+    """Choose between two readings of flat state, or refuse.
+
+    Flat state is by position, and wrappers are often of one size. So the live order need not be the saved one.
+    """
     if _places(as_live) == _places(as_usual):
         return as_live
     cause = "the optimizer's parameters are not in the model's order, and the saved state fits both orders"
@@ -90,21 +99,26 @@ def _one_of(as_live: Checkpoint, as_usual: Checkpoint, groups: list[list[str]], 
 
 
 def _modules(group: list[str]) -> set[tuple[str, ...]]:
+    """A group's names, module by module, without the order of the modules."""
     return {tuple(names) for _, names in itertools.groupby(group, parent)}
 
 
 def _places(checkpoint: Checkpoint) -> dict[str, list[tuple[Location, int]]]:
     """Where in the files each parameter's state lies."""
     saved = checkpoint.optimizer
-    entries = zip(saved.names, saved.entries, strict=True) if saved and saved.names else ()
-    return {
-        name: [(storage.file.path, storage.offset) for tensor in tensors_in(entry) for storage in tensor.storages()]
-        for name, entry in entries
-    }
+    if saved is None or not saved.names:
+        return {}
+    places: dict[str, list[tuple[Location, int]]] = {}
+    for name, entry in zip(saved.names, saved.entries, strict=True):
+        places[name] = []
+        for tensor in tensors_in(entry):
+            places[name] += [(storage.file.path, storage.offset) for storage in tensor.storages()]
+    return places
 
 
 def _rules_of(model: LiveModel) -> dict[str, Any]:
-    """The model's own layers tell how parts that it saved were split."""
-    return {
-        name: tensor.split.split._asdict() if tensor.split else "replicated" for name, tensor in model.named.items()
-    }
+    """The rules of a plan by which the model's own layers would have split the parts that it saved."""
+    rules: dict[str, Any] = {}
+    for name, tensor in model.named.items():
+        rules[name] = tensor.split.split._asdict() if tensor.split else "replicated"
+    return rules

@@ -26,6 +26,7 @@ _UNFLATTEN = "do not flatten them together (flatten_parameters=False, use_orig_p
 
 
 def usable_state(checkpoint: Checkpoint, live: LiveOptimizer, fit: Fit) -> OptimizerState | None:
+    """The checkpoint's optimizer state, if the live optimizer can take it. Otherwise `fit` gets the reason."""
     saved = checkpoint.optimizer
     if saved is None:
         why = f" ({checkpoint.origin.optimizer})" if checkpoint.origin.optimizer else ""
@@ -59,6 +60,8 @@ def _notice_surplus(checkpoint: Checkpoint, live: LiveOptimizer, fit: Fit) -> No
 
 
 class OptimizerLoading:
+    """The optimizer's part of a load. The constructor notes what does not fit, and `apply` sets the state."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -88,10 +91,10 @@ class OptimizerLoading:
         position_of = {name: position for position, name in enumerate(saved.names or [])}
         positions, used = {}, set()
         for tensor in itertools.chain(*self._live.groups):
-            found = [position_of[name] for name in weights.saved_names[tensor] if name in position_of]
-            used.update(found)
-            if found:
-                positions[tensor] = found[0]
+            candidates = [position_of[name] for name in weights.saved_names[tensor] if name in position_of]
+            used.update(candidates)
+            if candidates:
+                positions[tensor] = candidates[0]
             elif tensor.holder.requires_grad:
                 self._fit.add(MISSING_STATE, tensor.name + _untied_hint(tensor.name, checkpoint))
         used.update(position_of[name] for name in weights.names.not_for_this_rank if name in position_of)
@@ -99,6 +102,7 @@ class OptimizerLoading:
         return positions
 
     def _take(self, tensor: LiveTensor, entry: Entry, weight: LazyTensor | None) -> None:
+        """Keep a saved entry for a live tensor, if its shapes fit."""
         if not state_fits(entry, tensor.shape):
             self._fit.add(MISSHAPEN, f"the optimizer state of {tensor.name}")
             return
@@ -107,8 +111,11 @@ class OptimizerLoading:
 
     def _keys_of_0_dim_state(self) -> set[str]:
         """The keys that hold one number for a parameter of several."""
-        entries = (entry for tensor, entry in self._entries.items() if tensor.shape)
-        return {key for entry in entries for key, own in entry.items() if isinstance(own, LazyTensor) and not own.shape}
+        keys: set[str] = set()
+        for tensor, entry in self._entries.items():
+            if tensor.shape:
+                keys.update(key for key, value in entry.items() if isinstance(value, LazyTensor) and not value.shape)
+        return keys
 
     def _report_unexpected(self, saved: OptimizerState, used: set[int]) -> None:
         for position, (name, entry) in enumerate(zip(saved.names or [], saved.entries, strict=True)):
@@ -124,6 +131,7 @@ class OptimizerLoading:
         return isinstance(value, LazyTensor) and value.shape == tensor.shape and key not in self._scalar_keys
 
     def _scalars(self, tensor: LiveTensor) -> Entry:
+        """A tensor's saved entry with `...` for each elementwise value. Tensors that share a holder must agree in it."""
         entry = self._entries[tensor]
         return {key: ... if self._is_elementwise(tensor, key) else value for key, value in entry.items()}
 
@@ -143,6 +151,7 @@ class OptimizerLoading:
         return members
 
     def _why_not_joined(self, members: list[LiveTensor], unused: list[LiveTensor]) -> str | None:
+        """Why these tensors' state cannot become that of one flat or sharded holder, or None if it can."""
         for tensor in members:
             for key, value in self._scalars(tensor).items():
                 if isinstance(value, list | dict) or (isinstance(value, LazyTensor) and value.numel > 1):
@@ -178,13 +187,15 @@ class OptimizerLoading:
             live.wrapper._load_wrapper_state(self._wrapper_state)
 
     def _groups_for(self, optimizer: Any) -> list[dict[str, Any]]:
+        """The restored settings as the `param_groups` of a state dict for the outer or the inner optimizer."""
         groups, start = [], 0
-        for own, group in zip(self._settings, optimizer.param_groups, strict=True):
-            groups.append({**own, "params": list(range(start, start + len(group["params"])))})
+        for restored, group in zip(self._settings, optimizer.param_groups, strict=True):
+            groups.append({**restored, "params": list(range(start, start + len(group["params"])))})
             start += len(group["params"])
         return groups
 
     def _read(self, holder: torch.Tensor, members: list[LiveTensor]) -> Entry:
+        """Read the state of one holder: this rank's pieces of all its members."""
         first = members[0]
         entry: Entry = {}
         is_covered = len(members) == 1 and pieces.cover(first.pieces, holder)
@@ -214,7 +225,10 @@ class OptimizerLoading:
         return type(example)(saved)
 
     def _dtype(self, tensor: LiveTensor, state: LazyTensor) -> torch.dtype:
-        """torch's optimizers need the parameter's dtype. Others may keep float32 moments of a float16 parameter."""
+        """The dtype for a tensor of state.
+
+        torch's optimizers need the parameter's. Others may keep float32 moments of a float16 parameter.
+        """
         is_torchs = type(self._live.inner).__module__.startswith("torch.optim.")
         follows = is_torchs or state.dtype == self._weight_dtypes[tensor]
         both_float = state.dtype.is_floating_point and tensor.holder.is_floating_point()
@@ -239,7 +253,7 @@ def _untied_hint(name: str, checkpoint: Checkpoint) -> str:
 
 
 def _undo_conversions(loaded: Entry, given: Entry) -> None:
-    """`load_state_dict` chooses the devices. It also casts every tensor to its parameter's dtype, and garbles text."""
+    """Undo the casts of `load_state_dict`, which also garbles text. The devices that it chose stay."""
     for key in (given.keys() & loaded.keys()) - {"step"}:
         if isinstance(given[key], torch.Tensor) and isinstance(loaded[key], torch.Tensor):
             if loaded[key].dtype != given[key].dtype:

@@ -1,6 +1,7 @@
 """With `rename=`, the live model can help to read the files only under the names that those have."""
 
 from dataclasses import replace
+from typing import Any
 
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.descriptions.plain_model import PlainModel
@@ -18,10 +19,17 @@ class BeforeRenaming:
         self._old_names = {naming.new_name(name, reading.rename or {}): name for name in chosen.state_dict()}
 
     def names(self, name: str) -> list[str]:
-        """A live name in the source. There is none if the source has that name for another tensor."""
+        """The name that a live tensor has in the source, as a list. It is empty if another tensor has that name."""
         if name in self._old_names:
             return [self._old_names[name]]
         return [] if name in self._positions else [name]
+
+    def rules(self, live_rules: dict[str, Any]) -> dict[str, Any]:
+        """Split rules by the names in the source, from those by the live names."""
+        rules: dict[str, Any] = {}
+        for name, rule in live_rules.items():
+            rules |= dict.fromkeys(self.names(name), rule)
+        return rules
 
     def model(self, live: PlainModel) -> PlainModel:
         """The live model as the saving run would have had it. State by position follows the order of that run."""

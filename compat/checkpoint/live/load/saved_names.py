@@ -16,6 +16,8 @@ from compat.checkpoint.ranks.team import Team
 
 
 class SavedNames:
+    """The checkpoint's names for each live tensor, in `of`, and the names that this rank passes over."""
+
     def __init__(self, checkpoint: Checkpoint, model: LiveModel, team: Team, keep_experts: bool, fit: Fit) -> None:
         self._weights, self._experts, self._team = checkpoint.weights, model.experts, team
         self.not_for_this_rank: set[str] = set()  # other ranks' experts, and what the model computes for itself
@@ -25,7 +27,7 @@ class SavedNames:
             if team.size > 1 or (model.experts.ranks.get(path) and not keep_experts):
                 fit.add(EXPERTS, _lone_file_problem(path, team))
         self.of = {tensor: self._names_of(tensor) for tensor in model.tensors}
-        self.not_for_this_rank -= {name for names in self.of.values() for name in names}
+        self.not_for_this_rank.difference_update(*self.of.values())
         self._pass_over_derived(checkpoint, model, fit)
 
     def _names_of(self, tensor: LiveTensor) -> list[str]:
@@ -36,21 +38,25 @@ class SavedNames:
         if layer is None or layer in self._lone_layers:
             return tensor.names
         if dist.is_initialized() and (kept := self._kept_by_rank(tensor, dist.get_rank()))[0] in self._weights:
-            ranks = range(dist.get_world_size())
-            self.not_for_this_rank.update(name for rank in ranks for name in self._kept_by_rank(tensor, rank))
+            for rank in range(dist.get_world_size()):
+                self.not_for_this_rank.update(self._kept_by_rank(tensor, rank))
             return kept
-        self.not_for_this_rank.update(own for name in tensor.names for own in self._experts.names_on_all_ranks(name))
+        for name in tensor.names:
+            self.not_for_this_rank.update(self._experts.names_on_all_ranks(name))
         return list(map(self._experts.whole_name, tensor.names))
 
-    def with_own_module_state(self, checkpoint: Checkpoint, model: LiveModel) -> Checkpoint:
+    def with_local_module_state(self, checkpoint: Checkpoint, model: LiveModel) -> Checkpoint:
         """The checkpoint with the extra state of only this rank's experts, under the names that they have here."""
         on_all_ranks = {name: set(self._experts.names_on_all_ranks(name)) for name in model.stateful}
-        numbered = {name: own for name, own in on_all_ranks.items() if own <= checkpoint.module_state.keys()}
+        numbered = {name: names for name, names in on_all_ranks.items() if names <= checkpoint.module_state.keys()}
         taken = set().union(*numbered.values())
 
         def local(state: dict[str, Any]) -> dict[str, Any]:
-            own = {name: state[whole] for name in numbered if (whole := self._experts.whole_name(name)) in state}
-            return {name: value for name, value in state.items() if name not in taken} | own
+            local_state = {name: value for name, value in state.items() if name not in taken}
+            for name in numbered:
+                if (whole_name := self._experts.whole_name(name)) in state:
+                    local_state[name] = state[whole_name]
+            return local_state
 
         origin = replace(checkpoint.origin, module_state=local(checkpoint.origin.module_state))
         return replace(checkpoint, module_state=local(checkpoint.module_state), origin=origin)
@@ -61,6 +67,7 @@ class SavedNames:
         return [expert_name(name, parent(name), rank) for name in tensor.names]
 
     def _pass_over_derived(self, checkpoint: Checkpoint, model: LiveModel, fit: Fit) -> None:
+        """Leave out what a known family computes for itself, such as Llama's `rope.freqs`, if the model lacks it."""
         family = models.recognise(checkpoint.shapes)
         endings = tuple(f".{name}" for name in family.derived) if family else ()
         for name in checkpoint.weights:

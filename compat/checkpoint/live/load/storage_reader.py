@@ -21,7 +21,7 @@ from compat.checkpoint.containers.objects import tensors_in
 from compat.checkpoint.contents.checkpoint import Checkpoint, RankExtras
 from compat.checkpoint.contents.integrity import require_unchanged
 from compat.checkpoint.errors import CheckpointError, blaming, listing
-from compat.checkpoint.live.load.group_settings import OF_THIS_RUN
+from compat.checkpoint.live.load.group_settings import KERNEL_CHOICES
 from compat.checkpoint.live.view import pieces, values
 from compat.checkpoint.live.view.log import log
 from compat.checkpoint.options import Reading
@@ -51,7 +51,7 @@ class FairscaleReader(StorageReader):
         checkpoint = self._checkpoint = read(located(self._source, self._storage_options), self._reading)
         self._is_used = False
         if (saved := checkpoint.rank_extras) is not None:
-            checkpoint = replace(checkpoint, extra=_own_extra(checkpoint, saved), rank_extras=None)
+            checkpoint = replace(checkpoint, extra=_extra_of_this_rank(checkpoint, saved), rank_extras=None)
         self._optimizer_refusal: CheckpointError | None = None
         try:
             with blaming(checkpoint.origin.files[0]):
@@ -88,7 +88,10 @@ class FairscaleReader(StorageReader):
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         """Give each rank its share of the checksums of all that any rank reads."""
-        names = list(dict.fromkeys(item.storage_index.fqn for plan in plans for item in plan.items))
+        wanted: list[str] = []
+        for plan in plans:
+            wanted += [item.storage_index.fqn for item in plan.items]
+        names = list(dict.fromkeys(wanted))
         return [replace(plan, storage_data=(names, index, len(plans))) for index, plan in enumerate(plans)]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
@@ -97,10 +100,13 @@ class FairscaleReader(StorageReader):
         wanted = tensors_in([self._items[name][1] for name in names])
         checks.check_share_of_storages(self._checkpoint, wanted, [], index, count)
         findings = self._checkpoint.findings
-        known = [] if index == 0 else list(findings.notices)
-        notices = [own for own in checks.run_share_of_checks(self._checkpoint, index, count) if own not in known]
-        notices += [f"Assumed: {item}" for item in findings.assumed if index == 0]
-        notices += self._dropped_by_torch(set(names)) if index == 0 else []
+        earlier_notices = list(findings.notices)
+        notices = list(checks.run_share_of_checks(self._checkpoint, index, count))
+        if index == 0:
+            notices += [f"Assumed: {item}" for item in findings.assumed]
+            notices += self._dropped_by_torch(set(names))
+        else:  # the first rank tells what all ranks know
+            notices = [notice for notice in notices if notice not in earlier_notices]
         log(self._checkpoint.origin.files[0], notices)
         for item in plan.items:
             path, value = self._items[item.storage_index.fqn]
@@ -123,7 +129,7 @@ class FairscaleReader(StorageReader):
         if optimizer is None or len(path) != 4 or path[:2] != ("optimizer", "param_groups"):
             return False
         saved, key = optimizer.groups[int(path[2])].settings, path[3]
-        return key in OF_THIS_RUN or key not in (*saved, "params", "param_names")
+        return key in KERNEL_CHOICES or key not in (*saved, "params", "param_names")
 
     def _dropped_by_torch(self, wanted: set[str]) -> list[str]:
         """Warnings about optimizer state that no rank asks for. `dcp.load` fills only the keys that its target has."""
@@ -155,7 +161,7 @@ class FairscaleReader(StorageReader):
 
 
 class _Entries(dict):
-    """Optimizer state that dcp cannot express is refused, with the reason, only to those who ask for it."""
+    """The entries of dcp's metadata. Optimizer state that dcp cannot express is refused only to those who ask."""
 
     def __init__(self, refusal: CheckpointError | None = None) -> None:
         super().__init__()
@@ -167,7 +173,7 @@ class _Entries(dict):
         return super().__contains__(name)
 
 
-def _own_extra(checkpoint: Checkpoint, saved: RankExtras) -> dict[Any, Any]:
+def _extra_of_this_rank(checkpoint: Checkpoint, saved: RankExtras) -> dict[Any, Any]:
     """The `extra` that this rank saved, in a job like the saving one. Otherwise the first rank's."""
     if dist.is_initialized() and dist.get_world_size() == saved.world_size and dist.get_rank() in saved.ranks:
         extra = saved.extras[saved.ranks.index(dist.get_rank())]

@@ -12,8 +12,10 @@ from compat.checkpoint.tensors.lazy import LazyTensor
 
 
 class WeightLoading:
+    """The weights' part of a load. The constructor notes what does not fit, and `apply` fills the model."""
+
     def __init__(self, checkpoint: Checkpoint, model: LiveModel, names: SavedNames, fit: Fit) -> None:
-        checkpoint = names.with_own_module_state(checkpoint, model)
+        checkpoint = names.with_local_module_state(checkpoint, model)
         self._checkpoint, self._model, self.names = checkpoint, model, names
         self.saved_names = dict(names.of)
         self._module_state = ModuleState(checkpoint, model, fit).restored
@@ -26,38 +28,44 @@ class WeightLoading:
     def _pair(self, fit: Fit) -> None:
         weights, module_state, model = self._checkpoint.weights, self._checkpoint.module_state, self._model
         for tensor, names in self.saved_names.items():
-            if found := {name: weights[name] for name in names if name in weights}:
-                self._take(tensor, found, fit)
+            if saved_by_name := {name: weights[name] for name in names if name in weights}:
+                self._take(tensor, saved_by_name, fit)
             else:
                 fit.add(MISSING, *tensor.names)
-        used = {name for names in self.saved_names.values() for name in names} | model.stateful.keys()
-        used |= self.names.not_for_this_rank
+        used = self.names.not_for_this_rank.union(model.stateful, *self.saved_names.values())
         fit.add(UNEXPECTED, *(name for name in (*weights, *module_state) if name not in used))
         fit.add(MISSING, *(name for name in model.stateful if name not in module_state))
 
-    def _take(self, tensor: LiveTensor, found: dict[str, LazyTensor], fit: Fit) -> None:
-        if problems := [problem for name, saved in found.items() if (problem := _misfit(name, saved, tensor))]:
+    def _take(self, tensor: LiveTensor, saved_by_name: dict[str, LazyTensor], fit: Fit) -> None:
+        """Keep the saved values for a live tensor, if they fit. A tie may be saved under several names."""
+        misfits = [_misfit(name, saved, tensor) for name, saved in saved_by_name.items()]
+        if problems := list(filter(None, misfits)):
             fit.add(MISSHAPEN, *problems)
             self.misshapen.add(tensor)
             return
-        self._sources[tensor] = next(iter(found.values()))
-        if len(found) > 1:
-            self._tied.append(found)
+        self._sources[tensor] = next(iter(saved_by_name.values()))
+        if len(saved_by_name) > 1:
+            self._tied.append(saved_by_name)
 
     def _notice_undone_ties(self, fit: Fit) -> None:
         named = self._model.named
-        pairs = [pair for pair in self._checkpoint.ties.items() if all(name in named for name in pair)]
-        if undone := [f"{b} and {a}" for a, b in pairs if named[a] is not named[b] and named[a].is_parameter]:
+        undone = []
+        for alias, owner in self._checkpoint.ties.items():
+            if alias in named and owner in named and named[alias] is not named[owner] and named[alias].is_parameter:
+                undone.append(f"{owner} and {alias}")
+        if undone:
             fit.notices.append(
                 f"The saving run tied {listing(undone, None)}, and this model trains them apart. to_empty() undoes "
                 "ties."
             )
 
     def compare_ties(self, index: int, count: int, fit: Fit) -> None:
-        """This reads values, so each of `count` ranks takes some."""
-        for found in self._tied[index::count]:
-            first, *others = found
-            fit.add(UNTIED, *(f"{first} and {name}" for name in others if not same_value(found[first], found[name])))
+        """Note the live ties whose saved values differ. That reads values, so each of `count` ranks takes some."""
+        for saved_by_name in self._tied[index::count]:
+            first, *others = saved_by_name
+            for name in others:
+                if not same_value(saved_by_name[first], saved_by_name[name]):
+                    fit.add(UNTIED, f"{first} and {name}")
 
     def apply(self) -> None:
         self._fill()

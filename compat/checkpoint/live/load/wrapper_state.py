@@ -16,23 +16,28 @@ def saved_wrapper_state(
     """What the checkpoint has for the live wrapper. `positions` tell where each tensor is among the saved ones."""
     state = {}
     for key in live.wrapper_state:
-        found = {at: own[key] for at, own in checkpoint.extra.items() if isinstance(own, dict) and key in own}
-        if "optimizer" in found:  # `save` wrote this one, and any other came with an earlier checkpoint's extra
-            found = {"optimizer": found["optimizer"]}
-        if not found:
+        candidates = {}  # by the entry of `extra` that has it
+        for place, entry in checkpoint.extra.items():
+            if isinstance(entry, dict) and key in entry:
+                candidates[place] = entry[key]
+        if "optimizer" in candidates:  # `save` wrote this one, and any other came with an earlier checkpoint's extra
+            candidates = {"optimizer": candidates["optimizer"]}
+        if not candidates:
             fit.notices.append(f"The checkpoint has no {key}, so that starts afresh.")
-        elif len(found) > 1:
-            fit.add(OPTIMIZER, f"extra has {key} in {len(found)} places; keep only this optimizer's")
+        elif len(candidates) > 1:
+            fit.add(OPTIMIZER, f"extra has {key} in {len(candidates)} places; keep only this optimizer's")
         elif not _has_same_groups(saved, live, positions):
             fit.add(OPTIMIZER, f"{key} has a value for each group; build the groups as the saving run did")
         else:
-            state[key] = values.loaded(*found.values())
+            state[key] = values.loaded(*candidates.values())
     return state
 
 
 def _has_same_groups(saved: OptimizerState, live: LiveOptimizer, positions: Mapping[LiveTensor, int]) -> bool:
     saved_groups = saved.by_group(range(len(saved.entries)))
-    return len(saved_groups) == len(live.groups) and all(
-        {positions[tensor] for tensor in tensors if tensor in positions} <= set(members)
-        for members, tensors in zip(saved_groups, live.groups, strict=True)
-    )
+    if len(saved_groups) != len(live.groups):
+        return False
+    for saved_positions, tensors in zip(saved_groups, live.groups, strict=True):
+        if not {positions[tensor] for tensor in tensors if tensor in positions} <= set(saved_positions):
+            return False
+    return True

@@ -19,29 +19,31 @@ Extra = dict[Any, Any]
 
 def gather_extras(extra: Any, optimizer: Any, team: Team) -> tuple[Extra, RankExtras | None]:
     """The first rank's `extra`, and all ranks' if they differ. The other ranks get neither."""
-    own = team.run(lambda: _as_saved(extra, optimizer) if team.is_first or extra is not None else None)
+    rank_extra = team.run(lambda: _as_saved(extra, optimizer) if team.is_first or extra is not None else None)
+    entries = rank_extra or {}
     if team.size == 1:
-        return own or {}, None
-    digests = team.gather(lambda: None if own is None else {key: _digest(value) for key, value in own.items()})
-    first = digests[0]
-    if all(theirs is None or theirs == first for theirs in digests):
-        return (own or {}) if team.is_first else {}, None
-    assert first is not None
+        return entries, None
+    digests = team.gather(lambda: None if rank_extra is None else _digests_by_key(rank_extra))
+    first_digests = digests[0] or {}
+    if all(rank_digests in (None, first_digests) for rank_digests in digests):
+        return entries if team.is_first else {}, None
 
     # Only the entries that differ are sent, because every rank gets them.
-    mine = digests[team.index] or {}
-    sent = team.gather(lambda: {key: own[key] for key in mine if own is not None and mine[key] != first.get(key)})
+    differing = [key for key, digest in (digests[team.index] or {}).items() if digest != first_digests.get(key)]
+    sent = team.gather(lambda: {key: entries[key] for key in differing})
     if not team.is_first:
         return {}, None
-    assert own is not None
     extras: list[Extra | None] = []
-    for theirs, entries in zip(digests, sent, strict=True):
-        is_like_first = theirs is None or theirs == first
-        extras.append(None if is_like_first else {key: entries.get(key, own.get(key)) for key in theirs or ()})
-    return own, RankExtras(dist.get_world_size(), list(team.global_ranks), extras)
+    for rank_digests, sent_entries in zip(digests, sent, strict=True):
+        if rank_digests is None or rank_digests == first_digests:
+            extras.append(None)
+        else:
+            extras.append({key: sent_entries.get(key, entries.get(key)) for key in rank_digests})
+    return entries, RankExtras(dist.get_world_size(), list(team.global_ranks), extras)
 
 
 def _as_saved(extra: Any, optimizer: Any) -> Extra:
+    """One rank's `extra` as plain data, with the state of the optimizer's wrapper added."""
     if extra is not None and not isinstance(extra, Mapping):
         raise UnsupportedError(f"extra is a {type(extra).__name__}", advice="Pass a dict.")
     extra = extra or {}
@@ -54,8 +56,12 @@ def _as_saved(extra: Any, optimizer: Any) -> Extra:
     return values.saved(extra, "extra")
 
 
+def _digests_by_key(extra: Extra) -> dict[Any, bytes]:
+    return {key: _digest(value) for key, value in extra.items()}
+
+
 def _digest(value: Any) -> bytes:
-    """Equal for values with the same types and bits."""
+    """A hash that is equal for values with the same types and bits."""
     digest = hashlib.sha256(type(value).__name__.encode())
     if isinstance(value, LazyTensor):
         digest.update(repr(value).encode())

@@ -13,6 +13,8 @@ from compat.checkpoint.live.view.model import LiveModel, LiveTensor
 
 
 class ModelState(NamedTuple):
+    """A model's state dict, with a `LiveTensor` for each tensor. `others` is the modules' extra state."""
+
     tensors: dict[str, LiveTensor]  # by key
     others: dict[str, Any]
     versions: dict[str, Any]
@@ -20,6 +22,7 @@ class ModelState(NamedTuple):
 
 
 def state_of(model: LiveModel, optimized: list[LiveTensor]) -> ModelState:
+    """The state that a model saves, after its own hooks. The `optimized` tensors stay even if a hook drops them."""
     if not hooks.has_save_hooks(model):
         others = {name: module.get_extra_state() for name, module in model.stateful.items()}
         return ModelState(model.named, others, model.versions, {tensor: tensor.name for tensor in model.tensors})
@@ -41,7 +44,9 @@ def state_of(model: LiveModel, optimized: list[LiveTensor]) -> ModelState:
         saved.tensors[key] = tensor
         saved.keys.setdefault(tensor, key)
     # Readers find optimizer state through a weight of the same name and shape.
-    for tensor in (tensor for tensor in optimized if tensor not in saved.keys):
+    for tensor in optimized:
+        if tensor in saved.keys:
+            continue
         saved.keys[tensor] = tensor.name
         if saved.tensors.setdefault(tensor.name, tensor).shape != tensor.shape:
             cause = f"the model's state dict gives {tensor.name} another shape than its optimizer state has"
@@ -50,5 +55,6 @@ def state_of(model: LiveModel, optimized: list[LiveTensor]) -> ModelState:
 
 
 def _identity(tensor: torch.Tensor, name: str) -> object:
+    """A key that is equal for two tensors on the same memory. An empty one has no memory, and goes by its name."""
     tensor = pieces.local_values(tensor)
     return tensor.data_ptr() or name, tensor.shape, tensor.stride(), tensor.dtype

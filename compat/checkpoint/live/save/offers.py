@@ -1,5 +1,6 @@
 """What each rank tells the others before a save: the pieces that it holds, and its small state."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,6 +35,8 @@ class Fingerprint(NamedTuple):
 
 
 class OfferedTensor(NamedTuple):
+    """A whole tensor's dtype and shape, and the boxes of it that one rank holds."""
+
     dtype: DType
     shape: Shape
     boxes: dict[Box, Fingerprint]
@@ -41,12 +44,14 @@ class OfferedTensor(NamedTuple):
 
 @dataclass
 class SaveOffer:
+    """All that one rank tells the others. It has no values of large tensors, only where their pieces lie."""
+
     owners: dict[str, str] = field(default_factory=dict)  # every name in order, with the first name of its tensor
     buffers: set[str] = field(default_factory=set)
     frozen: set[str] = field(default_factory=set)
     tensors: dict[Key, OfferedTensor] = field(default_factory=dict)
     module_state: dict[str, Any] = field(default_factory=dict)
-    groups: list[tuple[dict[str, Any], list[str]]] | None = None
+    groups: list[tuple[dict[str, Any], list[str]]] | None = None  # each with its settings and its members' names
     state: dict[str, Entry] = field(default_factory=dict)  # with `...` for what is in `tensors`
 
 
@@ -54,11 +59,9 @@ class Holdings:
     """One rank's `offer`, and the `views` of live tensors that stand behind it."""
 
     def __init__(self, model: LiveModel, optimizer: LiveOptimizer | None, rank: int, ranks: int) -> None:
-        state = state_of(model, [] if optimizer is None else [tensor for group in optimizer.groups for tensor in group])
-        self.offer, self.versions = (
-            SaveOffer(),
-            state.versions if ranks == 1 else _with_all_experts(state.versions, model),
-        )
+        state = state_of(model, [] if optimizer is None else list(itertools.chain(*optimizer.groups)))
+        self.offer = SaveOffer()
+        self.versions = state.versions if ranks == 1 else _with_all_experts(state.versions, model)
         self.notices = hooks.notices(model)
         self.is_partitioned = optimizer is not None and optimizer.is_partitioned
         self.views: dict[tuple[Key, Box], torch.Tensor] = {}
@@ -73,9 +76,8 @@ class Holdings:
         self.offer.frozen = set(self._names.values()) - trained
         for tensor in dict.fromkeys(tensors.values()):
             self._add((self._names[tensor], None), tensor.holder, tensor.shape, tensor.pieces)
-        self.offer.module_state = {
-            renamed.get(name, name): values.saved(own, name) for name, own in state.others.items()
-        }
+        for name, value in state.others.items():
+            self.offer.module_state[renamed.get(name, name)] = values.saved(value, name)
         if retyped := [name for name, value in state.others.items() if values.changes_types(value)]:
             self.notices.append(
                 f"Objects in {listing(retyped, None)} are saved as plain data. load gives them the types that the "
@@ -84,27 +86,32 @@ class Holdings:
         if optimizer is not None:
             self._add_optimizer(model, optimizer)
 
-    def _add(self, key: Key, tensor: torch.Tensor, shape: Shape, own: list[LivePiece]) -> None:
-        dtype, local, boxes = values.require_dtype(tensor, key[0]), pieces.local_values(tensor), {}
-        is_compared = self._ranks > 1 and key[0] not in self.offer.buffers and not _has_no_copies(tensor, self._ranks)
-        for piece in own:
+    def _add(self, key: Key, tensor: torch.Tensor, shape: Shape, held: list[LivePiece]) -> None:
+        """Offer this rank's pieces of a weight, a buffer or a tensor of optimizer state."""
+        name, state_key = key
+        dtype, local, boxes = values.require_dtype(tensor, name), pieces.local_values(tensor), {}
+        is_compared = self._ranks > 1 and name not in self.offer.buffers and not _has_no_copies(tensor, self._ranks)
+        for piece in held:
             view = self.views[key, piece.box] = piece.of(local)
-            boxes[piece.box] = (
-                Fingerprint(_checksum(view), _sample(view) if key[1] is None else ()) if is_compared else Fingerprint()
-            )
+            if is_compared:
+                boxes[piece.box] = Fingerprint(_checksum(view), _sample(view) if state_key is None else ())
+            else:
+                boxes[piece.box] = Fingerprint()
         self.offer.tensors[key] = OfferedTensor(dtype, shape, boxes)
 
     def _add_optimizer(self, model: LiveModel, optimizer: LiveOptimizer) -> None:
-        self.offer.groups = [
-            (values.saved(settings, f"param_groups.{index}"), [self._names[tensor] for tensor in group])
-            for index, (settings, group) in enumerate(zip(optimizer.settings, optimizer.groups, strict=True))
-        ]
+        self.offer.groups = []
+        for index, (settings, group) in enumerate(zip(optimizer.settings, optimizer.groups, strict=True)):
+            member_names = [self._names[tensor] for tensor in group]
+            self.offer.groups.append((values.saved(settings, f"param_groups.{index}"), member_names))
         for holder, state in optimizer.state().items():
             held = model.held_by(holder)
-            for tensor in (tensor for tensor in held if not tensor.is_idle):
-                self.offer.state[self._names[tensor]] = dict(self._entry(tensor, state, len(held) == 1))
+            for tensor in held:
+                if not tensor.is_idle:
+                    self.offer.state[self._names[tensor]] = dict(self._entry(tensor, state, len(held) == 1))
 
     def _entry(self, tensor: LiveTensor, state: Entry, is_alone: bool) -> Iterator[tuple[str, Any]]:
+        """One parameter's optimizer state. Its tensors are offered in pieces, and `...` takes their place."""
         name = self._names[tensor]
         is_whole = is_alone and tensor.is_whole
         for key, value in state.items():
@@ -125,7 +132,7 @@ class Holdings:
 
 
 def _names_of_experts(model: LiveModel, rank: int) -> dict[str, str]:
-    """Each rank's experts need names of their own: their numbers in the whole model, or else names by rank."""
+    """The names under which this rank saves its experts: their numbers in the whole model, or else names by rank."""
     names = {name: model.experts.whole_name(name) for name in model.stateful}
     for tensor in model.tensors:
         if model.experts.layer_of(tensor.name) in model.experts.ranks:
@@ -137,8 +144,11 @@ def _names_of_experts(model: LiveModel, rank: int) -> dict[str, str]:
 
 def _with_all_experts(versions: dict[str, Any], model: LiveModel) -> dict[str, Any]:
     """The modules' versions, also under the numbers of the other ranks' experts."""
-    names_on_all_ranks = model.experts.names_on_all_ranks
-    return {parent(name): own for path, own in versions.items() for name in names_on_all_ranks(join(path, EXTRA_STATE))}
+    all_versions = {}
+    for path, version in versions.items():
+        for name in model.experts.names_on_all_ranks(join(path, EXTRA_STATE)):
+            all_versions[parent(name)] = version
+    return all_versions
 
 
 def _has_no_copies(tensor: torch.Tensor, ranks: int) -> bool:
@@ -155,6 +165,7 @@ def _checksum(view: torch.Tensor) -> int:
 
 
 def _sample(view: torch.Tensor) -> tuple[float, ...]:
+    """A few evenly spaced values of a piece."""
     steps = torch.linspace(0, view.numel() - 1, _SAMPLE_SIZE, dtype=torch.float64, device="cpu").long()
     picked = view[torch.unravel_index(steps, view.shape)] if view.dim() else view.reshape(1)
     return tuple((picked.real if picked.is_complex() else picked).cpu().double().nan_to_num().tolist())

@@ -15,6 +15,8 @@ from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 
 class OneFile:
+    """One rank's part in writing a format that has a single file."""
+
     def __init__(self, output: Output, plan: OutputPlan, chunks: Sequence[RankChunk], team: Team) -> None:
         self._output, self._plan, self._team = output, plan, team
         self._by_writer: list[list[RankChunk]] = [[] for _ in range(team.size)]
@@ -31,8 +33,9 @@ class OneFile:
         def join() -> None:
             stage.staged.store.forget()
             stage.staged.store.expect_tensors([stage.staged.path / _name_of(index) for index in range(1, team.size)])
-            others = (self._find_chunks(index, stage, checksums[index]) for index in range(1, team.size))
-            storages = [storage for own in others for storage in own]
+            storages: list[Storage] = []
+            for index in range(1, team.size):
+                storages += self._find_chunks(index, stage, checksums[index])
             write_plan(self._output, self._plan, stage, Team(), lambda: storages)
 
         checksums = team.gather(leave_chunks)
@@ -45,6 +48,7 @@ class OneFile:
         return PlannedFile(_name_of(index), size, list(map(Extent, chunks, offsets)), lambda checksums: [])
 
     def _find_chunks(self, index: int, stage: Stage, checksums: Sequence[int]) -> list[Storage]:
+        """Point another rank's chunks to the file in which it left them, and return that file's storages."""
         planned = self._file_of(index)
         file = SourceFile(stage.staged / planned.name)
         for chunk, extent, checksum in zip(self._by_writer[index], planned.extents, checksums, strict=True):

@@ -33,23 +33,26 @@ class RankFiles:
                 self._items[name] = path, _in_chunks(value, turns)
 
     def write(self, stage: Stage) -> None:
+        """Write this rank's file, and on the first rank the index. Then read both back, and commit."""
         team, reporting = self._team, writing_to(stage.destination)
         data = team.run(lambda: self._data_file(stage.generation))
-        own = data.planned()
-        sizes = dict(team.gather(lambda: (own.name, own.size)))
-        replaced = functools.partial(replaced_by, self._output, OutputPlan([own], {}))
+        data_file = data.planned()
+        sizes = dict(team.gather(lambda: (data_file.name, data_file.size)))
+        replaced = functools.partial(replaced_by, self._output, OutputPlan([data_file], {}))
         manifest = Manifest([*sizes, METADATA_NAME], sum(sizes.values()), replaced, bool(stage.generation))
         team.on_first(reporting(lambda: stage.prepare(manifest)))
-        checksums = team.run(reporting(lambda: write_alone([own], stage)))
+        checksums = team.run(reporting(lambda: write_alone([data_file], stage)))
         is_sent = isinstance(stage, SequentialStage)
         if is_sent:
             team.run(reporting(stage.folder.names))  # one listing tells the sizes of all ranks' files
-        places = {key: place for theirs in team.gather(lambda: data.places) for key, place in theirs.items()}
+        places = {}
+        for rank_places in team.gather(lambda: data.places):
+            places.update(rank_places)
         index = team.run(lambda: [dcp.planned_metadata(self._items, places)] if team.is_first or is_sent else [])
         team.on_first(reporting(lambda: write_alone(index, stage)))
-        folder = staged_folder(stage, [own, *index], [*checksums, *([] for _ in index)])
+        folder = staged_folder(stage, [data_file, *index], [*checksums, *([] for _ in index)])
         items = [item for item in self._items.values() if team.is_first or isinstance(item[1], LazyTensor)]
-        plan = OutputPlan([own], {METADATA_NAME: nested(items)}, content=self._content)
+        plan = OutputPlan([data_file], {METADATA_NAME: nested(items)}, content=self._content)
         team.run(reporting(lambda: readback.require_as_planned(plan, folder, checksums)))
         team.on_first(lambda: stage.commit(manifest))
 
@@ -58,16 +61,18 @@ class RankFiles:
         data = dcp.DataFile(rank, generation)
         for name, (_, value) in self._items.items():
             if isinstance(value, Mosaic):
-                own = [tile for tile in value.tiles if isinstance(tile[1], RankChunk) and tile[1].writer == rank]
-                data.add_chunks(name, own)
+                tiles = [tile for tile in value.tiles if isinstance(tile[1], RankChunk) and tile[1].writer == rank]
+                data.add_chunks(name, tiles)
             elif self._team.is_first:
                 data.add_object(name, value)
         return data
 
 
 def _in_chunks(tensor: LazyTensor, turns: Iterator[int]) -> Mosaic:
-    """The tensor as a mosaic of `RankChunk`s. The ranks take turns with those of one that they all have, such as zeros."""
+    """The tensor as a mosaic of `RankChunk`s. If all ranks have it, as with zeros, they take turns to write."""
     if isinstance(tensor, Mosaic):
         return tensor
-    tiles = [(corner, RankChunk(own.dtype, own.shape, next(turns), own)) for corner, own in dcp.in_chunks(tensor).tiles]
+    tiles = []
+    for corner, tile in dcp.in_chunks(tensor).tiles:
+        tiles.append((corner, RankChunk(tile.dtype, tile.shape, next(turns), tile)))
     return Mosaic(tensor.dtype, tensor.shape, tiles)

@@ -59,21 +59,24 @@ def save(
             warnings.warn(f"{destination}: {message}", stacklevel=2)
         optimizer = extra = None
     with blaming(destination):
-        own = team.run(lambda: _holdings(LiveModel(model, tensor_parallel_group), optimizer, team))
+        holdings = team.run(lambda: _holdings(LiveModel(model, tensor_parallel_group), optimizer, team))
         team = team.patient()  # from here on, no work has collectives of its own
-        offers = team.gather(lambda: own.offer)
-        merger = team.run(lambda: Merger(offers, own, team, spread=output.format.has_a_file_for_each_rank))
+        offers = team.gather(lambda: holdings.offer)
+        merger = team.run(lambda: Merger(offers, holdings, team, spread=output.format.has_a_file_for_each_rank))
         checkpoint = merger.checkpoint
         checkpoint.extra, checkpoint.rank_extras = gather_extras(extra, optimizer, team)
         files = team.run(lambda: _files(merger, output, team))
         with shared_stage(output, team) as stage:
             files.write(stage)
     if team.is_first:
-        log(destination, [*own.notices, *checkpoint.findings.notices, *checkpoint.findings.not_kept, *stage.notices])
+        log(
+            destination,
+            [*holdings.notices, *checkpoint.findings.notices, *checkpoint.findings.not_kept, *stage.notices],
+        )
 
 
 def _has_all_ranks(model: nn.Module, optimizer: Any, process_group: dist.ProcessGroup | None, team: Team) -> bool:
-    """Whether the model's own groups reach every rank of the job. The user's group says nothing of what they hold."""
+    """Whether the model's groups reach every rank of the job. The user's group says nothing of what they hold."""
     sizes = [team.size] if process_group is None else [1, *map(dist.get_world_size, groups_of(model, optimizer))]
     return not dist.is_initialized() or dist.get_world_size() in sizes
 

@@ -24,13 +24,12 @@ _OF_THE_SHAPE = {
     "requires_grad",
 }
 _OF_THE_DEVICE = {"device", "is_meta", "is_cpu", "is_cuda"}
-_NEW_TENSOR = {f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn")} | {
-    f"new_{kind}" for kind in ("zeros", "ones", "empty", "full", "tensor")
-}
+_NEW_TENSOR = {f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn")}
+_NEW_TENSOR |= {f"new_{kind}" for kind in ("zeros", "ones", "empty", "full", "tensor")}
 
 
 class Deferred(torch.Tensor):
-    """Whatever needs its values turns it into a plain tensor, in place."""
+    """A tensor with a shape and no values yet. Whatever needs the values turns it into a plain tensor, in place."""
 
     label: str  # where it came from
     saved: LazyTensor | None  # its values; without these, `current` gives them
@@ -41,6 +40,7 @@ class Deferred(torch.Tensor):
 
     @classmethod
     def of_saved(cls, label: str, saved: LazyTensor) -> "Deferred":
+        """A deferred tensor whose values are still in a file."""
         deferred = cls.make(label, saved.shape, saved.dtype.torch, torch.device("cpu"), None)
         deferred.saved = saved
         return deferred
@@ -49,6 +49,7 @@ class Deferred(torch.Tensor):
     def make(
         cls, label: str, shape: Any, dtype: torch.dtype, device: torch.device, current: Callable[[], Any] | None
     ) -> "Deferred":
+        """A deferred tensor that gets its values from `current`, unless something is copied into it first."""
         deferred = torch.empty(shape, dtype=dtype, device="meta").as_subclass(cls)
         blank = torch.empty(shape, dtype=dtype, device="meta")
         vars(deferred).update(label=label, saved=None, current=current, copies=[], _blank=blank, _place=device)
@@ -99,6 +100,7 @@ def realize(tree: Any) -> None:
 
 
 def _copied_lazily(target: Any, source: Any) -> bool:
+    """Do `target.copy_(source)` without making a deferred tensor real. It is False where that cannot be done."""
     if not isinstance(source, torch.Tensor) or target.shape != source.shape:
         return False
     if not isinstance(target, Deferred):

@@ -42,7 +42,10 @@ class LiveExperts:
 
     def on_one_gpu(self, names: list[str]) -> list[str]:
         """A list of this rank's names as the model on one GPU would have it."""
-        return in_expert_order((own for name in names for own in self.names_on_all_ranks(name)), self.ranks)
+        whole_names: list[str] = []
+        for name in names:
+            whole_names += self.names_on_all_ranks(name)
+        return in_expert_order(whole_names, self.ranks)
 
 
 def _rank_in(module: nn.Module, layer: ExpertLayer) -> int | None:
@@ -50,5 +53,5 @@ def _rank_in(module: nn.Module, layer: ExpertLayer) -> int | None:
     if not dist.is_initialized():
         return None
     groups = [protocol.expert_group_of(module), *(vars(module).get(name) for name in _GROUP_ATTRIBUTES)]
-    group = next((own for own in groups if isinstance(own, dist.ProcessGroup)), dist.group.WORLD)
+    group = next((candidate for candidate in groups if isinstance(candidate, dist.ProcessGroup)), dist.group.WORLD)
     return dist.get_rank(group) if dist.get_world_size(group) == layer.holders else None

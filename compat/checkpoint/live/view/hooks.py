@@ -31,33 +31,42 @@ _ABSENT = object()
 
 
 def has_save_hooks(model: LiveModel) -> bool:
-    return any(_is_own(code) for module in model.modules.values() for code in state_dict_code(module))
+    """Whether `state_dict()` would call any code of the user's."""
+    return any(_has_users_code(state_dict_code(module)) for module in model.modules.values())
 
 
 def has_load_hooks(model: LiveModel) -> bool:
-    inner = (code for module in model.modules.values() for code in load_state_dict_code(module))
-    return any(map(_is_own, (model.modules[""].load_state_dict, *inner)))
+    """Whether `load_state_dict()` would call any code of the user's."""
+    if _is_the_users(model.modules[""].load_state_dict):
+        return True
+    return any(_has_users_code(load_state_dict_code(module)) for module in model.modules.values())
 
 
 def may_upgrade_old_state(module: nn.Module) -> bool:
     """Whether a module has changed its version, and has code of its own that can tell from it what to convert."""
-    return module_version(module) > 1 and any(map(_is_own, load_state_dict_code(module)))
+    return module_version(module) > 1 and _has_users_code(load_state_dict_code(module))
 
 
 def notices(model: LiveModel) -> list[str]:
-    """A wrapper's hooks expect its names and its shards, which no checkpoint has."""
-    return [
-        f"The state dict hooks of the {type(wrapper).__name__} did not run. Register them on the module inside."
-        for wrapper in model.wrappers
-        if any(_is_own(hook) for table in state_dict_hook_tables(wrapper) for hook in table.values())
-    ]
+    """A notice for each wrapper with hooks. Those expect its names and its shards, which no checkpoint has."""
+    lines = []
+    for wrapper in model.wrappers:
+        if any(_has_users_code(table.values()) for table in state_dict_hook_tables(wrapper)):
+            kind = type(wrapper).__name__
+            lines.append(f"The state dict hooks of the {kind} did not run. Register them on the module inside.")
+    return lines
 
 
-def _is_own(code: Any) -> bool:
+def _has_users_code(functions: Iterable[Any]) -> bool:
+    return any(map(_is_the_users, functions))
+
+
+def _is_the_users(code: Any) -> bool:
     return not _home(code).startswith(_NOT_THE_MODELS)
 
 
 def _home(code: Any) -> str:
+    """The name of the module that defines a hook or a method."""
     code = getattr(code, "hook", code)  # torch wraps some hooks
     return _home(code.func) if isinstance(code, functools.partial) else getattr(code, "__module__", None) or ""
 
@@ -110,6 +119,7 @@ def _put_stand_ins(model: LiveModel, for_all: bool, undo: contextlib.ExitStack) 
 
 
 def table_of(model: LiveModel, name: str) -> dict[str, Any]:
+    """The dict of its module in which a tensor is registered: that of the parameters, or of the buffers."""
     module = model.modules[parent(name)]
     return own_parameters(module) if model.named[name].is_parameter else own_buffers(module)
 
@@ -120,6 +130,7 @@ def _is_all_here(tensor: LiveTensor) -> bool:
 
 
 def _stand_in(tensor: LiveTensor) -> Deferred:
+    """A deferred tensor with the whole shape. Computing with it is refused unless this rank has all its values."""
     local = pieces.local_values(tensor.holder)
 
     def refuse() -> NoReturn:
@@ -136,6 +147,7 @@ def _stand_in(tensor: LiveTensor) -> Deferred:
 
 
 def _shield(module: nn.Module, undo: contextlib.ExitStack) -> None:
+    """Give a module copies of its attributes until `undo` closes, so that a rehearsal changes nothing."""
     attributes = vars(module)
     before = dict(attributes)
     undo.callback(attributes.update, before)
@@ -150,6 +162,8 @@ def _shield(module: nn.Module, undo: contextlib.ExitStack) -> None:
 
 
 def _put(table: dict[Any, Any], key: Any, value: Any, undo: contextlib.ExitStack) -> None:
+    """Set an entry, or with `_ABSENT` remove it, until `undo` closes."""
+
     def assign(value: Any) -> None:
         if value is _ABSENT:
             table.pop(key, None)

@@ -9,5 +9,6 @@ _logger = logging.getLogger("compat.checkpoint")
 
 
 def log(checkpoint: object, notices: Iterable[str]) -> None:
+    """Send each notice about a checkpoint to the logger `compat.checkpoint`, once."""
     for notice in dict.fromkeys(notices):
         _logger.warning("%s: %s", printable(checkpoint), abridged(printable(notice)))

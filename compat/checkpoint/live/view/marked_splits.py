@@ -9,6 +9,7 @@ from compat._torch.modules import own_parameters
 from compat.checkpoint.descriptions import protocol
 from compat.checkpoint.descriptions.protocol import LiveSplit
 from compat.checkpoint.errors import UnsupportedError
+from compat.checkpoint.layouts.names import join
 from compat.checkpoint.layouts.splits import Split
 
 ADVICE = (
@@ -43,18 +44,26 @@ def require_other_ranks(name: str, split: LiveSplit, data_parallel_groups: list[
 
 
 def marked_names(model: nn.Module) -> Iterator[str]:
+    """The names of the parameters that have marks, and that no shim describes."""
     for path, module in model.named_modules():
-        yield from (
-            f"{path}.{name}".lstrip(".") for name in _marks_of(module) if name not in protocol.splits_of(module)
-        )
+        for name in _marks_of(module):
+            if name not in protocol.splits_of(module):
+                yield join(path, name)
 
 
 def require_whole(model: nn.Module, has_all_ranks: bool) -> None:
-    """For a call without the group. `has_all_ranks` says that the model's own groups reach every rank of the job."""
+    """Refuse to save marked parameters without their group, if they may be slices.
+
+    `has_all_ranks` says that the model's own groups reach every rank of the job.
+    """
     name = next(marked_names(model), None)
     if name is None:
         return
-    has_parts = any(split.size > 1 for module in model.modules() for split in protocol.splits_of(module).values())
-    if has_parts or not has_all_ranks:
+    if any(map(_has_parts, model.modules())) or not has_all_ranks:
         cause = f"{name} is marked for tensor parallelism, so this rank may hold only a slice of it"
         raise UnsupportedError(cause, advice=f"Nothing was saved. {ADVICE}")
+
+
+def _has_parts(module: nn.Module) -> bool:
+    """Whether a module is a model-parallel shim on several ranks."""
+    return any(split.size > 1 for split in protocol.splits_of(module).values())

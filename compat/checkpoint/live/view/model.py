@@ -24,6 +24,8 @@ from compat.checkpoint.tensors.boxes import Shape
 
 @dataclass(eq=False)
 class LiveTensor:
+    """One parameter or buffer of the plain model, and the place where this rank keeps its pieces of it."""
+
     holder: torch.Tensor  # what the optimizer sees; a flat one holds several of these
     shape: Shape  # of the whole
     pieces: list[LivePiece]
@@ -51,6 +53,8 @@ class LiveTensor:
 
 
 class LiveModel:
+    """A running model as this rank sees it: its `LiveTensor`s and its modules, under the plain model's names."""
+
     def __init__(self, model: nn.Module, tensor_parallel_group: dist.ProcessGroup | None) -> None:
         wrappers.reshard(model)
         self._tensor_parallel_group = tensor_parallel_group
@@ -75,15 +79,17 @@ class LiveModel:
         self.experts = LiveExperts(self.modules, {name: tensor.shape for name, tensor in self.named.items()})
 
     def held_by(self, holder: torch.Tensor) -> list[LiveTensor]:
+        """The tensors that lie in a parameter or buffer of the wrapped model. A flat parameter holds several."""
         return self._by_holder.get(id(holder), [])
 
     def plain(self, groups: list[list[str]] | None, group_settings: list[dict[str, Any]]) -> PlainModel:
-        parameters = {
-            name: ModelParameter(tensor.shape, tensor.holder.requires_grad, tensor.name)
-            for name, tensor in self.named.items()
-            if tensor.is_parameter
-        }
-        buffers = {name: tensor.shape for name, tensor in self.named.items() if not tensor.is_parameter}
+        """The description of this rank's model that the readers take, with the optimizer's groups if there is one."""
+        parameters, buffers = {}, {}
+        for name, tensor in self.named.items():
+            if tensor.is_parameter:
+                parameters[name] = ModelParameter(tensor.shape, tensor.holder.requires_grad, tensor.name)
+            else:
+                buffers[name] = tensor.shape
         return PlainModel(parameters, buffers, [*self.named, *self.stateful], groups, group_settings, must_match=False)
 
     def on_one_gpu(self, plain: PlainModel) -> PlainModel:
@@ -95,12 +101,15 @@ class LiveModel:
         for name, parameter in plain.parameters.items():
             owners = itertools.cycle(experts.names_on_all_ranks(parameter.owner))
             parameters |= {whole: parameter._replace(owner=next(owners)) for whole in experts.names_on_all_ranks(name)}
-        buffers = {whole: shape for name, shape in plain.buffers.items() for whole in experts.names_on_all_ranks(name)}
+        buffers: dict[str, Shape] = {}
+        for name, shape in plain.buffers.items():
+            buffers |= dict.fromkeys(experts.names_on_all_ranks(name), shape)
         ordered = {name: parameters[name] for name in experts.on_one_gpu(list(plain.parameters))}
         groups = None if plain.groups is None else list(map(experts.on_one_gpu, plain.groups))
         return replace(plain, parameters=ordered, buffers=buffers, order=experts.on_one_gpu(plain.order), groups=groups)
 
     def _note_wrapper(self, path: str, module: Any) -> None:
+        """If a module is a wrapper that has taken parameters out of the modules inside it, note where those belong."""
         if is_sharded(module):
             for shard in shards_of(module, path):
                 self._note_shard(path, shard)
@@ -110,7 +119,10 @@ class LiveModel:
             self._note_flattened(path, module)
 
     def _hide(self, holder: torch.Tensor, members: list[tuple[LiveTensor, list[str]]]) -> None:
-        """A wrapper that is registered twice comes twice, and its tensors then get further names."""
+        """Note the tensors in a wrapper's holder, each with its names.
+
+        A wrapper that is registered twice comes twice, and its tensors then get further names.
+        """
         known = self._by_holder.setdefault(id(holder), [tensor for tensor, _ in members])
         for tensor, (_, names) in zip(known, members, strict=True):
             tensor.is_hidden = True
@@ -144,11 +156,13 @@ class LiveModel:
         for _, group in itertools.groupby(fsdp1_members(module), key=lambda member: id(member.holder)):
             members = []
             for member in group:
-                names = [join(own, attribute) for inner, attribute in member.places for own in paths[id(inner)]]
-                run = pieces.of_span(member.shape, member.start, member.stop, member.local_start)
-                shape, own = pieces.in_mesh(names[0], member.shape, run, member.layout)
-                is_idle = not member.is_flattened and not own
-                tensor = LiveTensor(member.holder, shape, own, is_flattened=member.is_flattened, is_idle=is_idle)
+                names: list[str] = []
+                for inner, attribute in member.places:
+                    names += [join(inner_path, attribute) for inner_path in paths[id(inner)]]
+                local_pieces = pieces.of_span(member.shape, member.start, member.stop, member.local_start)
+                shape, held = pieces.in_mesh(names[0], member.shape, local_pieces, member.layout)
+                is_idle = not member.is_flattened and not held
+                tensor = LiveTensor(member.holder, shape, held, is_flattened=member.is_flattened, is_idle=is_idle)
                 members.append((tensor, names))
             self._hide(members[0][0].holder, members)
 
@@ -164,8 +178,8 @@ class LiveModel:
             for view, names in views.items():
                 if view.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
                     start = int(view.storage_offset() - flat.storage_offset())
-                    own = pieces.of_span(tuple(view.shape), 0, view.numel(), start)
-                    members.append((LiveTensor(flat, tuple(view.shape), own, is_flattened=True), names))
+                    held = pieces.of_span(tuple(view.shape), 0, view.numel(), start)
+                    members.append((LiveTensor(flat, tuple(view.shape), held, is_flattened=True), names))
             self._hide(flat, members)
 
     def _add_module(self, path: str, module: nn.Module, hidden: dict[str, LiveTensor]) -> None:
@@ -173,7 +187,7 @@ class LiveModel:
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             self.stateful[join(path, EXTRA_STATE)] = module
         splits = marked_splits.splits_of(module, self._tensor_parallel_group)
-        for attribute, tensor in self._own_tensors(path, module, hidden):
+        for attribute, tensor in self._tensors_of(path, module, hidden):
             name = join(path, attribute)
             if attribute in splits and not tensor.names:
                 if groups := self._groups_by_holder.get(id(tensor.holder)):
@@ -182,9 +196,10 @@ class LiveModel:
             if self.named.setdefault(name, tensor) is tensor:
                 tensor.names.append(name)
 
-    def _own_tensors(
+    def _tensors_of(
         self, path: str, module: nn.Module, hidden: dict[str, LiveTensor]
     ) -> Iterator[tuple[str, LiveTensor]]:
+        """A module's tensors by attribute, without those of its children, and with those that a wrapper took out."""
         parameters = own_parameters(module)
         yield from ((attribute, tensor) for attribute, tensor in hidden.items() if attribute not in parameters)
         for attribute, holder in own_state(module).items():
@@ -192,13 +207,17 @@ class LiveModel:
                 yield attribute, hidden[attribute]
                 continue
             if id(holder) not in self._by_holder:
-                name = join(path, attribute)
-                _require_dense(name, holder)
-                own = LiveTensor(holder, *pieces.of_tensor(name, holder), is_parameter=attribute in parameters)
-                own.wrapper = next((expert for expert in reversed(self._expert_paths) if is_within(path, expert)), None)
-                own.is_expert = own.wrapper is not None
-                self._by_holder[id(holder)] = [own]
-            yield from ((attribute, own) for own in self.held_by(holder) if not own.is_flattened)
+                tensor = self._unwrapped_tensor(path, attribute, holder, is_parameter=attribute in parameters)
+                self._by_holder[id(holder)] = [tensor]
+            yield from ((attribute, tensor) for tensor in self.held_by(holder) if not tensor.is_flattened)
+
+    def _unwrapped_tensor(self, path: str, attribute: str, holder: torch.Tensor, *, is_parameter: bool) -> LiveTensor:
+        """A plain tensor or a DTensor that is still at its place in its module."""
+        name = join(path, attribute)
+        _require_dense(name, holder)
+        shape, held = pieces.of_tensor(name, holder)
+        expert = next((wrapper for wrapper in reversed(self._expert_paths) if is_within(path, wrapper)), None)
+        return LiveTensor(holder, shape, held, is_parameter=is_parameter, wrapper=expert, is_expert=expert is not None)
 
     def _require_values(self) -> None:
         if empty := [tensor.name for tensor in self.tensors if pieces.local_values(tensor.holder).is_meta]:
@@ -219,6 +238,8 @@ def _widen(name: str, tensor: LiveTensor, place: LiveSplit) -> None:
     if not 0 <= split_dim < len(tensor.shape) or place.split.units < 1 or tensor.shape[split_dim] % place.split.units:
         cause = f"{name} is {list(tensor.shape)}, which cannot be split on dim {split_dim} with a stride of {blocks}"
         raise UnsupportedError(cause, advice="Correct its partition_dim and partition_stride.")
-    shape = tuple(size * place.size if dim == split_dim else size for dim, size in enumerate(tensor.shape))
-    held = [place.ranges(size) if dim == split_dim else [range(size)] for dim, size in enumerate(shape)]
-    tensor.shape, tensor.pieces, tensor.split = shape, pieces.widened(tensor.pieces, held), place
+    shape = list(tensor.shape)
+    shape[split_dim] *= place.size
+    held = [[range(size)] for size in shape]
+    held[split_dim] = place.ranges(shape[split_dim])
+    tensor.shape, tensor.pieces, tensor.split = tuple(shape), pieces.widened(tensor.pieces, held), place

@@ -14,6 +14,12 @@ SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})  # beside a 0-dim 
 
 
 class LiveOptimizer:
+    """A running optimizer as this rank sees it.
+
+    `outer` has all parameters, and `inner` has the state of those that this rank updates. They are one object, except
+    for OSS and ZeroRedundancyOptimizer. `wrapper` is something around both, such as AdaScale.
+    """
+
     def __init__(self, optimizer: Any, model: LiveModel) -> None:
         self.wrapper = as_wrapper(optimizer)
         self.wrapper_state: dict[str, Any] = {}
@@ -29,21 +35,10 @@ class LiveOptimizer:
         self.surplus = [str(key) for key in packed if key not in ("state", "param_groups")]
         groups = optimizer.param_groups if self.is_partitioned or self.surplus else packed["param_groups"]
         self.settings = [settings(group) for group in groups]
-        position = {tensor: index for index, tensor in enumerate(model.tensors)}
-        self.groups: list[list[LiveTensor]] = []  # each in the order that the plain optimizer has
-        for index, group in enumerate(optimizer.param_groups):
-            if not all(map(model.held_by, group["params"])):
-                raise MismatchError(
-                    f"group {index} of the optimizer has a parameter that is not the model's",
-                    advice="Build the optimizer after wrapping and to_empty(), and pass a module that holds all of "
-                    "its parameters.",
-                )
-            tensors = [tensor for holder in group["params"] for tensor in model.held_by(holder)]
-            order = [model.holder_order.get(id(holder), -1) for holder in group["params"]]
-            only_flattening_moved = any(tensor.is_flattened for tensor in tensors) and order == sorted(order)
-            self.groups.append(sorted(tensors, key=position.__getitem__) if only_flattening_moved else tensors)
-        # The parameters that this rank updates.
-        self.holders: list[torch.Tensor] = [holder for group in self.inner.param_groups for holder in group["params"]]
+        self.groups = _tensors_by_group(optimizer, model)
+        self.holders: list[torch.Tensor] = []  # the parameters that this rank updates
+        for group in self.inner.param_groups:
+            self.holders += group["params"]
 
     def state(self) -> dict[torch.Tensor, Entry]:
         """What the optimizer would save for each parameter that this rank updates."""
@@ -56,3 +51,23 @@ class LiveOptimizer:
                 advice="Pass no optimizer, and put its state_dict() into extra, or into a file for each rank.",
             )
         return {holder: packed["state"].get(key) or {} for key, holder in ids.items()}
+
+
+def _tensors_by_group(optimizer: Any, model: LiveModel) -> list[list[LiveTensor]]:
+    """The tensors of each group, in the order that an optimizer of the plain model would have."""
+    position = {tensor: index for index, tensor in enumerate(model.tensors)}
+    groups = []
+    for index, group in enumerate(optimizer.param_groups):
+        tensors: list[LiveTensor] = []
+        for holder in group["params"]:
+            if not model.held_by(holder):
+                raise MismatchError(
+                    f"group {index} of the optimizer has a parameter that is not the model's",
+                    advice="Build the optimizer after wrapping and to_empty(), and pass a module that holds all of "
+                    "its parameters.",
+                )
+            tensors += model.held_by(holder)
+        order = [model.holder_order.get(id(holder), -1) for holder in group["params"]]
+        only_flattening_moved = any(tensor.is_flattened for tensor in tensors) and order == sorted(order)
+        groups.append(sorted(tensors, key=position.__getitem__) if only_flattening_moved else tensors)
+    return groups

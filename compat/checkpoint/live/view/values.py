@@ -1,4 +1,4 @@
-"""Between a program's data and the form that it has in a `Checkpoint`."""
+"""Convert a program's data, such as `extra`, to the form that it has in a `Checkpoint`, and back."""
 
 import argparse
 import enum
@@ -118,6 +118,7 @@ def _cannot_hold(value: Any, where: str) -> UnsupportedError:
 
 
 def require_dtype(tensor: torch.Tensor, where: str) -> DType:
+    """A tensor's dtype as the formats know it. Any other is refused."""
     dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
     if dtype is None:
         raise UnsupportedError(f"{where} has dtype {tensor.dtype}, which cannot be saved", advice="Cast it first.")

@@ -32,6 +32,7 @@ _FAIRSCALE_SHARDS = {
 
 
 def plain_name(name: str) -> str:
+    """A name without the children that wrappers put into it: `a._fpw_module.weight` becomes `a.weight`."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_CHILDREN)
 
 
@@ -65,22 +66,27 @@ def team_of(
     process_group: dist.ProcessGroup | None,
     tensor_parallel_group: dist.ProcessGroup | None,
 ) -> Team:
+    """Check the arguments of `load` or `save`, and connect the ranks that make the call together."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"the optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
     _refuse_fairscale([*model.modules(), optimizer])
-    device = next((p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")), None)
+    devices = (parameter.device for parameter in model.parameters())
+    accelerator = next((device for device in devices if device.type not in ("cpu", "meta")), None)
     for keyword, group in (("process_group", process_group), ("tensor_parallel_group", tensor_parallel_group)):
         if isinstance(group, DeviceMesh):
             raise TypeError(f"{keyword} must be a process group, not a DeviceMesh. Pass its get_group().")
         if group is not None and dist.get_rank(group) < 0:
             raise CheckpointError(f"this rank is not in {keyword}", advice="Make the call only on that group's ranks.")
     groups = groups_of(model, optimizer) if process_group is None else [process_group]
-    return GroupTeam(groups if tensor_parallel_group is None else [*groups, tensor_parallel_group], device)
+    if tensor_parallel_group is not None:
+        groups.append(tensor_parallel_group)
+    return GroupTeam(groups, accelerator)
 
 
 def groups_of(model: nn.Module, optimizer: Any) -> list[dist.ProcessGroup]:
+    """The process groups in which a model and its optimizer communicate."""
     _restore_dtensors(model)  # whole parameters have no mesh
     groups = [*_groups(model), getattr(optimizer, "process_group", None)]
     return [group for group in groups if isinstance(group, dist.ProcessGroup)]
@@ -127,6 +133,7 @@ def _refuse_fairscale(parts: list[Any]) -> None:
 
 
 def _replicating_group(module: nn.Module) -> Any:
+    """The group whose ranks each have a copy of what a module wraps, or None if it is no such wrapper."""
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return module.process_group
     if "ShardedDataParallel" in _fairscale_classes(type(module)):  # it holds whole weights, so it need not be ours
@@ -135,6 +142,7 @@ def _replicating_group(module: nn.Module) -> Any:
 
 
 def _groups(model: nn.Module) -> Iterator[Any]:
+    """The groups of all wrappers, split layers and meshes in a model. None stands where a module has none."""
     for shard in protocol.live_shards(model):
         yield from (shard.shard_group, shard.replicate_group)
     meshes = {}
@@ -143,7 +151,8 @@ def _groups(model: nn.Module) -> Iterator[Any]:
         yield from data_parallel_groups(module)
         yield from (split.group for split in splits_of(module).values())
         tensors = [*own_parameters(module).values(), *own_buffers(module).values()]
-        layouts = [*map(dtensor_layout, tensors), *(m.layout for m in fsdp1_members(module))]
+        layouts = [*map(dtensor_layout, tensors), *(member.layout for member in fsdp1_members(module))]
         meshes.update({id(layout.mesh): layout.mesh for layout in layouts if layout is not None})
     for mesh in meshes.values():
-        yield from mesh.get_all_groups() if mesh.get_coordinate() is not None else ()
+        if mesh.get_coordinate() is not None:
+            yield from mesh.get_all_groups()
