@@ -16,6 +16,7 @@ from compat.run import install
 
 
 def main() -> None:
+    """Run the script, module or command that the command line names."""
     parser = argparse.ArgumentParser(
         prog="python -m compat.run",
         usage="%(prog)s (SCRIPT | -m MODULE | COMMAND) [ARGS...]",
@@ -52,7 +53,7 @@ def main() -> None:
 
 
 def _is_python(path: str) -> bool:
-    """False for a binary, a script with another `#!` line, and a folder or zip file without a __main__.py."""
+    """Whether Python can run a path. It cannot run a binary, another `#!` line, or a folder without __main__.py."""
     if not os.path.exists(path):
         return False
     if archive := pkgutil.get_importer(os.path.abspath(path)):
@@ -71,7 +72,9 @@ def _run_module(name: str, parser: argparse.ArgumentParser) -> None:
         parser.error(f"there is no module named {name}")
     if spec.submodule_search_locations is not None:
         spec = _find_module(f"{name}.__main__")
-    code = spec.loader.get_code(spec.name) if spec and spec.loader and hasattr(spec.loader, "get_code") else None
+    code = None
+    if spec and spec.loader and hasattr(spec.loader, "get_code"):
+        code = spec.loader.get_code(spec.name)
     if spec is None or code is None:
         parser.error(f"{name} has no code to run. Name a module, or a package with a __main__.py.")
     sys.argv[0] = spec.origin or name
@@ -79,7 +82,7 @@ def _run_module(name: str, parser: argparse.ArgumentParser) -> None:
 
 
 def _find_module(name: str) -> ModuleSpec | None:
-    """One level at a time, so that an ImportError always comes from a package's own code."""
+    """A module's spec, or None. It goes level by level, so that an ImportError always comes from a package's code."""
     package = name.rpartition(".")[0]
     if not all(name.split(".")):
         return None
@@ -103,7 +106,7 @@ def _run_script(script: str) -> None:
 
 
 def _run_as_main(code: CodeType, spec: ModuleSpec | None, **attributes: object) -> None:
-    """runpy would take `__main__` away while threads and exit handlers still need it, for example to pickle."""
+    """Run code as `__main__`. runpy would take that away while threads and exit handlers still need it to pickle."""
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module).update(attributes, __spec__=spec, __cached__=spec and spec.cached, __builtins__=builtins)
     exec(code, vars(module))

@@ -1,6 +1,7 @@
-"""`assert_same_checkpoint`."""
+"""`assert_same_checkpoint`, which compares two checkpoints of any formats without holding either in memory."""
 
 import contextlib
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -35,24 +36,29 @@ def assert_same_checkpoint(
         with blaming(checkpoint.origin.files[0]):
             checkpoint.findings.run_checks()
     expected, actual = _trees(first, second, reading, extra)
-    found = [text for key in expected for text in differences(expected[key], actual[key], key, tolerance=tolerance)]
+    lines: list[str] = []
+    for key in expected:
+        lines += differences(expected[key], actual[key], key, tolerance=tolerance)
     for checkpoint in (first, second):
         check_storages(source_storages(checkpoint, unused_too=not reading.weights_only))
 
     name_a, name_b = (", ".join(map(str, source.paths)) for source in sources)
-    if found:
+    if lines:
         advice = []
         if (first.optimizer is None) != (second.optimizer is None):
             advice.append("To compare the weights alone, pass weights_only=True.")
-        elif all(text.startswith("extra.") for text in found):
+        elif all(text.startswith("extra.") for text in lines):
             advice.append("The weights and the optimizer state agree. To compare only those, pass extra=False.")
-        raise failure(f"{name_b} differs from {name_a}:", found, advice)
+        raise failure(f"{name_b} differs from {name_a}:", lines, advice)
     if not any(True for _ in tensors_in([expected["model"], expected.get("optimizer")])):
         raise failure(f"{name_a} and {name_b} have no tensors to compare.", [])
 
 
 def _read_both(a: Located, b: Located, reading: Reading) -> tuple[Checkpoint, Checkpoint, Reading]:
-    """Beside safetensors the optimizer state is of no use, so it need not be readable."""
+    """Both checkpoints, and the reading that gave them.
+
+    Beside safetensors the optimizer state is of no use, so it need not be readable.
+    """
     if not reading.weights_only:
         weights_only = replace(reading, weights_only=True)
         try:
@@ -74,19 +80,22 @@ def _has_safetensors(*checkpoints: Checkpoint) -> bool:
 
 
 def _read_pair(a: Located, b: Located, reading: Reading) -> tuple[Checkpoint, Checkpoint]:
-    """Options that pick or merge need not fit a converted side, where that is done already. They must fit the other."""
+    """Read both sides with one set of options.
+
+    Those that pick or merge need not fit a converted side, where that is done already. They must fit the other.
+    """
     as_converted = replace(reading.with_all_names(), key=None, optimizer_key=None, tensor_parallel=None, base=None)
     checkpoints, refusals = [], []
-    for own, other in ((a, b), (b, a)):
-        exclude = next((path for path in other.paths if any(_is_inside(path, folder) for folder in own.paths)), None)
+    for source, other in ((a, b), (b, a)):
+        exclude = _path_inside(other, source)
         try:
-            checkpoints.append(read(own, reading, exclude=exclude))
+            checkpoints.append(read(source, reading, exclude=exclude))
         except CheckpointError as refusal:
             refusals.append(refusal)
             if as_converted == reading or len(refusals) == 2:
                 raise refusals[0] from None
             try:
-                checkpoints.append(read(own, as_converted, exclude=exclude))
+                checkpoints.append(read(source, as_converted, exclude=exclude))
             except CheckpointError:
                 raise refusal from None
             if not checkpoints[-1].origin.is_native:
@@ -94,13 +103,18 @@ def _read_pair(a: Located, b: Located, reading: Reading) -> tuple[Checkpoint, Ch
     return checkpoints[0], checkpoints[1]
 
 
-def _is_inside(path: Location, folder: Location) -> bool:
-    return path.resolved().parent.is_within(folder.resolved()) and path != folder
+def _path_inside(inner: Located, outer: Located) -> Location | None:
+    """The path of one side that lies in a folder of the other, and must not be read as a part of that."""
+    for path, folder in itertools.product(inner.paths, outer.paths):
+        if path.resolved().parent.is_within(folder.resolved()) and path != folder:
+            return path
+    return None
 
 
 def _trees(
     first: Checkpoint, second: Checkpoint, reading: Reading, with_extra: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What is to be compared of each side, under the keys `model`, `optimizer` and `extra`."""
     if _has_safetensors(first, second):
         return {"model": first.weights}, {"model": second.weights}
     expected: dict[str, Any] = {"model": first.state_dict()}
@@ -111,30 +125,33 @@ def _trees(
         one, other = _named_like(first.optimizer, second.optimizer), _named_like(second.optimizer, first.optimizer)
         expected["optimizer"], actual["optimizer"] = comparable(_filled(one, other, first), _filled(other, one, second))
     else:
-        expected["optimizer"], actual["optimizer"] = ("there" if c.optimizer else "absent" for c in (first, second))
+        expected["optimizer"] = "there" if first.optimizer else "absent"
+        actual["optimizer"] = "there" if second.optimizer else "absent"
     if with_extra:
         expected["extra"], actual["extra"] = first.extra, second.extra
     return expected, actual
 
 
-def _named_like(own: OptimizerState, other: OptimizerState) -> OptimizerState:
-    """torch pairs state by position, so positional state stands for the other side's parameters, in their order."""
-    return replace(own, names=other.names) if own.names is None and len(own.entries) == len(other.entries) else own
+def _named_like(state: OptimizerState, other: OptimizerState) -> OptimizerState:
+    """State by position under the other side's names, in their order, since that is how torch would pair it."""
+    if state.names is None and len(state.entries) == len(other.entries):
+        return replace(state, names=other.names)
+    return state
 
 
-def _filled(own: OptimizerState, other: OptimizerState, checkpoint: Checkpoint) -> OptimizerState:
+def _filled(state: OptimizerState, other: OptimizerState, checkpoint: Checkpoint) -> OptimizerState:
     """Where only `other` has a setting or a parameter's state, add the one that changes nothing, as `dcp` gets it."""
-    full = completed_for_dcp(replace(checkpoint, optimizer=replace(own, entries=[], names=[])))
+    full = completed_for_dcp(replace(checkpoint, optimizer=replace(state, entries=[], names=[])))
     assert full is not None
-    groups = list(own.groups)
+    groups = list(state.groups)
     for index, (neutral, theirs) in enumerate(zip(full.groups, other.groups, strict=False)):
         added = {key: value for key, value in neutral.settings.items() if key in theirs.settings}
         groups[index] = groups[index]._replace(settings={**added, **groups[index].settings})
-    entries = own.entries
-    if own.names is not None and other.names is not None and set(own.names) <= checkpoint.weights.keys():
+    entries = state.entries
+    if state.names is not None and other.names is not None and set(state.names) <= checkpoint.weights.keys():
         has_state = {name for name, entry in zip(other.names, other.entries, strict=True) if entry}
         with contextlib.suppress(UnsupportedError):  # for this optimizer, any state differs from none
-            full = completed_for_dcp(replace(checkpoint, optimizer=own)) or own
-            triples = zip(own.names, own.entries, full.entries, strict=True)
+            full = completed_for_dcp(replace(checkpoint, optimizer=state)) or state
+            triples = zip(state.names, state.entries, full.entries, strict=True)
             entries = [neutral if name in has_state else entry for name, entry, neutral in triples]
-    return replace(own, groups=groups, entries=entries)
+    return replace(state, groups=groups, entries=entries)

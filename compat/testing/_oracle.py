@@ -47,6 +47,7 @@ def prepared_fairscale() -> ModuleType:
 
 @functools.cache
 def corrected_fairscale() -> ModuleType:
+    """fairscale without the faults that the guide lists for a proof, and able to run on CPU ranks."""
     fairscale = require_fairscale()
     fsdp = fairscale.nn.FullyShardedDataParallel
     _around(fsdp, "__init__", _looking_at_the_backend)
@@ -111,6 +112,7 @@ def _gathering_after_no_grad(forward: Callable[..., Any], wrapper: Any, /, *args
 
 
 def _refusing_to_move_parameters(add: Callable[..., None], optimizer: Any, param_group: dict[str, Any]) -> None:
+    """Add a group to OSS, and raise if that has moved parameters to other ranks, which loses their state."""
     add(optimizer, param_group)
     if hasattr(optimizer, "optim"):
         assigned = optimizer.partition_parameters()[optimizer.rank]

@@ -45,8 +45,10 @@ def _send(number: int, targets: Iterable[int]) -> None:
 def _descendants(leaders: list[int]) -> set[int]:
     """The processes that the leaders started, and those in their groups, through any number of generations."""
     running, family = _running(), set(leaders)
-    while more := {pid for pid, links in running.items() if pid not in family and not family.isdisjoint(links)}:
-        family |= more
+    size = 0
+    while len(family) > size:
+        size = len(family)
+        family.update([pid for pid, parent_and_group in running.items() if not family.isdisjoint(parent_and_group)])
     return family - set(leaders)
 
 

@@ -11,10 +11,8 @@ import compat
 
 FAIRSCALE, SHIMS = "fairscale", "compat"
 
-_SHIM_FOLDERS = tuple(
-    os.path.join(os.path.dirname(compat.__file__), folder, "")
-    for folder in ("nn", "optim", "internal", "utils", "fair_dev")
-)
+_SHIM_PACKAGES = ("nn", "optim", "internal", "utils", "fair_dev")
+_SHIM_FOLDERS = tuple(os.path.join(os.path.dirname(compat.__file__), package, "") for package in _SHIM_PACKAGES)
 # A program can call these and still train without the library, as `wrap` outside `enable_wrap` shows.
 _HELPERS = ("nn.wrap", "nn.model_parallel.initialize", "nn.model_parallel.utils", "internal", "utils", "fair_dev")
 
@@ -47,6 +45,7 @@ class Usage:
         self._slot = _TRACE
 
     def watch(self, *libraries: str) -> None:
+        """Report the first use of these libraries from now on."""
         if libraries and not self._watched:
             self._slot = _TRACE if _TRACE.get() is None else _PROFILE
             self._slot.set_for_new_threads(self._on_event)
@@ -75,6 +74,7 @@ class Usage:
             self.stop()
 
     def _counts(self, frame: FrameType, library: str) -> bool:
+        """Whether a call of a library's function is a use of it by the program."""
         module = frame.f_globals["__name__"].partition(".")[2]
         if library == self._expected and module.startswith(_HELPERS):
             return False

@@ -26,5 +26,6 @@ def shortened(differences: Sequence[str]) -> list[str]:
 
 
 def failure(headline: str, differences: Sequence[str], advice: Sequence[str] = ()) -> AssertionError:
+    """The error of a failed assertion: a headline, the differences below it, and then the advice."""
     lines = [headline, *(f"  {line}" for line in shortened(differences)), *advice]
     return AssertionError("\n".join(map(printable, lines)))

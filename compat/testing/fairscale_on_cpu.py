@@ -17,6 +17,8 @@ _SUM = dist.ReduceOp.SUM
 
 
 class _IdleStream:
+    """A stand-in for a CUDA stream. On the CPU there is nothing to wait for."""
+
     def wait_stream(self, other: object) -> None:
         pass
 
@@ -28,6 +30,8 @@ class _IdleStream:
 
 
 class _Overlay:
+    """A module with some of its names replaced, for one importer only."""
+
     def __init__(self, base: object, **names: object) -> None:
         self.__dict__.update(names, _base=base)
 
@@ -36,6 +40,7 @@ class _Overlay:
 
 
 def install() -> None:
+    """Put the stand-ins in place, for the rest of this process."""
     from fairscale.nn.data_parallel import fully_sharded_data_parallel as fsdp
 
     real_all_gather, real_cpu = dist.all_gather, torch.Tensor.cpu
@@ -43,7 +48,7 @@ def install() -> None:
     def reduce_scatter(
         output: torch.Tensor, inputs: Sequence[torch.Tensor], op: Any = _SUM, group: Any = None, async_op: bool = False
     ) -> None:
-        whole = torch.stack([t.reshape(-1) for t in inputs]).float()
+        whole = torch.stack([tensor.reshape(-1) for tensor in inputs]).float()
         dist.all_reduce(whole, op=op, group=group)
         output.copy_(whole[dist.get_rank(group)].view_as(output))
 

@@ -149,6 +149,7 @@ class _Starter(threading.Thread):
 def _rank_main(
     work: Callable[[int], object] | Path, rank: int, world_size: int, backend: str, folder: Path, parent: int
 ) -> NoReturn:
+    """The life of one rank. It leaves its result and its ending in `folder`, and then waits to be killed."""
     try:
         _processes.lead_family(parent)
         stack = os.open(folder / f"{rank}.stack", os.O_WRONLY | os.O_CREAT)
@@ -198,6 +199,7 @@ def _await_imports(processes: list[BaseProcess], folder: Path) -> None:
 
 
 def _await(processes: list[BaseProcess], folder: Path, timeout: float) -> None:
+    """Wait until all ranks have returned. A failure, a death, a skip or the deadline raises."""
     __tracebackhide__ = True
     deadline = time.monotonic() + timeout
     while True:
@@ -229,16 +231,18 @@ def _skip(outcome: _RankEnding) -> NoReturn:
 
 
 def _whereabouts(processes: list[BaseProcess], folder: Path) -> str:
+    """The stack of each rank that has not returned."""
     for process in processes:
         if process.pid is not None and process.is_alive():
             os.kill(process.pid, signal.SIGUSR1)
     time.sleep(_SECONDS_TO_DUMP_STACKS)
-    return "\n".join(
-        f"rank {rank} had returned"
-        if (folder / f"{rank}.outcome").exists()
-        else f"rank {rank} was at:\n{_stack(folder, rank) or 'start-up'}"
-        for rank in range(len(processes))
-    )
+    lines = []
+    for rank in range(len(processes)):
+        if (folder / f"{rank}.outcome").exists():
+            lines.append(f"rank {rank} had returned")
+        else:
+            lines.append(f"rank {rank} was at:\n{_stack(folder, rank) or 'start-up'}")
+    return "\n".join(lines)
 
 
 def _stack(folder: Path, rank: int) -> str:

@@ -1,3 +1,5 @@
+"""`assert_same_checkpoint` on files that fairscale wrote, and on their conversions."""
+
 import shutil
 import tracemalloc
 

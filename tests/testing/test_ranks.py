@@ -1,3 +1,5 @@
+"""`run_ranks`: its results, its failures, and the processes that must not be left."""
+
 import contextlib
 import multiprocessing
 import os

@@ -1,3 +1,5 @@
+"""`assert_same_training` on the shims: programs that are right, planted faults, and its recordings."""
+
 import copy
 import functools
 import sys

@@ -85,7 +85,7 @@ def _counting_mentions(file: ScannedFile) -> Iterator[Mention]:
     yield from (mention for mention in file.mentions if mention.package != COMPAT)
     yield from of_shims
     if any(mention.kind is MentionKind.USE for mention in of_shims) or "compat as fairscale" in file.text:
-        yield from (mention for mention in of_compat if mention[1:] == (MentionKind.IMPORT, COMPAT))
+        yield from (mention for mention in of_compat if mention.kind is MentionKind.IMPORT and mention.name == COMPAT)
 
 
 def _means_a_shim(mention: Mention) -> bool:

@@ -53,7 +53,10 @@ class MemberSearch:
                 yield line, name, member.successor.advice
 
     def _in_text(self, file: ScannedFile) -> Iterator[tuple[int, str]]:
-        for number, text in file.lines if file.path.suffix in (".ipynb", ".pyx") else []:
+        """The members that only fairscale has, in code that is searched as text: notebooks and Cython."""
+        if file.path.suffix not in (".ipynb", ".pyx"):
+            return
+        for number, text in file.lines:
             for name in _ATTRIBUTE_IN_TEXT.findall(text):
                 if _is_unique(name) and self._is_unrivalled(name):
                     yield number, name
@@ -61,9 +64,8 @@ class MemberSearch:
     def _in_python(self, file: ScannedFile, names: Names) -> Iterator[tuple[int, str]]:
         receivers, accesses = Receivers(names, self._exports), list(_accesses(names))
         for access in accesses:
-            is_fairscales = bool(
-                receivers.wrappers_of(access.receiver) & self.wrappers_in_use & set(MEMBERS[access.name].owners)
-            )
+            possible_wrappers = receivers.wrappers_of(access.receiver) & self.wrappers_in_use
+            is_fairscales = not possible_wrappers.isdisjoint(MEMBERS[access.name].owners)
             if not is_fairscales and not _is_setting(access, accesses, names):
                 is_fairscales = self._counts_on_any_object(access, file, receivers)
             if is_fairscales:
@@ -76,7 +78,7 @@ class MemberSearch:
         """Whether an access means fairscale's member, although its object is not known to be a wrapper."""
         names, name, member = receivers.names, access.name, MEMBERS[access.name]
         if member.rarity is Rarity.UNIQUE:
-            return self._is_unrivalled(name) and not receivers.has_its_own(access.receiver, name)
+            return self._is_unrivalled(name) and not receivers.defines_member(access.receiver, name)
         if member.rarity is Rarity.COMMON or receivers.is_foreign(access.receiver, name):
             return False
         calls = calls_of(access.node, names)
@@ -96,6 +98,7 @@ class MemberSearch:
 
 
 def _accesses(names: Names) -> Iterator[_Access]:
+    """Each place in a file that asks any object for a name that a wrapper's member has."""
     for node in names.nodes:
         if isinstance(node, ast.Attribute) and node.attr in MEMBERS:
             yield _Access(node, node.value, node.attr, node.end_lineno or node.lineno)

@@ -9,6 +9,7 @@ from compat.migrate.scan.mentions import COMPAT, FAIRSCALE
 from compat.migrate.scan.names import Names, imported_path
 
 _GIVE_FSDP = ("wrap", "auto_wrap", "enable_wrap")
+_RETURN_THEIR_MODULE = ("to", "cuda", "half", "train", "eval")
 _HAVE_NAMESAKES = ("torch", "accelerate", "deepspeed", "lightning")
 
 # The wrappers that a function, class or variable gives, by the last two parts of its path, such as "build.shard".
@@ -83,11 +84,11 @@ class Receivers:
         return set().union(*map(self.wrappers_of, node.bases)) if isinstance(node, ast.ClassDef) else set()
 
     def is_foreign(self, receiver: ast.expr, member: str) -> bool:
-        """Whether an object is an imported module or class, comes from a library with namesakes, or has its own."""
+        """Whether a member is no wrapper's: its object is imported, is from another library, or defines it."""
         is_from_library = any(path.partition(".")[0] in _HAVE_NAMESAKES for path in self._makers(receiver, set()))
-        return bool(self.names.origins(receiver)) or is_from_library or self.has_its_own(receiver, member)
+        return bool(self.names.origins(receiver)) or is_from_library or self.defines_member(receiver, member)
 
-    def has_its_own(self, receiver: ast.expr, member: str) -> bool:
+    def defines_member(self, receiver: ast.expr, member: str) -> bool:
         """Whether an object is of a class in this file that defines the member itself."""
         for maker in self._definitions(receiver, set()):
             if isinstance(maker, ast.ClassDef):
@@ -122,12 +123,15 @@ class Receivers:
             sources: list[ast.AST] = []
             for binder in self.names.visible_binders(node):
                 sources += self._bound_to(binder)
-            return sources + self._enclosing_class(node) if node.id in ("self", "super") else sources
+            if node.id in ("self", "super"):
+                sources += self._enclosing_class(node)
+            return sources
         if isinstance(node, ast.Attribute):
             return list(self._assigned.get(ast.unparse(node), []))
         if isinstance(node, ast.Call):
-            is_move = isinstance(node.func, ast.Attribute) and node.func.attr in ("to", "cuda", "half", "train", "eval")
-            return [node.func.value] if is_move else [node.func]  # type: ignore[attr-defined]
+            if isinstance(node.func, ast.Attribute) and node.func.attr in _RETURN_THEIR_MODULE:
+                return [node.func.value]
+            return [node.func]
         if isinstance(node, ast.IfExp):
             return [node.body, node.orelse]
         return []

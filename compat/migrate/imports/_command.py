@@ -51,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _apply(file: Revision) -> None:
+    """Write a revision. If that fails, it becomes an obstacle."""
     try:
         if file.new is not None:
             overwrite(file.path, file.old, file.new)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from compat.migrate.scan.files import own_compat
+from compat.migrate.scan.files import users_compat
 from compat.migrate.scan.names import Names
 
 _ANY_MODULE = "*"
@@ -42,7 +42,7 @@ def is_exporter(path: Path, asked: set[str]) -> bool:
 def must_keep_name(path: Path, asked: set[str]) -> bool:
     """Whether `import fairscale` has to become `import compat as fairscale` for the sake of other files."""
     # A package's variables and its submodules share one namespace.
-    return is_exporter(path, asked) or (path.stem == "__init__" and own_compat(_absolute(path).parent) is not None)
+    return is_exporter(path, asked) or (path.stem == "__init__" and users_compat(_absolute(path).parent) is not None)
 
 
 def _absolute(path: Path) -> Path:

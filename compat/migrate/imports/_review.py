@@ -27,6 +27,7 @@ class ImportFinding(NamedTuple):
 
 
 def obstacles(names: Names) -> set[ImportFinding]:
+    """All uses of fairscale in a file that would fail on compat."""
     findings: set[ImportFinding] = set()
     for node in names.nodes:
         if isinstance(node, ast.Call):
@@ -41,6 +42,7 @@ def _explanation(path: str) -> str:
 
 
 def _missing_paths(node: ast.alias | ast.Attribute | ast.Name, names: Names) -> list[str]:
+    """The paths in fairscale that a node imports or uses, and that have no shim."""
     parent = names.parent_of[node]
     if isinstance(node, ast.alias):
         return [path for path in _imported_paths(node, parent) if not _exists(path)]
@@ -71,6 +73,7 @@ def _paths_in_fairscale(expression: ast.expr, names: Names) -> set[str]:
 
 
 def _exists(path: str) -> bool:
+    """Whether compat has something at a path of fairscale's, such as `nn.Pipe`."""
     module, _, name = path.rpartition(".")
     if name in _MODULE_ATTRIBUTES:
         return _exists(module)
@@ -92,6 +95,7 @@ def _is_module(path: str) -> bool:
 
 
 def _refused_arguments(call: ast.Call, names: Names) -> Iterator[ImportFinding]:
+    """The arguments of a call that the shim behind it would refuse."""
     callees, positional = _callees(call, names)
     for callee in callees:
         given = list(_keywords(call.keywords))
@@ -100,7 +104,10 @@ def _refused_arguments(call: ast.Call, names: Names) -> Iterator[ImportFinding]:
                 break
             given.append((name, value))
         for name, value in given:
-            for owner in {callee} if name in _KEYWORDS_OF_WRAPPING else {callee, *_wrappers(callee, given, names)}:
+            owners = {callee}
+            if name not in _KEYWORDS_OF_WRAPPING:
+                owners |= _wrappers(callee, given, names)
+            for owner in owners:
                 if message := _refusal(owner, name, value):
                     yield ImportFinding(value.lineno, message)
 
@@ -129,6 +136,7 @@ def _enclosing_bases(node: ast.AST | None, names: Names) -> list[ast.expr]:
 
 
 def _wrappers(callee: str, given: list[tuple[str, ast.expr]], names: Names) -> set[str]:
+    """The shims to which `wrap` and its relatives hand their other keywords."""
     if callee not in _WRAPPING_FUNCTIONS:
         return set()
     named = dict(given).get("wrapper_cls")
@@ -136,6 +144,7 @@ def _wrappers(callee: str, given: list[tuple[str, ast.expr]], names: Names) -> s
 
 
 def _keywords(keywords: list[ast.keyword]) -> Iterator[tuple[str, ast.expr]]:
+    """A call's keywords with their values, also those in a `**{...}` or a `**dict(...)`."""
     for keyword in keywords:
         value = keyword.value
         if keyword.arg is not None:
@@ -148,6 +157,7 @@ def _keywords(keywords: list[ast.keyword]) -> Iterator[tuple[str, ast.expr]]:
 
 
 def _refusal(owner: str, name: str, value: ast.expr) -> str | None:
+    """The message with which a shim would refuse an argument, or None if it takes it."""
     argument = ARGUMENTS.get(owner, {}).get(name)
     # OSS hands unknown keywords to its optimizer.
     if argument is None and owner in ARGUMENTS and owner not in ("OSS", *_WRAPPING_FUNCTIONS):

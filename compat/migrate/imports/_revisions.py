@@ -85,6 +85,7 @@ def _reported(file: ScannedFile) -> Revision:
 def _rewrite(
     file: ScannedFile, revision: Revision, roots: list[Path], exporters: set[str], version_exporters: set[str]
 ) -> None:
+    """Give a Python file's revision its new bytes, or else the obstacles to that."""
     assert file.source is not None and file.names is not None
     revision.obstacles.update(obstacles(file.names))
     rewritten = rewrite(file.source, file.names, keep_name=must_keep_name(file.path, exporters))

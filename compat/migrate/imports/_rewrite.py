@@ -68,27 +68,26 @@ def _constants(source: Source) -> list[object]:
 def _can_rename(names: Names, bare: list[ast.alias]) -> bool:
     """Whether the variable `fairscale`, which the `bare` imports bind, can be called `compat` in all of a file."""
     scopes = {names.scope_of[alias] for alias in bare}
-    return (
-        not _is_compat_taken(names, scopes)
-        and not any(isinstance(scope.node, ast.ClassDef) for scope in scopes)
-        # An assignment beside the import is the fallback of a guard, such as `fairscale = None`.
-        and all(
-            binder in bare or (isinstance(binder, ast.Name) and names.scope_of[binder] in scopes)
-            for binder in names.binders("fairscale")
-        )
-        and not any(re.search(r"\bfairscale\b", text) for text in _strings_that_name_variables(names))
-    )
+    if _is_compat_taken(names, scopes) or any(isinstance(scope.node, ast.ClassDef) for scope in scopes):
+        return False
+    for binder in names.binders("fairscale"):
+        is_fallback = isinstance(binder, ast.Name) and names.scope_of[binder] in scopes  # as in `fairscale = None`
+        if binder not in bare and not is_fallback:
+            return False
+    return not any(re.search(r"\bfairscale\b", text) for text in _strings_that_name_variables(names))
 
 
 def _is_compat_taken(names: Names, importing_scopes: set[Scope]) -> bool:
+    """Whether the name `compat` means anything in a file but the package, or would after a second import."""
     binders = names.binders("compat")
     if not binders:  # it may still come from a star import
         return any(isinstance(node, ast.Name) and node.id == "compat" for node in names.nodes)
     # A second `import compat`, inside a function, would hide the first from the lines above it.
-    return importing_scopes != {names.module} or not all(
-        isinstance(binder, ast.alias) and isinstance(names.parent_of[binder], ast.Import) and not binder.asname
-        for binder in binders
-    )
+    return importing_scopes != {names.module} or not all(_is_bare_import(binder, names) for binder in binders)
+
+
+def _is_bare_import(binder: ast.AST, names: Names) -> bool:
+    return isinstance(binder, ast.alias) and isinstance(names.parent_of[binder], ast.Import) and not binder.asname
 
 
 def _strings_that_name_variables(names: Names) -> Iterator[str]:

@@ -8,6 +8,7 @@ from compat.checkpoint.errors import printable
 
 
 def why_not_writable(path: Path, roots: list[Path]) -> str | None:
+    """The reason to leave a file as it is, or None if it may be written."""
     target = path.resolve()
     if not any(target.is_relative_to(root.resolve()) for root in roots):
         return f"It links to {printable(target)}, outside the given paths. Name that file too."

@@ -48,7 +48,8 @@ def models_among(modules: list[nn.Module]) -> list[nn.Module]:
     children: set[int] = set()
     for module in modules:
         children.update(map(id, module.children()))
-    outermost = [_unwrapped(module) for module in modules if id(module) not in children and not _is_internal(module)]
+    roots = [module for module in modules if id(module) not in children]
+    outermost = [_unwrapped(root) for root in roots if not _is_internal(root)]
     parameters = {id(model): _parameters_with_values(model) for model in outermost}
     models = []
     covered: set[torch.Tensor] = set()
@@ -57,7 +58,11 @@ def models_among(modules: list[nn.Module]) -> list[nn.Module]:
             models.append(model)
             covered |= parameters[id(model)]
     ages = {id(module): age for age, module in enumerate(modules)}
-    return sorted(models, key=lambda model: min(ages.get(id(module), len(ages)) for module in model.modules()))
+
+    def age_of_oldest_layer(model: nn.Module) -> int:
+        return min(ages.get(id(module), len(ages)) for module in model.modules())
+
+    return sorted(models, key=age_of_oldest_layer)
 
 
 def _is_internal(module: nn.Module) -> bool:

@@ -34,6 +34,7 @@ def main(command: list[str]) -> int:
 
 
 def _end_descendants(*, sparing_cleaners: bool) -> None:
+    """Kill the processes below this one, and wait a little for them and for those that are spared."""
     descendants = psutil.Process().children(recursive=True)
     targets = [process for process in descendants if not (sparing_cleaners and _is_cleaner(process))]
     # All stop before any is killed, so that none reports its peers' end, or starts them again.

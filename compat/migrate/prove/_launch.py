@@ -24,7 +24,7 @@ _IF_IT_HANGS = (
 
 
 class Launcher:
-    """Runs `program`, or on plain torch the shell line `native`."""
+    """Starts the user's commands: `program` on fairscale and the shims, and the shell line `native` on plain torch."""
 
     def __init__(self, program: list[str], native: str | None) -> None:
         self._program, self._native = program, native
@@ -45,6 +45,7 @@ class Launcher:
             remove_rendezvous_files(run)
 
     def _command(self, run: RunFolder) -> list[str]:
+        """The words that start a run, with its variables and with a fresh folder for `{out}`."""
         out = run.path / "out"
         out.mkdir()
         if run.side is Side.NATIVE and self._native is not None:
@@ -69,6 +70,7 @@ def _variables(run: RunFolder) -> dict[str, str]:
 
 
 def _follow(run: RunFolder, keeper: subprocess.Popen[bytes]) -> int | None:
+    """Show a run's progress. The result is its exit status, or None as soon as it should be ended."""
     shown = 0
     last_counts: list[int] = []
     last_change, has_hinted = time.monotonic(), False

@@ -30,6 +30,7 @@ def pair_other_models(
 
 
 def _other_models(moment: Moment) -> list[Moment]:
+    """A moment for each model that no optimizer trains."""
     by_rank = [snapshot["other_models"] for snapshot in moment]
     return [list(model) for model in itertools.zip_longest(*by_rank, fillvalue=_ABSENT)]
 

@@ -45,6 +45,7 @@ class CommandProof:
         self._is_recorded = record is not None and os.path.lexists(record)
 
     def verdict(self) -> ProofVerdict:
+        """Make the runs, judge them, and write the recording if one is wanted."""
         try:
             reference, steps = self._reference()
             require_training(reference, steps, self._tolerance)
@@ -65,6 +66,7 @@ class CommandProof:
         return verdict
 
     def _reference(self) -> tuple[RunFolder, int]:
+        """fairscale's run, made now or read from its recording, and the number of its steps."""
         if self._record is not None and self._is_recorded:
             return _recording.read_recording(self._record, self._scratch / "first", self._steps)
         if self._record is not None:
@@ -77,6 +79,7 @@ class CommandProof:
         return run, steps_of_sound_run(run, self._launch(run))
 
     def _judge(self, reference: RunFolder, steps: int) -> ProofVerdict:
+        """Make the second run, and compare it with fairscale's."""
         second, second_steps = self._run("second", self._side, self._steps)
         if self._side is Side.SHIMS and second.world_size != reference.world_size:
             raise NothingProved(

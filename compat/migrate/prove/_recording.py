@@ -55,6 +55,7 @@ def require_writable(path: Path) -> None:
 
 
 def write_recording(run: RunFolder, steps: int, path: Path) -> None:
+    """Pack the first steps of a run into a file, which appears only when it is whole."""
     header = _Header(_FORMAT, _VERSION, run.world_size, steps, has_ended=steps < run.steps)
     draft = _draft_of(path)
     try:

@@ -58,7 +58,9 @@ def _crash_of(run: RunFolder, status: int | None) -> str | None:
             return failure
     if status:
         return f"exit status {status}"
-    return "a rank that was killed" if status == 0 and not ranks <= endings.keys() else None
+    if status == 0 and not ranks <= endings.keys():
+        return "a rank that was killed"
+    return None
 
 
 def _for_no_step(run: RunFolder) -> list[str]:

@@ -51,31 +51,37 @@ class _RunComparison:
 
     def compare(self, steps: int) -> StepFindings:
         rounds = Rounds(self._expected, self._actual, steps)
+        was_ended = steps == self._expected.steps
         reordered_rounds: list[list[int]] = []
         for steps_of_round in rounds:
-            was_ended = steps == self._expected.steps
             if was_ended and any(rounds.is_cut_short(steps_of_round, earlier) for earlier in reordered_rounds):
                 break  # each side was ended before the step that the other has taken
             counterparts = self._counterparts(steps_of_round)
-            is_reordered = counterparts != steps_of_round
-            if is_reordered:
+            if counterparts != steps_of_round:
                 reordered_rounds.append(steps_of_round)
-            for step, counterpart in zip(steps_of_round, counterparts, strict=True):
-                unsettled = (
-                    self._trained_in(steps_of_round) - self._trained_in([counterpart]) if is_reordered else set()
-                )
-                if divergence := self._compare_step(step, counterpart, unsettled):
-                    self._findings.step, self._findings.divergence = step, divergence
-                    if step == counterpart == 0:
-                        self._look_at_the_start()
-                    return self._findings
-                self._findings.steps += 1
+            self._compare_round(steps_of_round, counterparts)
+            if self._findings.step is not None:
+                break
         return self._findings
+
+    def _compare_round(self, steps: list[int], counterparts: list[int]) -> None:
+        """Count the steps of a round that agree with their counterparts, and note the first that does not."""
+        for step, counterpart in zip(steps, counterparts, strict=True):
+            unsettled: set[str] = set()
+            if counterparts != steps:
+                unsettled = self._trained_in(steps) - self._trained_in([counterpart])
+            if divergence := self._compare_step(step, counterpart, unsettled):
+                self._findings.step, self._findings.divergence = step, divergence
+                if step == counterpart == 0:
+                    self._look_at_the_start()
+                return
+            self._findings.steps += 1
 
     def _new_comparison(self) -> MomentComparison:
         return MomentComparison(self._tolerance, is_native=self._is_native)
 
     def _distance(self, theirs: Moment, ours: Moment) -> int:
+        """The number of differences between two moments."""
         return len(self._new_comparison().compare(theirs, ours).differences)
 
     def _counterparts(self, steps: list[int]) -> list[int]:
@@ -105,21 +111,21 @@ class _RunComparison:
         for snapshot, in_its_place in zip(ours, self._actual.moment(step), strict=True):
             snapshot["losses"] = in_its_place["losses"]  # the first step of a round has them all
         divergence = self._comparison.compare(theirs, ours)
-        settled = [
-            each for each in divergence.differences if each.kind != DifferenceKind.WEIGHT or each.name not in unsettled
-        ]
+        settled = []
+        for difference in divergence.differences:
+            if difference.kind != DifferenceKind.WEIGHT or difference.name not in unsettled:
+                settled.append(difference)
         self._findings.averaging.add_step(divergence)
         self._findings.rounded |= dict.fromkeys(str(difference.name) for difference in divergence.from_rounding)
         divergences = [replace(divergence, differences=settled).without_rounding()]
         pairs, unpaired = pair_other_models(theirs, ours, self._distance)
         self._findings.unpaired |= dict.fromkeys(unpaired)
         divergences += [self._comparison.compare(*pair).without_rounding() for pair in pairs]
-        return next((each for each in divergences if each.differences), None)
+        return next((candidate for candidate in divergences if candidate.differences), None)
 
     def _look_at_the_start(self) -> None:
-        # Only the weights say something here. With a closure, the first forward pass is still to come.
+        """Blame the initial weights, if those differ already. With a closure, nothing else has been computed yet."""
         start = self._new_comparison().compare(self._expected.moment(START), self._actual.moment(START))
-        if weights := [
-            each for each in start.differences if each.kind in (DifferenceKind.WEIGHT, DifferenceKind.LOOSE_WEIGHT)
-        ]:
+        of_weights = (DifferenceKind.WEIGHT, DifferenceKind.LOOSE_WEIGHT)
+        if weights := [difference for difference in start.differences if difference.kind in of_weights]:
             self._findings.step, self._findings.divergence = START, replace(start, differences=weights)

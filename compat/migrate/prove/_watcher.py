@@ -94,6 +94,7 @@ class Watcher:
             self._give_up(f"a snapshot failed with {type(error).__name__}: {error}")
 
     def _before_first_step(self, optimizer: Optimizer) -> None:
+        """Make this process one of the run's ranks, and keep the state from which it starts."""
         rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if not self._folder.claim(rank):
             raise _Unwatchable(f"two processes train as rank {rank} at once. Give `prove` one job at a time")
@@ -105,6 +106,7 @@ class Watcher:
             self._folder.write_snapshot(rank, START, self._snapshot(optimizer, with_other_models=False))
 
     def _after_step(self, optimizer: Optimizer, callers: list[FrameType]) -> None:
+        """Write the step's snapshot. After the last one that is wanted, this does not return."""
         assert self._rank is not None
         self._stepped_parameters.update(map(id, parameters_of(optimizer)))
         snapshot = self._snapshot(optimizer, with_other_models=True)
@@ -125,6 +127,7 @@ class Watcher:
         return any(parameter.requires_grad or len(waiting) == len(parameters) for parameter in waiting)
 
     def _snapshot(self, optimizer: Optimizer, *, with_other_models: bool) -> Snapshot:
+        """The snapshot of an optimizer and of the models that it trains."""
         gc.collect()  # or a dropped model would count in one run, and not in the other
         modules = self._modules.living()
         if any(map(is_fsdp1, modules)):
@@ -148,7 +151,9 @@ class Watcher:
     def _snapshot_of(self, parts: dict[str, Any], averaged: set[torch.Tensor]) -> Snapshot:
         take = take_whole_snapshot if self._folder.side is Side.NATIVE else take_local_snapshot
         snapshot = take(parts, None, self._log, averaged, use_state_dicts=False)
-        return snapshot | notes_on_fairscale(models_in(parts)) if self._folder.side is Side.FAIRSCALE else snapshot
+        if self._folder.side is Side.FAIRSCALE:
+            snapshot |= notes_on_fairscale(models_in(parts))
+        return snapshot
 
     def _give_up(self, cause: str) -> NoReturn:
         self._folder.write_note("error", cause)

@@ -68,9 +68,11 @@ def scan(roots: list[Path], telling_words: Collection[str] = ()) -> list[Scanned
     """The files that may have to do with fairscale, also by one of the words, and those that cannot be read."""
     files = _read(roots, re.compile("|".join([_NAMES_A_PACKAGE, *telling_words]).encode()))
     for file in files:
-        if file.data and (is_config(file.path) or is_searched_as_text(file.path)) and not is_python(file.path):
+        if not file.data:
+            continue
+        if (is_config(file.path) or is_searched_as_text(file.path)) and not is_python(file.path):
             _search_text(file)
-        elif file.data:
+        else:
             _search_python(file)
         file.ignored_lines = {number for number, line in enumerate(file.data.splitlines(), 1) if _IGNORE.search(line)}
         file.mentions = [mention for mention in dict.fromkeys(file.mentions) if mention.line not in file.ignored_lines]
@@ -78,6 +80,7 @@ def scan(roots: list[Path], telling_words: Collection[str] = ()) -> list[Scanned
 
 
 def _read(roots: list[Path], worth_reading: re.Pattern[bytes]) -> list[ScannedFile]:
+    """The files under the roots whose bytes have a match, and an entry for each that cannot be read."""
     files: list[ScannedFile] = []
 
     def report(error: OSError) -> None:

@@ -51,10 +51,13 @@ def find_files(root: Path, on_error: Callable[[OSError], None]) -> Iterator[Path
 def _is_read(path: Path, *, is_hidden: bool) -> bool:
     if not os.path.isfile(path):
         return False
-    return not is_hidden if is_python(path) else is_searched_as_text(path)
+    if is_python(path):
+        return not is_hidden
+    return is_searched_as_text(path)
 
 
 def _is_foreign(folder: Path) -> bool:
+    """Whether a folder holds no code of the user's: it is hidden, or an environment, or installed packages."""
     is_environment = any(os.path.exists(folder / marker) for marker in _ENVIRONMENT_MARKERS)
     is_hidden = folder.name.startswith(".") and folder.name not in _CI_FOLDERS
     return is_hidden or folder.name in _FOREIGN_FOLDERS or is_environment
@@ -63,9 +66,8 @@ def _is_foreign(folder: Path) -> bool:
 def is_copy_of_fairscale(folder: Path) -> bool:
     """Whether a folder is fairscale itself, which some projects, such as VISSL, ship."""
     parts = ("__init__.py", "nn/data_parallel", "optim/oss.py")
-    return os.path.abspath(folder).endswith(f"{os.sep}fairscale") and all(
-        os.path.exists(folder / part) for part in parts
-    )
+    has_its_name = os.path.basename(os.path.abspath(folder)) == "fairscale"
+    return has_its_name and all(os.path.exists(folder / part) for part in parts)
 
 
 def is_python(path: Path) -> bool:
@@ -78,14 +80,14 @@ def hiding_module(path: Path, root: Path, *, is_script: bool) -> Path | None:
     for folder in path.parents:
         is_package = os.path.exists(folder / "__init__.py")
         # Inside a package it is `package.compat`, unless the folder comes onto the path with a script.
-        if (not is_package or (is_script and folder == path.parent)) and (module := own_compat(folder)):
+        if (not is_package or (is_script and folder == path.parent)) and (module := users_compat(folder)):
             return module
         if not is_package and root not in folder.parents:
             break
     return None
 
 
-def own_compat(folder: Path) -> Path | None:
+def users_compat(folder: Path) -> Path | None:
     """The file of a module or package in a folder that is called compat, and is not this project."""
     candidates = (folder / "compat.py", folder / "compat" / "__init__.py")
     return next((path for path in candidates if os.path.isfile(path) and not path.samefile(compat.__file__)), None)

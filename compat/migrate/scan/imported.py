@@ -16,6 +16,7 @@ _TESTS_PRESENCE = (ast.Compare, ast.UnaryOp, ast.If, ast.While, ast.Assert, ast.
 
 
 def imports_and_uses(names: Names) -> Iterator[Mention]:
+    """The imports of fairscale or compat in a file, and the uses of what they bind."""
     for node in names.nodes:
         if isinstance(node, ast.alias):
             yield from _of_import(node, names)

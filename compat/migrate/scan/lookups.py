@@ -16,17 +16,29 @@ _LOOKS_UP_PACKAGES = re.compile(
 )
 _MODULE_OR_REQUIREMENT = re.compile(r"(fairscale([-_]compat)?|compat)(\.[\w.:{}%]*|:\w+|\s*[<>=!~]=?\s*\d.*)?")
 _TAKES_NO_MODULE = ("print", "debug", "info", "warn", "warning", "error", "getLogger", "cast")
-_RUNS_TEXT = ("Popen", "call", "check_call", "check_output", "exec", "install", "pip_install", "main", "run", "system")
+_EXECUTES_TEXT = (
+    "Popen",
+    "call",
+    "check_call",
+    "check_output",
+    "exec",
+    "install",
+    "pip_install",
+    "main",
+    "run",
+    "system",
+)
 
 
 def mentions_in_strings(names: Names) -> Iterator[Mention]:
+    """The strings of a file that name one of the packages, and are looked up or run."""
     for node in names.nodes:
         if not (isinstance(node, ast.Constant) and isinstance(node.value, str)):
             continue
         for name in names_in_text(node.value):
             if _MODULE_OR_REQUIREMENT.fullmatch(node.value) and _stands_for_the_package(node, name, names):
                 yield Mention(node.lineno, MentionKind.LOOKUP, name)
-            elif _is_run(node, names):
+            elif _is_executed(node, names):
                 yield Mention(node.lineno, MentionKind.TEXT, name)
 
 
@@ -46,14 +58,18 @@ def _is_label(text: ast.AST, names: Names) -> bool:
     return is_type or is_docstring or names.called_name(user) in _TAKES_NO_MODULE
 
 
-def _is_run(text: ast.AST, names: Names) -> bool:
+def _is_executed(text: ast.AST, names: Names) -> bool:
     """Whether a string is in a command or in code that the program runs, as in `os.system("pip install fairscale")`."""
     user = names.parent_of[text]
-    while isinstance(user, ast.List | ast.Tuple | ast.JoinedStr) or isinstance(
-        getattr(user, "op", None), ast.Add | ast.Mod
-    ):
+    while _builds_a_command(user):
         user = names.parent_of[user]
-    return names.called_name(user) in _RUNS_TEXT
+    return names.called_name(user) in _EXECUTES_TEXT
+
+
+def _builds_a_command(node: ast.AST) -> bool:
+    """Whether a node puts strings together: as a list, an f-string, or with `+` or `%`."""
+    is_joining = isinstance(getattr(node, "op", None), ast.Add | ast.Mod)
+    return is_joining or isinstance(node, ast.List | ast.Tuple | ast.JoinedStr)
 
 
 def _is_looked_up(text: ast.AST, names: Names) -> bool:
@@ -88,6 +104,7 @@ def _carriers(user: ast.AST, names: Names) -> list[ast.AST]:
 
 
 def _looks_up(user: ast.AST, names: Names) -> bool:
+    """Whether a node hands what it gets to importlib, to a helper around it, or to `sys.modules`."""
     if isinstance(user, ast.Call):
         on_sys_modules = _is_sys_modules(getattr(user.func, "value", None))
         return on_sys_modules or bool(_LOOKS_UP_PACKAGES.search(names.called_name(user)))

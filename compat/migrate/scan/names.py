@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from compat._tables.names import has_shim
 from compat._tables.replacements import REPLACEMENTS
-from compat.migrate.scan.mentions import COMPAT, FAIRSCALE, within_package
+from compat.migrate.scan.mentions import COMPAT, FAIRSCALE
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -113,6 +113,7 @@ class Names:
         return [node for node in binders if first <= getattr(node, "lineno", first) < last or self._is_global(node)]
 
     def _is_global(self, binder: ast.AST) -> bool:
+        """Whether a `global` statement has moved a binder out of its own scope."""
         return not any(binder in self.scope_of[binder].binders.get(name, ()) for name in _bound_by(binder))
 
     def _is_in_function(self, node: ast.AST) -> bool:
@@ -129,13 +130,18 @@ class Names:
 
     def _starred(self, name: str) -> set[str]:
         """The paths in fairscale and the shims from which a star import may have brought a name."""
-        stars = [star for star in self.module.binders.get("*", []) if isinstance(star, ast.alias)]
-        paths = {imported_path(self.parent_of[star], star).removesuffix("*") + name for star in stars}
-        paths = {path for path in paths if path.partition(".")[0] in (FAIRSCALE, COMPAT)}
-        return {path for path in paths if has_shim(within_package(path)) or within_package(path) in REPLACEMENTS}
+        paths = set()
+        for star in self.module.binders.get("*", []):
+            if isinstance(star, ast.alias):
+                path = imported_path(self.parent_of[star], star).removesuffix("*") + name
+                package, _, inner_path = path.partition(".")
+                if package in (FAIRSCALE, COMPAT) and (has_shim(inner_path) or inner_path in REPLACEMENTS):
+                    paths.add(path)
+        return paths
 
 
 def imported_path(statement: ast.AST, alias: ast.alias) -> str:
+    """The dotted path behind the name that an import binds: `a.b` for `from a import b`, and `a` for `import a.b`."""
     if isinstance(statement, ast.ImportFrom):
         return f"{'.' * statement.level}{statement.module or ''}.{alias.name}"
     return alias.name if alias.asname else alias.name.partition(".")[0]
@@ -156,6 +162,7 @@ def _children(node: ast.AST, scope: Scope) -> Iterator[tuple[ast.AST, Scope]]:
 
 
 def _bound_by(node: ast.AST) -> list[str]:
+    """The names that a node binds."""
     if isinstance(node, ast.Name):
         return [] if isinstance(node.ctx, ast.Load) else [node.id]
     if isinstance(node, ast.alias):

@@ -42,6 +42,7 @@ def is_config(path: Path) -> bool:
 
 
 def is_searched_as_text(path: Path) -> bool:
+    """Whether a file that is not Python may install, run or name fairscale."""
     if is_config(path):
         return path.stat().st_size <= _LARGEST_CONFIG
     if path.name in _SETTINGS_FILES or _SCRIPT.search(path.name):

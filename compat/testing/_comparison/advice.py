@@ -41,6 +41,7 @@ def for_the_shims(divergence: Divergence) -> list[str]:
 
 
 def for_plain_torch(divergence: Divergence) -> list[str]:
+    """The advice where a run on plain torch differs from fairscale's, for the first cause that fits."""
     kinds = divergence.kinds
     if kinds == {DifferenceKind.RESULT}:
         return ["The training state agrees. Only what the step returns does not."]
@@ -62,6 +63,7 @@ def for_plain_torch(divergence: Divergence) -> list[str]:
 
 
 def _for_an_update(divergence: Divergence) -> list[str]:
+    """The advice where the settings and the step's result agree, and what the optimizer did does not."""
     missing = _entries_that_are_missing(divergence)
     if DifferenceKind.IDLE_DECAY in divergence.kinds or (missing and all(map(is_idle, missing))):
         return [
@@ -112,6 +114,7 @@ def _has_other_losses(divergence: Divergence) -> bool:
 
 
 def _has_split_ranks_with_other_losses(divergence: Divergence) -> bool:
+    """Whether the ranks of one of fairscale's model-parallel groups had different losses."""
     first = divergence.expected[0]
     group: set[int] = set()
     for layout in first.get("layouts", {}).values():

@@ -29,7 +29,7 @@ def _decayed_keys(native: Snapshot, optimizer: str) -> set[str]:
     return {state_key(member["model"], member["name"], len(native["weights"])) for member in members}
 
 
-def without_later_ranks_own_buffers(expected: Moment, actual: Moment) -> tuple[Moment, Moment]:
+def without_buffers_that_vary(expected: Moment, actual: Moment) -> tuple[Moment, Moment]:
     """Two moments without the buffers in which a rank of fairscale's differs from the first, as batch norms do.
 
     Most checkpoints hold only the first rank's, and wrappers differ in whether they send those to the others.

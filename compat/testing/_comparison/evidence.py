@@ -44,6 +44,7 @@ class Averaging:
         self._unwrapped: list[str] = []
 
     def add_step(self, step: Divergence) -> None:
+        """Note whether the ranks' losses were the same in a step, and which gradients no wrapper averages any more."""
         losses = [snapshot["losses"] for snapshot in step.actual]
         if len(losses) > 1 and any(losses):
             self._has_same_losses.append(not any(differ(losses[0], others) for others in losses[1:]))

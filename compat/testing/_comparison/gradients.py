@@ -33,6 +33,7 @@ def gradient_differences(expected: Moment, actual: Moment, tolerance: Tolerance 
 
 
 def _gradients(moment: Moment) -> Iterator[tuple[int, str, str, torch.Tensor]]:
+    """Each gradient of a moment, behind its rank, its part and its name."""
     for rank, snapshot in enumerate(moment):
         for part, gradients in snapshot.get("gradients", {}).items():
             for name, gradient in gradients.items():

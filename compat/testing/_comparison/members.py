@@ -20,7 +20,7 @@ from compat.testing._verdict import Tolerance
 _KERNEL_CHOICES = ("capturable", "differentiable", "foreach", "fused")
 _LAST_DIGITS = Tolerance(atol=0, rtol=1e-12)  # two formulas for one schedule differ by this much
 
-_Place = tuple[str | None, str]  # a member's model and name
+_MemberKey = tuple[str | None, str]  # a member's model and name
 _GroupPair = tuple[int, int]  # a group of fairscale's optimizer, and one of the other side's
 
 
@@ -42,16 +42,18 @@ def settings_differences(
         for (expected_index, actual_index), names in pairs.items():
             theirs, ours = _comparable(expected_groups[expected_index], actual_groups[actual_index], is_native)
             for text in tree_differences(theirs, ours, f"{optimizer}.param_groups.{actual_index}", tolerance):
-                yield Difference(DifferenceKind.SETTINGS, rank, optimizer, next(iter(names), None), text + _for(names))
+                yield Difference(
+                    DifferenceKind.SETTINGS, rank, optimizer, next(iter(names), None), text + _for_parameters(names)
+                )
 
 
 def _paired_by_members(expected: list[OptimizerMember], actual: list[OptimizerMember]) -> dict[_GroupPair, list[str]]:
     """The pairs of groups that have parameters in common, with the names of those."""
-    actual_groups = {_place(member): member["group"] for member in actual}
+    actual_groups = {_key_of(member): member["group"] for member in actual}
     pairs: dict[_GroupPair, list[str]] = {}
     for member in expected:
-        if _place(member) in actual_groups:
-            pairs.setdefault((member["group"], actual_groups[_place(member)]), []).append(_name(_place(member)))
+        if _key_of(member) in actual_groups:
+            pairs.setdefault((member["group"], actual_groups[_key_of(member)]), []).append(_name(_key_of(member)))
     return pairs
 
 
@@ -78,7 +80,8 @@ def _comparable(expected: dict[str, Any], actual: dict[str, Any], is_native: boo
     return {key: expected[key] for key in keys}, {key: actual[key] for key in keys if key in actual}
 
 
-def _for(names: list[str]) -> str:
+def _for_parameters(names: list[str]) -> str:
+    """The end of a sentence that says which parameters a setting is for."""
     if not names:
         return ""
     return f", for {names[0]}" if len(names) == 1 else f", for {names[0]} and {len(names) - 1} more"
@@ -88,27 +91,28 @@ def update_differences(expected: Moment, actual: Moment) -> Iterator[Difference]
     """The parameters that had a gradient on one side only, where that matters. An optimizer skips the others."""
     for optimizer in expected[0].get("members", {}):
         theirs, ours = _treatments(expected, optimizer), _treatments(actual, optimizer)
-        for place in theirs | ours:
-            their_gradient, their_decay = theirs.get(place, (NO_GRADIENT, False))
-            our_gradient, our_decay = ours.get(place, (NO_GRADIENT, False))
+        for key in theirs | ours:
+            their_gradient, their_decay = theirs.get(key, (NO_GRADIENT, False))
+            our_gradient, our_decay = ours.get(key, (NO_GRADIENT, False))
             if (their_gradient == NO_GRADIENT) == (our_gradient == NO_GRADIENT):
                 continue
-            name = _name(place)
+            name = _name(key)
             where = "on fairscale only" if our_gradient == NO_GRADIENT else "here, and not on fairscale"
+            has_decay = their_decay if our_gradient == NO_GRADIENT else our_decay  # on the side that updates it
             if SOME_GRADIENT in (their_gradient, our_gradient):
                 yield Difference(DifferenceKind.NO_GRADIENT, 0, optimizer, name, f"{optimizer} updates {name} {where}")
-            elif their_decay if our_gradient == NO_GRADIENT else our_decay:
+            elif has_decay:
                 text = f"{optimizer} applies weight decay to the unused {name} {where}"
                 yield Difference(DifferenceKind.IDLE_DECAY, 0, optimizer, name, text)
 
 
-def _treatments(moment: Moment, optimizer: str) -> dict[_Place, tuple[int, bool]]:
+def _treatments(moment: Moment, optimizer: str) -> dict[_MemberKey, tuple[int, bool]]:
     """For each parameter, the most of a gradient that any rank had for it, and whether its group has weight decay."""
-    treatments: dict[_Place, tuple[int, bool]] = {}
+    treatments: dict[_MemberKey, tuple[int, bool]] = {}
     for snapshot in moment:
         for member in snapshot["members"].get(optimizer, []):
             treatment = member["gradient"], has_weight_decay(snapshot, optimizer, member)
-            treatments[_place(member)] = max(treatment, treatments.get(_place(member), treatment))
+            treatments[_key_of(member)] = max(treatment, treatments.get(_key_of(member), treatment))
     return treatments
 
 
@@ -116,10 +120,10 @@ def has_weight_decay(snapshot: Snapshot, optimizer: str, member: OptimizerMember
     return bool(snapshot["state"][optimizer]["param_groups"][member["group"]].get("weight_decay"))
 
 
-def _place(member: OptimizerMember) -> _Place:
+def _key_of(member: OptimizerMember) -> _MemberKey:
     return member["model"], member["name"]
 
 
-def _name(place: _Place) -> str:
-    model, name = place
+def _name(key: _MemberKey) -> str:
+    model, name = key
     return f"params.{name}" if model is None else name

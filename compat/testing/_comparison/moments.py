@@ -27,8 +27,11 @@ class Divergence:
         return {difference.kind for difference in self.differences}
 
     def without_rounding(self) -> "Divergence":
+        """This divergence without the differences that rounding explains."""
         from_rounding = set(self.from_rounding)
-        return replace(self, differences=[each for each in self.differences if each not in from_rounding])
+        return replace(
+            self, differences=[difference for difference in self.differences if difference not in from_rounding]
+        )
 
     def lines(self) -> list[str]:
         """A line for each difference, under the first rank that has it."""
@@ -62,16 +65,21 @@ class MomentComparison:
         from_rounding = []
         if tolerance := self._tolerance:
             self._rounding.add_step(expected, actual)
-            from_rounding = [each for each in differences if self._rounding.explains(each, expected, actual, tolerance)]
+            from_rounding = [
+                difference
+                for difference in differences
+                if self._rounding.explains(difference, expected, actual, tolerance)
+            ]
         return Divergence(expected, actual, differences, from_rounding, self._tolerance)
 
     def _aligned(self, expected: Moment, actual: Moment) -> tuple[Moment, Moment]:
+        """Two moments in one form, so that they can be compared rank by rank and name by name."""
         if is_from_early_recording(expected):
             actual = without_contents_of_objects(actual)
         if self._is_native:
             expected, actual = joined_moments(expected, actual)
         if self._first_ranks_buffers_only:
-            expected, actual = alignment.without_later_ranks_own_buffers(expected, actual)
+            expected, actual = alignment.without_buffers_that_vary(expected, actual)
         return expected, actual
 
 

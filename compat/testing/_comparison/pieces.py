@@ -79,6 +79,7 @@ def _may_be_part(piece: torch.Tensor, shape: list[int], world_size: int) -> bool
 
 
 def _are_shards(pieces: list[torch.Tensor], numel: int, world_size: int) -> bool:
+    """Whether flat pieces add up to `numel` elements, exactly or with FSDP's padding of zeros."""
     lengths = [piece.numel() for piece in pieces]
     is_padded = lengths == [math.ceil(numel / world_size)] * world_size and not torch.cat(pieces)[numel:].any()
     return sum(lengths) == numel or is_padded

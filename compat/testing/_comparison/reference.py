@@ -9,7 +9,7 @@ from compat.testing._comparison.names import names_in, renaming
 from compat.testing._comparison.pieces import LayoutUnknown, PiecesByRank
 from compat.testing._snapshots.format import Moment, OptimizerMember, Snapshot, state_key
 
-_Place = tuple[str | None, str]  # a model and fairscale's name in it, or None and a position in the optimizer
+_Owner = tuple[str | None, str]  # a model and fairscale's name in it, or None and a position in the optimizer
 
 
 class WholeReference:
@@ -70,6 +70,7 @@ class WholeReference:
         return model is not None and self.renamings[model](name) in self._on_other_stages[model]
 
     def _joined(self, held: PiecesByRank, model: str | None, name: str) -> Any:
+        """The whole tensor from the ranks' pieces, by the recorded layouts or, without those, by the native shape."""
         if model is not None and "layouts" in self._local:
             layouts = [snapshot["layouts"].get(model, {"sharded": {}, "split": {}}) for snapshot in self._moment]
             return pieces.joined(held, name, layouts, self._rank)
@@ -79,10 +80,11 @@ class WholeReference:
         return held.get(self._rank, next(iter(held.values())))
 
     def _optimizer(self, optimizer: str) -> dict[str, Any]:
+        """An optimizer's joined state, under the keys that the native snapshot has."""
         local = self._local["state"][optimizer]
         loose_positions = list(local["params"])
         state = {}
-        for (model, name), fields in self._state_by_place(optimizer).items():
+        for (model, name), fields in self._state_by_owner(optimizer).items():
             if model is None and int(name) in loose_positions:
                 key = state_key(None, str(loose_positions.index(int(name))), len(self.renamings))
             elif model is not None and model in self.renamings and not self._is_on_other_stage(model, name):
@@ -93,9 +95,9 @@ class WholeReference:
         loose = dict(enumerate(local["params"].values()))
         return {"state": state, "param_groups": local["param_groups"], "params": loose}
 
-    def _state_by_place(self, optimizer: str) -> dict[_Place, dict[str, PiecesByRank]]:
+    def _state_by_owner(self, optimizer: str) -> dict[_Owner, dict[str, PiecesByRank]]:
         """All ranks' pieces of an optimizer's state."""
-        held: dict[_Place, dict[str, PiecesByRank]] = {}
+        held: dict[_Owner, dict[str, PiecesByRank]] = {}
         for rank in self._ranks_with_peers_first(optimizer):
             snapshot = self._moment[rank]
             for key, entry in snapshot["state"][optimizer]["state"].items():
@@ -104,7 +106,7 @@ class WholeReference:
                     fields.setdefault(field, {})[rank] = piece
         return held
 
-    def _owner(self, snapshot: Snapshot, optimizer: str, key: str) -> _Place:
+    def _owner(self, snapshot: Snapshot, optimizer: str, key: str) -> _Owner:
         """The parameter behind a key of an optimizer's state."""
         if "owners" in snapshot:
             model, name = snapshot["owners"][optimizer][key]

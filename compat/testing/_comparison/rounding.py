@@ -27,6 +27,10 @@ class _AdamState(NamedTuple):
     rate: float
     eps: float
 
+    @property
+    def key(self) -> tuple[int, str, str]:
+        return self.rank, self.model, self.name
+
 
 class Rounding:
     """Adds up, step by step, how far the rounding of its gradient can have moved each value of each weight."""
@@ -37,14 +41,14 @@ class Rounding:
 
     def add_step(self, expected: Moment, actual: Moment) -> None:
         """Account for one step. A value's gradient counts with the larger of the two sides' sizes."""
-        actual_sizes = {state[:3]: state.size for state in _adam_states(actual)}
+        actual_sizes = {state.key: state.size for state in _adam_states(actual)}
         states = list(_adam_states(expected))
         largest: dict[tuple[str, str], float] = {}
         for state in states:
             layer = state.model, parent(state.name)
             largest[layer] = max(largest.get(layer, 0), state.size.max().item())
         for state in states:
-            actual_size = actual_sizes.get(state[:3])
+            actual_size = actual_sizes.get(state.key)
             if actual_size is None or actual_size.shape != state.size.shape:
                 continue
             size = torch.maximum(state.size, actual_size)
@@ -69,15 +73,21 @@ class Rounding:
 
 def _adam_states(moment: Moment) -> Iterator[_AdamState]:
     for rank, snapshot in enumerate(moment):
-        for optimizer, state in optimizer_states(snapshot).items():
-            entries = _entries_by_place(snapshot, optimizer)
-            for member in snapshot.get("members", {}).get(optimizer, []):
-                entry = entries.get((member["model"], member["name"]), {})
-                group, squares = state["param_groups"][member["group"]], entry.get("exp_avg_sq")
-                is_adam = torch.is_tensor(squares) and "step" in entry and {"lr", "betas", "eps"} <= group.keys()
-                if is_adam and member["model"] is not None and squares.numel() and entry["step"] > 0:
-                    size = (squares.float() / (1 - float(group["betas"][1]) ** float(entry["step"]))).sqrt()
-                    yield _AdamState(rank, member["model"], member["name"], size, float(group["lr"]), group["eps"])
+        for optimizer in optimizer_states(snapshot):
+            yield from _states_of_optimizer(snapshot, optimizer, rank)
+
+
+def _states_of_optimizer(snapshot: Snapshot, optimizer: str, rank: int) -> Iterator[_AdamState]:
+    """The state of each model's weight that an optimizer has stepped on a rank, if it is a kind of Adam."""
+    entries, groups = _entries_by_place(snapshot, optimizer), snapshot["state"][optimizer]["param_groups"]
+    for member in snapshot.get("members", {}).get(optimizer, []):
+        entry, group = entries.get((member["model"], member["name"]), {}), groups[member["group"]]
+        squares = entry.get("exp_avg_sq")
+        is_adam = torch.is_tensor(squares) and "step" in entry and {"lr", "betas", "eps"} <= group.keys()
+        if is_adam and member["model"] is not None and squares.numel() and entry["step"] > 0:
+            bias_correction = 1 - float(group["betas"][1]) ** float(entry["step"])
+            size = (squares.float() / bias_correction).sqrt()
+            yield _AdamState(rank, member["model"], member["name"], size, float(group["lr"]), group["eps"])
 
 
 def _entries_by_place(snapshot: Snapshot, optimizer: str) -> dict[tuple[Any, ...], Any]:

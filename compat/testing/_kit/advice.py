@@ -36,6 +36,7 @@ def for_plain_torch(divergence: Divergence, steps_taken: int) -> list[str]:
 
 
 def for_a_resume(divergence: Divergence, steps_taken: int) -> list[str]:
+    """The advice where a resumed run differs, although the same run agreed from the start."""
     if steps_taken == 0:
         return ["The run without a resume agreed, so the fault is in the saving or the loading."]
     return advice.for_rounding(divergence) or [

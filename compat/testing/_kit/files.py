@@ -11,6 +11,7 @@ from compat.testing._snapshots.kinds import is_fsdp, is_sharded_optimizer, local
 
 
 def save_parts(parts: dict[str, Any], folder: Path) -> None:
+    """Write this rank's file, with each part's state as a script on fairscale would save it."""
     saved = {name: _state_to_save(part) for name, part in parts.items()}
     loose = [parameter.detach() for parameter in loose_parameters(parts)]
     metadata = {name: part.local_metadata_dict() for name, part in parts.items() if is_fsdp(part)}
@@ -28,6 +29,7 @@ def _state_to_save(part: Any) -> Any:
 
 
 def load_parts(parts: dict[str, Any], folder: Path) -> None:
+    """Restore the parts of a run on the shims from this rank's file."""
     content = saved_by(dist.get_rank(), folder)
     for parameter, value in zip(loose_parameters(parts), content["outside_models"], strict=True):
         parameter.detach().copy_(value)

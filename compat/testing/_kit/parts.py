@@ -61,6 +61,7 @@ def _kind_of(part: Any) -> str:
 
 
 def _walk(value: Any, path: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Each thing with state that a value holds, behind the path of keys and attributes that leads to it."""
     if isinstance(value, type | ModuleType) or id(value) in seen or depth > _DEEPEST:
         return
     seen.add(id(value))

@@ -35,6 +35,7 @@ class Ranks:
     backend: str
 
     def run(self, title: str, work: Callable[[int], _T]) -> list[_T]:
+        """Do some work on ranks. `title` names the side in an error."""
         __tracebackhide__ = True
         try:
             return run_ranks(work, self.world_size, timeout=self.timeout, backend=self.backend)
@@ -95,6 +96,7 @@ class KitProof:
         self._require_same(f"{title},", self._training.resume_at, moments, comparison, advice.for_a_native_resume)
 
     def _run_library(self, title: str, library: str, folder: Path, *, is_resuming: bool) -> list[Moment]:
+        """The moments of a run on fairscale or the shims, which saves to `folder` or resumes from it."""
         __tracebackhide__ = True
         by_rank = self._ranks.run(title, functools.partial(runs.run, self._training, library, folder, is_resuming))
         if not (is_resuming or any(has_used_library for _, has_used_library in by_rank)):
@@ -107,6 +109,7 @@ class KitProof:
     def _require_same(
         self, title: str, first_step: int, moments: list[Moment], comparison: MomentComparison, adviser: _Adviser
     ) -> None:
+        """Compare a run that began at `first_step` with fairscale's, and fail at the first moment that differs."""
         __tracebackhide__ = True
         averaging = evidence.Averaging()
         for steps_taken, actual in enumerate(moments):

@@ -29,6 +29,7 @@ class Recording(NamedTuple):
 
 
 def pack_files(folder: Path) -> dict[str, torch.Tensor]:
+    """The bytes of all files in a folder, as tensors, which `torch.load` reads with its defaults."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): torch.from_numpy(np.fromfile(path, np.uint8)) for path in paths}
 
@@ -45,6 +46,7 @@ def write_recording(recording: Recording, path: Path) -> None:
 
 
 def read_recording(path: Path, settings: dict[str, int | bool]) -> Recording:
+    """Open a recording. It raises ValueError if the file is damaged, or was made with other `settings`."""
     try:
         with zipfile.ZipFile(path) as archive:
             is_intact = archive.testzip() is None  # torch.load ignores the checksums

@@ -48,9 +48,12 @@ class Resumption:
                 files.set_local_state(part, self._saved[dist.get_rank()]["parts"][name])
 
     def _load_together(self, models: list[str], optimizer: str | None) -> None:
+        """Copy the state of some models, and of their one optimizer, into files of their own, and load from those."""
         live = None if optimizer is None else self._parts[optimizer]
         trained = set() if live is None else set(parameters_of(live))
-        loose = {str(number): p for number, p in enumerate(loose_parameters(self._parts)) if p in trained}
+        loose = {
+            str(number): tensor for number, tensor in enumerate(loose_parameters(self._parts)) if tensor in trained
+        }
         if len(models) == 1 and not loose:
             target, prefixes = self._parts[models[0]], {models[0]: ""}
         else:

@@ -48,6 +48,7 @@ class LibraryCheck:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Note which libraries are called in the block, and raise if one of them should not be."""
         usage = Usage(self.used.__setitem__, expected=self._library)
         usage.watch(*(self._libraries_to_watch - self.used.keys()))
         try:
@@ -93,7 +94,9 @@ def run(
 
     def take_snapshot(result: Any) -> Snapshot:
         snapshot = take_local_snapshot(parts, result, log, averaged_parameters(modules_in(parts)), use_state_dicts=True)
-        return snapshot | notes_on_fairscale(models_in(parts)) if library == FAIRSCALE else snapshot
+        if library == FAIRSCALE:
+            snapshot |= notes_on_fairscale(models_in(parts))
+        return snapshot
 
     log.clear()
     snapshots = [take_snapshot(None)]
@@ -117,6 +120,7 @@ def arguments_from(built: Any) -> tuple[Any, ...]:
 
 
 def seed_for_step(index: int, rank: int) -> None:
+    """Give each rank and step its own seed, which a resumed run gets too."""
     seed(1 + index * dist.get_world_size() + rank)
 
 

@@ -110,7 +110,7 @@ def _sharding_ranks(fsdp: Any) -> list[int]:
 
 
 def _unflattened_shardings(module: Any) -> Iterator[tuple[str, RecordedSharding]]:
-    """These come from the parameters, since the metadata lacks the second name of a tie."""
+    """The shardings of an unflattened FSDP wrapper. Its metadata lacks the second name of a tie, so it is not used."""
     if not is_fsdp(module):
         return
     shards = set(module.params)
@@ -120,6 +120,7 @@ def _unflattened_shardings(module: Any) -> Iterator[tuple[str, RecordedSharding]
 
 
 def _splits(module: nn.Module) -> Iterator[tuple[str, RecordedSplit]]:
+    """The splits of one of fairscale's model-parallel layers, by parameter. Any other module has none."""
     for base in type(module).__mro__:
         if base.__module__.startswith("fairscale.") and base.__name__ in _SPLIT_DIMS:
             from fairscale.nn.model_parallel import get_model_parallel_group

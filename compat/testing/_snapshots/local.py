@@ -29,8 +29,10 @@ def take_local_snapshot(
         snapshot["gradients"][name] = _gradients(model, units, log)
         # The state dict of a FlattenParamsWrapper has whole parameters, unless FSDP shards it.
         pieces = {unit.key: unit.pieces() for unit in units if unit.fsdp is not None or not use_state_dicts}
-        for key, parameter in model.named_parameters():
-            places.setdefault(parameter, ParameterPlace(name, unwrapped(key), pieces.get(unwrapped(key))))
+        for wrapped_name, parameter in model.named_parameters():
+            places.setdefault(
+                parameter, ParameterPlace(name, unwrapped(wrapped_name), pieces.get(unwrapped(wrapped_name)))
+            )
         tensors = kinds.local_state(model) if use_state_dicts else held_tensors(model)
         snapshot["weights"][name], snapshot["buffers"][name] = _weights_and_buffers(model, plain(tensors), pieces)
     for name, part in parts.items():
@@ -48,6 +50,7 @@ def take_local_snapshot(
 def _weights_and_buffers(
     model: nn.Module, tensors: dict[str, Any], pieces: dict[str, FlatSlices]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A model's tensors, parted into weights and buffers. A flat shard becomes its parameters' pieces."""
     buffer_names = {unwrapped(key) for key, _ in model.named_buffers(remove_duplicate=False)}
     weights, buffers = {}, {}
     for key, value in tensors.items():
@@ -62,6 +65,7 @@ def _weights_and_buffers(
 
 
 def _gradients(model: nn.Module, units: list[FlatUnit], log: StepLog) -> dict[str, torch.Tensor]:
+    """The gradients of the last step, by the names that the weights have in the snapshot."""
     gradients = plain(log.gradients_of((unwrapped(key), parameter) for key, parameter in model.named_parameters()))
     for unit in units:
         if (flat := gradients.pop(unit.key, None)) is not None:

@@ -64,7 +64,7 @@ class _Copier:
         if dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping):
             value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         if isinstance(value, Mapping):
-            return {key if type(key) in (int, str) else str(key): self.copy(item) for key, item in value.items()}
+            return {_plain_key(key): self.copy(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.copy(item) for item in value]
         for scalar in (bool, int, float, str):
@@ -86,6 +86,10 @@ class _Copier:
         copied = self.copy(contents)
         self._enclosing_objects.pop()
         return {_CLASS_KEY: class_name, **copied}
+
+
+def _plain_key(key: Any) -> int | str:
+    return key if type(key) in (int, str) else str(key)
 
 
 def _contents_of(value: Any) -> dict[str, Any] | None:

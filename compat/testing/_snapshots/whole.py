@@ -82,6 +82,7 @@ def _weights_and_buffers(model: nn.Module, tensors: dict[str, Any]) -> tuple[dic
 
 
 def _optimizer_state(optimizer: Any, members: list[OptimizerMember], model_count: int) -> dict[str, Any]:
+    """An optimizer's whole state by parameter. A sharded one's is gathered from its ranks."""
     held = kinds.held_state(optimizer)
     state: dict[str, Any] = {}
     loose: dict[int, Any] = {}

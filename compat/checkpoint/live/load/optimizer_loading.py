@@ -131,7 +131,7 @@ class OptimizerLoading:
         return isinstance(value, LazyTensor) and value.shape == tensor.shape and key not in self._scalar_keys
 
     def _scalars(self, tensor: LiveTensor) -> Entry:
-        """A tensor's saved entry with `...` for each elementwise value. Tensors that share a holder must agree in it."""
+        """A tensor's saved entry with `...` for each elementwise value. Those in one holder must agree in it."""
         entry = self._entries[tensor]
         return {key: ... if self._is_elementwise(tensor, key) else value for key, value in entry.items()}
 

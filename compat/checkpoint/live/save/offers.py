@@ -101,9 +101,9 @@ class Holdings:
 
     def _add_optimizer(self, model: LiveModel, optimizer: LiveOptimizer) -> None:
         self.offer.groups = []
-        for index, (settings, group) in enumerate(zip(optimizer.settings, optimizer.groups, strict=True)):
+        for number, (settings, group) in enumerate(zip(optimizer.settings, optimizer.groups, strict=True)):
             member_names = [self._names[tensor] for tensor in group]
-            self.offer.groups.append((values.saved(settings, f"param_groups.{index}"), member_names))
+            self.offer.groups.append((values.saved(settings, f"param_groups.{number}"), member_names))
         for holder, state in optimizer.state().items():
             held = model.held_by(holder)
             for tensor in held:

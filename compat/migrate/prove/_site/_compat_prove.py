@@ -21,6 +21,7 @@ _SHIMS = ("compat.nn", "compat.optim", "compat.internal", "compat.utils", "compa
 
 @functools.cache
 def start() -> None:
+    """Prepare this process, once, if it belongs to a run of `prove`."""
     if not os.path.isdir(_FOLDER):
         return
     Path(_FOLDER, "started").touch()
