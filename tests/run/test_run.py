@@ -147,7 +147,10 @@ def test_install_refuses_to_mix_with_real_fairscale(start):
     assert "already imported" in start(files, sys.executable, "late.py", status=1).stderr
 
 
-@pytest.mark.parametrize(("outside", "inside"), [([], RUN[1:]), (RUN[1:], [])], ids=["inside", "around"])
+@pytest.mark.parametrize(
+    ("outside", "inside"),
+    [pytest.param([], RUN[1:], id="inside"), pytest.param(RUN[1:], [], id="around", marks=pytest.mark.slow)],
+)
 def test_torchrun(start, tmp_path, outside, inside):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     code = f"{PROBE}import os; open(os.environ['RANK'] + '.done', 'w').close()"

@@ -106,9 +106,10 @@ def clipping_step(clip):
     return clipped
 
 
-def test_clipping_needs_a_step_of_its_own(tmp_path):
+@pytest.mark.parametrize("native", [replicated, pytest.param(sharded, marks=slow)])
+def test_clipping_needs_a_step_of_its_own(tmp_path, native):
     old = clipping_step(lambda model: model.clip_grad_norm_(0.05))
-    options = {"native": sharded, "record": tmp_path / "run.pt"}
+    options = {"native": native, "record": tmp_path / "run.pt"}
     with pytest.raises(RankError, match=r"(?s)on plain torch.*clip_grad_norm_.*pass `native_step`"):
         assert_same_training(fsdp, old, **options)
     new = clipping_step(lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.05))
@@ -297,6 +298,7 @@ def test_a_model_parallel_group_with_different_data_is_told_so():
         )
 
 
+@slow
 def test_the_users_own_files_are_loaded_into_the_native_model(tmp_path):
     def save(model, optimizer, folder):
         saved = {"model": model.local_state_dict(), "optimizer": optimizer.state_dict()}
@@ -353,7 +355,7 @@ def late_fault():
 
 
 def lossy_resume():
-    model, optimizer = sharded()
+    model, optimizer = replicated()
     optimizer.register_load_state_dict_pre_hook(lambda optimizer, saved: scripts.lose_step_count(saved))
     return model, optimizer
 
@@ -361,12 +363,18 @@ def lossy_resume():
 @pytest.mark.parametrize(
     ("native", "moment", "named", "advice"),
     [
-        (other_settings, "before step 0", "optimizer.param_groups.0.weight_decay is 0, not 0.01", "same groups"),
         (other_names, "before step 0", "model.2.weight is missing", "same names"),
         (not_averaged, "after step 0", "model.2.weight differs", "Average the gradients"),
         (summed_gradients, "after step 0", "optimizer.state.2.bias.exp_avg differs", "averaged, scaled"),
         (lossy_resume, "before step 2", "optimizer.state.0.weight.step differs", "saving or the loading"),
         pytest.param(exhausted_generator, "after step 0", "state.0.weight is missing", "not a generator", marks=slow),
+        pytest.param(
+            other_settings,
+            "before step 0",
+            "optimizer.param_groups.0.weight_decay is 0, not 0.01",
+            "same groups",
+            marks=slow,
+        ),
         pytest.param(late_fault, "after step 2", "result differs", "forward pass", marks=slow),
         pytest.param(other_width, "before step 0", "model.0.weight is float32[8, 5]", "shapes", marks=slow),
         pytest.param(other_activation, "after step 0", "result differs", "forward pass", marks=slow),

@@ -25,6 +25,7 @@ from tests.testing.scripts import (
     swap_moments,
 )
 
+slow = pytest.mark.slow
 RECORDING = Path(__file__).with_name("recording-v1.pt")
 
 
@@ -52,6 +53,7 @@ def test_oss_with_a_scheduler_and_a_scaler_that_overflows():
     assert_same_training(build, scaled_step, world_size=3, steps=6, resume_at=3)
 
 
+@slow
 def test_several_models_of_different_kinds():
     def build(library):
         generator, optimizer = fsdp(library, mixed_precision=True, compute_dtype=torch.bfloat16)
@@ -70,6 +72,7 @@ def test_several_models_of_different_kinds():
     assert_same_training(build, gan_step)
 
 
+@slow
 def test_fsdp_unflattened_and_below_a_plain_root():
     def build(library):
         model = network()
@@ -84,8 +87,8 @@ def test_an_average_that_only_runs_without_gradients():
     def averaging_step(model, optimizer, average, index):
         step(model, optimizer, index)
         with torch.no_grad():
-            for slow, fast in zip(average.parameters(), model.parameters(), strict=True):
-                slow.lerp_(fast, 0.5)
+            for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
+                mean.lerp_(weight, 0.5)
             return average(torch.ones(5))
 
     assert_same_training(lambda library: (*fsdp(library), fsdp(library)[0]), averaging_step)
@@ -123,7 +126,7 @@ def recordings(tmp_path_factory):
     return tmp_path_factory.mktemp("recordings")
 
 
-@pytest.mark.parametrize("build", [sharded_ddp, fsdp])
+@pytest.mark.parametrize("build", [sharded_ddp, pytest.param(fsdp, marks=slow)])
 @pytest.mark.parametrize(
     ("fault", "named"),
     [

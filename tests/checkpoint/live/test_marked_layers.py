@@ -36,7 +36,10 @@ WRAPPINGS = {
 }
 
 
-def test_slices_load_and_are_saved_whole_under_each_wrapper(tmp_path):
+@pytest.mark.parametrize(
+    "wrappings", [["ddp", "flat"], pytest.param(["unflattened", "fully_shard"], marks=pytest.mark.slow)]
+)
+def test_slices_load_and_are_saved_whole_under_each_wrapper(tmp_path, wrappings):
     whole, optimizer = support.trained(layers(1))
     save(tmp_path / "whole.pt", whole, optimizer)
 
@@ -45,8 +48,8 @@ def test_slices_load_and_are_saved_whole_under_each_wrapper(tmp_path):
         group = {"tensor_parallel_group": mesh["tp"].get_group()}
         load(tmp_path / "whole.pt", plain := layers(2), **group)
         assert torch.equal(plain.qkv.weight, torch.cat(whole.qkv.weight.chunk(6)[rank % 2 :: 2]))
-        for name, wrap in WRAPPINGS.items():
-            model = wrap(layers(2), mesh["dp"])
+        for name in wrappings:
+            model = WRAPPINGS[name](layers(2), mesh["dp"])
             own = torch.optim.Adam(model.parameters())
             with pytest.raises(CheckpointError, match="tensor_parallel_group"):
                 load(tmp_path / "whole.pt", model, own)
@@ -63,7 +66,7 @@ def test_slices_load_and_are_saved_whole_under_each_wrapper(tmp_path):
 
     run_ranks(work, 4)
     assert not (tmp_path / "slices.pt").exists()
-    for name in WRAPPINGS:
+    for name in wrappings:
         assert_same(file_state(tmp_path / f"{name}.pt"), file_state(tmp_path / "whole.pt"))
 
 

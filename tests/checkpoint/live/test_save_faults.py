@@ -63,11 +63,12 @@ def test_a_kill(tmp_path, monkeypatch, name, owner, step, is_new):
     assert os.listdir(tmp_path) == [name] and not list(tmp_path.rglob("*.partial"))
 
 
-def test_ctrl_c_on_one_rank(tmp_path):
+@pytest.mark.parametrize("moments", [MOMENTS[1::5], pytest.param(MOMENTS, marks=pytest.mark.slow)])
+def test_ctrl_c_on_one_rank(tmp_path, moments):
     def work(rank):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         (old, _), (new, _) = target("shim", seed=0), target("shim", seed=1)
-        for index, (name, owner, step, is_new) in enumerate(MOMENTS):
+        for index, (name, owner, step, is_new) in enumerate(moments):
             path = tmp_path / str(index) / name
             save(path, old)
             with pytest.MonkeyPatch.context() as monkeypatch, pytest.raises(KeyboardInterrupt):
@@ -77,7 +78,7 @@ def test_ctrl_c_on_one_rank(tmp_path):
             assert_holds(path, seed=int(is_new))
 
     run_ranks(work, 2)
-    assert [path.name for path in sorted(tmp_path.glob("*/*"))] == [name for name, *_ in MOMENTS]
+    assert [path.name for path in sorted(tmp_path.glob("*/*"))] == [name for name, *_ in moments]
 
 
 def test_a_full_disk_under_one_rank(tmp_path):

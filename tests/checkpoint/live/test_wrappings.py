@@ -101,6 +101,26 @@ def test_a_load_and_a_save_change_no_bit(legacy, tmp_path, world_size, kinds):
     assert not list(tmp_path.glob(".*"))
 
 
+def resume_on_two_tensor_parallel_ranks(source, folder):
+    """Take a checkpoint of two steps on to four, and compare that with plain torch."""
+
+    def work(rank):
+        model = tensor_parallel(net(1), grid(1, ("dp", "tp")))
+        optimizer = adamw(model.parameters(), lr=0.5)
+        load(source, model, optimizer)
+        train(model, optimizer, range(2, 4))
+        save(folder / "1x2.pt", model, optimizer)
+
+    run_ranks(work, 2)
+    assert_same(file_state(folder / "1x2.pt"), plain_state(*trained(4)), atol=2e-6)
+
+
+def test_a_plain_run_resumes_on_a_mesh_of_two_dimensions(tmp_path):
+    save(tmp_path / "plain", *trained(2))
+    resume_on_two_tensor_parallel_ranks(tmp_path / "plain", tmp_path)
+
+
+@pytest.mark.slow
 def test_two_dimensions_resume_on_another_mesh(tmp_path):
     def first(rank):
         model = tensor_parallel(net(), grid(2, ("dp", "tp")))
@@ -109,16 +129,8 @@ def test_two_dimensions_resume_on_another_mesh(tmp_path):
         save(tmp_path / "2x2", model, optimizer)
         assert len(list((tmp_path / "2x2").glob("*.distcp"))) == 4
 
-    def second(rank):
-        model = tensor_parallel(net(1), grid(1, ("dp", "tp")))
-        optimizer = adamw(model.parameters(), lr=0.5)
-        load(tmp_path / "2x2", model, optimizer)
-        train(model, optimizer, range(2, 4))
-        save(tmp_path / "1x2.pt", model, optimizer)
-
     run_ranks(first, 4)
-    run_ranks(second, 2)
-    assert_same(file_state(tmp_path / "1x2.pt"), plain_state(*trained(4)), atol=2e-6)
+    resume_on_two_tensor_parallel_ranks(tmp_path / "2x2", tmp_path)
 
 
 def test_half_of_the_ranks_load_and_save_while_the_others_do_something_else(legacy, tmp_path):
