@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from compat.checkpoint import load, save
 from compat.checkpoint.live.view.pieces import local_values
+from compat.nn import FullyShardedDataParallel
 from compat.testing import run_ranks
 from tests.checkpoint.live.harness import (
     TARGETS,
@@ -131,6 +132,19 @@ def test_two_dimensions_resume_on_another_mesh(tmp_path):
 
     run_ranks(first, 4)
     resume_on_two_tensor_parallel_ranks(tmp_path / "2x2", tmp_path)
+
+
+def test_a_load_clears_the_padding_of_shards(tmp_path):
+    save(tmp_path / "whole.pt", whole := torch.nn.Linear(2, 1))
+
+    def work(rank):
+        model = FullyShardedDataParallel(torch.nn.Linear(2, 1))
+        [shard] = model.parameters()
+        shard.detach().fill_(torch.nan)  # as to_empty() may leave it
+        load(tmp_path / "whole.pt", model)
+        return shard.tolist()
+
+    assert run_ranks(work, 2) == [whole.weight[0].tolist(), [whole.bias.item(), 0]]
 
 
 def test_half_of_the_ranks_load_and_save_while_the_others_do_something_else(legacy, tmp_path):
