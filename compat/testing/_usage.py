@@ -11,15 +11,13 @@ import compat
 
 FAIRSCALE, SHIMS = "fairscale", "compat"
 
-_SHIM_FOLDERS = tuple(
-    os.path.join(os.path.dirname(compat.__file__), folder, "")
-    for folder in ("nn", "optim", "internal", "utils", "fair_dev")
-)
+_SHIM_PACKAGES = ("nn", "optim", "internal", "utils", "fair_dev")
+_SHIM_FOLDERS = tuple(os.path.join(os.path.dirname(compat.__file__), package, "") for package in _SHIM_PACKAGES)
 # A program can call these and still train without the library, as `wrap` outside `enable_wrap` shows.
 _HELPERS = ("nn.wrap", "nn.model_parallel.initialize", "nn.model_parallel.utils", "internal", "utils", "fair_dev")
 
 
-class _Slot(NamedTuple):
+class _TracerSlot(NamedTuple):
     """One of Python's two places for a function that sees every call."""
 
     get: Callable[[], object]
@@ -27,8 +25,8 @@ class _Slot(NamedTuple):
     set_for_new_threads: Callable[[Any], None]
 
 
-_TRACE = _Slot(sys.gettrace, sys.settrace, threading.settrace)
-_PROFILE = _Slot(sys.getprofile, sys.setprofile, threading.setprofile)
+_TRACE = _TracerSlot(sys.gettrace, sys.settrace, threading.settrace)
+_PROFILE = _TracerSlot(sys.getprofile, sys.setprofile, threading.setprofile)
 
 DISPLACED = "a debugger, profiler or coverage tool hid which library it calls. Turn that off for the proof"
 
@@ -47,6 +45,7 @@ class Usage:
         self._slot = _TRACE
 
     def watch(self, *libraries: str) -> None:
+        """Report the first use of these libraries from now on."""
         if libraries and not self._watched:
             self._slot = _TRACE if _TRACE.get() is None else _PROFILE
             self._slot.set_for_new_threads(self._on_event)
@@ -75,6 +74,7 @@ class Usage:
             self.stop()
 
     def _counts(self, frame: FrameType, library: str) -> bool:
+        """Whether a call of a library's function is a use of it by the program."""
         module = frame.f_globals["__name__"].partition(".")[2]
         if library == self._expected and module.startswith(_HELPERS):
             return False

@@ -41,7 +41,7 @@ class RankError(AssertionError):
     """A rank raised, died or hung."""
 
 
-class _Outcome(NamedTuple):
+class _RankEnding(NamedTuple):
     """How a rank's function ended, and when."""
 
     time: float
@@ -149,6 +149,7 @@ class _Starter(threading.Thread):
 def _rank_main(
     work: Callable[[int], object] | Path, rank: int, world_size: int, backend: str, folder: Path, parent: int
 ) -> NoReturn:
+    """The life of one rank. It leaves its result and its ending in `folder`, and then waits to be killed."""
     try:
         _processes.lead_family(parent)
         stack = os.open(folder / f"{rank}.stack", os.O_WRONLY | os.O_CREAT)
@@ -167,11 +168,11 @@ def _rank_main(
         (folder / f"{rank}.ready").touch()
         dist.init_process_group(backend, init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
         torch.save(function(rank), folder / f"{rank}.result")
-        outcome = _Outcome(time.monotonic(), "returned")
+        outcome = _RankEnding(time.monotonic(), "returned")
     except BaseException as error:
         kind = _kind_of(error)
         text = f"rank {rank} of {world_size} failed:\n{traceback.format_exc()}" if kind == "failed" else str(error)
-        outcome = _Outcome(time.monotonic(), kind, text)
+        outcome = _RankEnding(time.monotonic(), kind, text)
     for stream in (sys.stdout, sys.stderr):
         if stream is not None and not stream.closed:
             stream.flush()
@@ -198,6 +199,7 @@ def _await_imports(processes: list[BaseProcess], folder: Path) -> None:
 
 
 def _await(processes: list[BaseProcess], folder: Path, timeout: float) -> None:
+    """Wait until all ranks have returned. A failure, a death, a skip or the deadline raises."""
     __tracebackhide__ = True
     deadline = time.monotonic() + timeout
     while True:
@@ -221,7 +223,7 @@ def _await(processes: list[BaseProcess], folder: Path, timeout: float) -> None:
             raise RankError(f"the ranks did not finish within {timeout:g} s\n{_whereabouts(processes, folder)}")
 
 
-def _skip(outcome: _Outcome) -> NoReturn:
+def _skip(outcome: _RankEnding) -> NoReturn:
     __tracebackhide__ = True
     if pytest := sys.modules.get("pytest"):
         getattr(pytest, outcome.kind)(outcome.text)
@@ -229,16 +231,18 @@ def _skip(outcome: _Outcome) -> NoReturn:
 
 
 def _whereabouts(processes: list[BaseProcess], folder: Path) -> str:
+    """The stack of each rank that has not returned."""
     for process in processes:
         if process.pid is not None and process.is_alive():
             os.kill(process.pid, signal.SIGUSR1)
     time.sleep(_SECONDS_TO_DUMP_STACKS)
-    return "\n".join(
-        f"rank {rank} had returned"
-        if (folder / f"{rank}.outcome").exists()
-        else f"rank {rank} was at:\n{_stack(folder, rank) or 'start-up'}"
-        for rank in range(len(processes))
-    )
+    lines = []
+    for rank in range(len(processes)):
+        if (folder / f"{rank}.outcome").exists():
+            lines.append(f"rank {rank} had returned")
+        else:
+            lines.append(f"rank {rank} was at:\n{_stack(folder, rank) or 'start-up'}")
+    return "\n".join(lines)
 
 
 def _stack(folder: Path, rank: int) -> str:

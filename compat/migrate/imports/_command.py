@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from compat.migrate.imports._patch import patch_of
-from compat.migrate.imports._review import Finding
+from compat.migrate.imports._review import ImportFinding
 from compat.migrate.imports._revisions import Revision, revise
 from compat.migrate.imports._writing import overwrite
 from compat.migrate.scan.code_base import add_paths
@@ -51,12 +51,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _apply(file: Revision) -> None:
+    """Write a revision. If that fails, it becomes an obstacle."""
     try:
         if file.new is not None:
             overwrite(file.path, file.old, file.new)
     except OSError as error:
         file.new = None
-        file.obstacles.add(Finding(1, f"It cannot be written: {error.strerror}."))
+        file.obstacles.add(ImportFinding(1, f"It cannot be written: {error.strerror}."))
 
 
 def _findings(files: list[Revision]) -> Iterator[str]:

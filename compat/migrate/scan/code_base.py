@@ -11,9 +11,9 @@ from typing import NamedTuple
 from compat.migrate.scan.files import find_files, is_copy_of_fairscale, is_python
 from compat.migrate.scan.imported import imports_and_uses
 from compat.migrate.scan.lookups import mentions_in_strings
-from compat.migrate.scan.mentions import Kind, Mention, is_path_of_code, names_in_text
+from compat.migrate.scan.mentions import Mention, MentionKind, is_path_of_code, names_in_text
 from compat.migrate.scan.names import Names
-from compat.migrate.scan.setup_py import requirements_in_setup
+from compat.migrate.scan.requirements import requirements_in
 from compat.migrate.scan.source import Source
 from compat.migrate.scan.texts import Line, is_config, is_searched_as_text, lines_of, without_comment
 
@@ -68,9 +68,11 @@ def scan(roots: list[Path], telling_words: Collection[str] = ()) -> list[Scanned
     """The files that may have to do with fairscale, also by one of the words, and those that cannot be read."""
     files = _read(roots, re.compile("|".join([_NAMES_A_PACKAGE, *telling_words]).encode()))
     for file in files:
-        if file.data and (is_config(file.path) or is_searched_as_text(file.path)) and not is_python(file.path):
+        if not file.data:
+            continue
+        if (is_config(file.path) or is_searched_as_text(file.path)) and not is_python(file.path):
             _search_text(file)
-        elif file.data:
+        else:
             _search_python(file)
         file.ignored_lines = {number for number, line in enumerate(file.data.splitlines(), 1) if _IGNORE.search(line)}
         file.mentions = [mention for mention in dict.fromkeys(file.mentions) if mention.line not in file.ignored_lines]
@@ -78,6 +80,7 @@ def scan(roots: list[Path], telling_words: Collection[str] = ()) -> list[Scanned
 
 
 def _read(roots: list[Path], worth_reading: re.Pattern[bytes]) -> list[ScannedFile]:
+    """The files under the roots whose bytes have a match, and an entry for each that cannot be read."""
     files: list[ScannedFile] = []
 
     def report(error: OSError) -> None:
@@ -117,7 +120,7 @@ def _search_text(file: ScannedFile) -> None:
     for number, text in lines:
         for name in names_in_text(text):
             if is_path_of_code(name) or not is_a_config:
-                file.mentions.append(Mention(number, Kind.TEXT, name))
+                file.mentions.append(Mention(number, MentionKind.TEXT, name))
 
 
 def _search_python(file: ScannedFile) -> None:
@@ -129,5 +132,4 @@ def _search_python(file: ScannedFile) -> None:
         return
     file.names = Names(file.source.tree)
     file.mentions = [*imports_and_uses(file.names), *mentions_in_strings(file.names)]
-    if file.path.name == "setup.py":
-        file.mentions += requirements_in_setup(file.names)
+    file.mentions += requirements_in(file.path, file.data, file.names)

@@ -19,14 +19,14 @@ _NAME_IN_TEXT = re.compile(
 _IMPORTED_NAME = re.compile(r"\s+import\s+\(?(\w+)")
 
 
-class Kind(enum.Enum):
+class MentionKind(enum.Enum):
     """The way in which a file names a package."""
 
     IMPORT = enum.auto()
     USE = enum.auto()  # a name that is reached through an imported module, as in `fairscale.optim.OSS`
     VERSION = enum.auto()  # the package's version is read, and may decide something
     VERSION_SHOWN = enum.auto()  # it is only printed
-    LOOKUP = enum.auto()  # a string that is imported or looked up
+    LOOKUP = enum.auto()  # a string that is imported, looked up, or compared with a class's module
     TEXT = enum.auto()  # a line that is not Python: a requirement, a command, a config, a notebook's code
 
 
@@ -34,7 +34,7 @@ class Mention(NamedTuple):
     """One place in a file that names fairscale or compat."""
 
     line: int
-    kind: Kind
+    kind: MentionKind
     name: str  # a dotted path that starts with fairscale or compat, or else `DISTRIBUTION`
 
     @property

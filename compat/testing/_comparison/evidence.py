@@ -7,7 +7,14 @@ import torch
 
 from compat.testing._comparison.differences import differ
 from compat.testing._comparison.moments import Divergence
-from compat.testing._snapshots.format import SOME_GRADIENT, ZERO_GRADIENT, Member, Moment, Snapshot, optimizer_states
+from compat.testing._snapshots.format import (
+    SOME_GRADIENT,
+    ZERO_GRADIENT,
+    Moment,
+    OptimizerMember,
+    Snapshot,
+    optimizer_states,
+)
 from compat.testing._verdict import Tolerance
 
 
@@ -37,6 +44,7 @@ class Averaging:
         self._unwrapped: list[str] = []
 
     def add_step(self, step: Divergence) -> None:
+        """Note whether the ranks' losses were the same in a step, and which gradients no wrapper averages any more."""
         losses = [snapshot["losses"] for snapshot in step.actual]
         if len(losses) > 1 and any(losses):
             self._has_same_losses.append(not any(differ(losses[0], others) for others in losses[1:]))
@@ -71,7 +79,7 @@ def _weights(snapshot: Snapshot) -> dict[str, Any]:
     return weights
 
 
-def _members(moment: Moment) -> Iterator[Member]:
+def _members(moment: Moment) -> Iterator[OptimizerMember]:
     for snapshot in moment:
         for members in snapshot.get("members", {}).values():
             yield from members

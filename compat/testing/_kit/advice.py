@@ -1,26 +1,32 @@
 """The advice that only the kit can give, since it builds, saves and loads the user's parts itself."""
 
 from compat.testing._comparison import advice
-from compat.testing._comparison.differences import Kind, differ
+from compat.testing._comparison.differences import DifferenceKind, differ
 from compat.testing._comparison.moments import Divergence
 
 _BEFORE_THE_FIRST_STEP = [
-    ({Kind.SETTINGS}, "Give the native optimizer the same groups and settings. Its defaults may be other ones."),
     (
-        {Kind.WEIGHT, Kind.BUFFER},
+        {DifferenceKind.SETTINGS},
+        "Give the native optimizer the same groups and settings. Its defaults may be other ones.",
+    ),
+    (
+        {DifferenceKind.WEIGHT, DifferenceKind.BUFFER},
         "The weights go to the native model by name. It needs the same names, shapes, dtypes and ties.",
     ),
     (
-        {Kind.LOOSE_WEIGHT},
+        {DifferenceKind.LOOSE_WEIGHT},
         "`params` are an optimizer's parameters that are in no model. Build the native optimizer after fully_shard "
         "and parallelize_module, which replace the model's parameters.",
     ),
-    ({Kind.OPTIMIZER_STATE, Kind.OTHER_STATE}, "Build these in `native` with the arguments that they have in `build`."),
+    (
+        {DifferenceKind.OPTIMIZER_STATE, DifferenceKind.OTHER_STATE},
+        "Build these in `native` with the arguments that they have in `build`.",
+    ),
 ]
 
 
 def for_the_shims(divergence: Divergence, steps_taken: int) -> list[str]:
-    return advice.for_rounding(divergence)
+    return advice.for_the_shims(divergence) if steps_taken > 0 else []
 
 
 def for_plain_torch(divergence: Divergence, steps_taken: int) -> list[str]:
@@ -30,6 +36,7 @@ def for_plain_torch(divergence: Divergence, steps_taken: int) -> list[str]:
 
 
 def for_a_resume(divergence: Divergence, steps_taken: int) -> list[str]:
+    """The advice where a resumed run differs, although the same run agreed from the start."""
     if steps_taken == 0:
         return ["The run without a resume agreed, so the fault is in the saving or the loading."]
     return advice.for_rounding(divergence) or [

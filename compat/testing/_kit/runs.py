@@ -24,7 +24,7 @@ from compat.testing._usage import DISPLACED, FAIRSCALE, SHIMS, Usage
 
 
 @dataclass(frozen=True)
-class Training:
+class UserTraining:
     """The user's functions, and the steps that they are run for."""
 
     build: Callable[[Any], Any]
@@ -48,6 +48,7 @@ class LibraryCheck:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Note which libraries are called in the block, and raise if one of them should not be."""
         usage = Usage(self.used.__setitem__, expected=self._library)
         usage.watch(*(self._libraries_to_watch - self.used.keys()))
         try:
@@ -72,7 +73,9 @@ class LibraryCheck:
                 )
 
 
-def run(training: Training, library: str, folder: Path, is_resuming: bool, rank: int) -> tuple[list[Snapshot], bool]:
+def run(
+    training: UserTraining, library: str, folder: Path, is_resuming: bool, rank: int
+) -> tuple[list[Snapshot], bool]:
     """The snapshots before the first step that is run and after each, and whether this rank used the library.
 
     A run that is not resuming saves to `folder`.
@@ -91,7 +94,9 @@ def run(training: Training, library: str, folder: Path, is_resuming: bool, rank:
 
     def take_snapshot(result: Any) -> Snapshot:
         snapshot = take_local_snapshot(parts, result, log, averaged_parameters(modules_in(parts)), use_state_dicts=True)
-        return snapshot | notes_on_fairscale(models_in(parts)) if library == FAIRSCALE else snapshot
+        if library == FAIRSCALE:
+            snapshot |= notes_on_fairscale(models_in(parts))
+        return snapshot
 
     log.clear()
     snapshots = [take_snapshot(None)]
@@ -115,6 +120,7 @@ def arguments_from(built: Any) -> tuple[Any, ...]:
 
 
 def seed_for_step(index: int, rank: int) -> None:
+    """Give each rank and step its own seed, which a resumed run gets too."""
     seed(1 + index * dist.get_world_size() + rank)
 
 

@@ -12,7 +12,7 @@ from compat.testing._snapshots import kinds
 from compat.testing._snapshots.format import Snapshot
 from compat.testing._snapshots.held import held_tensors
 from compat.testing._snapshots.layouts import FlatUnit, flat_units
-from compat.testing._snapshots.members import Pieces, Place, loose_gradients, members_of
+from compat.testing._snapshots.members import FlatSlices, ParameterPlace, loose_gradients, members_of
 from compat.testing._snapshots.plain import plain, plain_result
 from compat.testing._snapshots.step_log import StepLog
 
@@ -23,14 +23,16 @@ def take_local_snapshot(
     """The snapshot of this rank. With `use_state_dicts`, models are seen as they are saved, with their hooks."""
     snapshot: Snapshot = {"weights": {}, "buffers": {}, "state": {}, "owners": {}, "members": {}, "peers": {}}
     snapshot.update(result=plain_result(result), losses=list(log.losses), gradients={})
-    places: dict[torch.Tensor, Place] = {}
+    places: dict[torch.Tensor, ParameterPlace] = {}
     for name, model in kinds.models_in(parts).items():
         units = list(flat_units(model))
         snapshot["gradients"][name] = _gradients(model, units, log)
         # The state dict of a FlattenParamsWrapper has whole parameters, unless FSDP shards it.
         pieces = {unit.key: unit.pieces() for unit in units if unit.fsdp is not None or not use_state_dicts}
-        for key, parameter in model.named_parameters():
-            places.setdefault(parameter, Place(name, unwrapped(key), pieces.get(unwrapped(key))))
+        for wrapped_name, parameter in model.named_parameters():
+            places.setdefault(
+                parameter, ParameterPlace(name, unwrapped(wrapped_name), pieces.get(unwrapped(wrapped_name)))
+            )
         tensors = kinds.local_state(model) if use_state_dicts else held_tensors(model)
         snapshot["weights"][name], snapshot["buffers"][name] = _weights_and_buffers(model, plain(tensors), pieces)
     for name, part in parts.items():
@@ -46,8 +48,9 @@ def take_local_snapshot(
 
 
 def _weights_and_buffers(
-    model: nn.Module, tensors: dict[str, Any], pieces: dict[str, Pieces]
+    model: nn.Module, tensors: dict[str, Any], pieces: dict[str, FlatSlices]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A model's tensors, parted into weights and buffers. A flat shard becomes its parameters' pieces."""
     buffer_names = {unwrapped(key) for key, _ in model.named_buffers(remove_duplicate=False)}
     weights, buffers = {}, {}
     for key, value in tensors.items():
@@ -62,6 +65,7 @@ def _weights_and_buffers(
 
 
 def _gradients(model: nn.Module, units: list[FlatUnit], log: StepLog) -> dict[str, torch.Tensor]:
+    """The gradients of the last step, by the names that the weights have in the snapshot."""
     gradients = plain(log.gradients_of((unwrapped(key), parameter) for key, parameter in model.named_parameters()))
     for unit in units:
         if (flat := gradients.pop(unit.key, None)) is not None:
@@ -69,11 +73,13 @@ def _gradients(model: nn.Module, units: list[FlatUnit], log: StepLog) -> dict[st
     return gradients
 
 
-def _on_this_rank(pieces: Pieces) -> Pieces:
+def _on_this_rank(pieces: FlatSlices) -> FlatSlices:
     return {name: piece for name, piece in pieces.items() if piece.start < piece.stop}
 
 
-def _optimizer_state(optimizer: Any, places: dict[torch.Tensor, Place]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _optimizer_state(
+    optimizer: Any, places: dict[torch.Tensor, ParameterPlace]
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The state that this rank holds, and the model and the parameter behind each of its keys."""
     held = kinds.held_state(optimizer)
     state: dict[str, Any] = {}

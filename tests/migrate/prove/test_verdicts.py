@@ -20,7 +20,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel
 
 import compat
-from compat.migrate.prove._verdict import Outcome
+from compat.migrate.prove._verdict import ProofOutcome
 from tests.migrate.prove.forked import prove
 from tests.migrate.prove.programs import batch, fixed_network, recorded, train
 from tests.testing.native_scripts import momentum, not_averaged, replicated, sharded, split_layers, whole_layers, zero
@@ -35,11 +35,11 @@ def said(verdict):
 
 
 def assert_passes(verdict, steps=3):
-    assert (verdict.outcome, verdict.steps) == (Outcome.SAME, steps), said(verdict)
+    assert (verdict.outcome, verdict.steps) == (ProofOutcome.SAME, steps), said(verdict)
 
 
 def assert_proves_nothing(verdict, words):
-    assert verdict.outcome is Outcome.NOTHING_PROVED and words in said(verdict), said(verdict)
+    assert verdict.outcome is ProofOutcome.NOTHING_PROVED and words in said(verdict), said(verdict)
 
 
 def test_a_recording_of_version_1_stands_in_for_fairscale(monkeypatch):
@@ -102,7 +102,9 @@ def test_a_program_that_is_not_repeatable_is_told_so_and_not_recorded(tmp_path):
         train(*sharded_ddp(library))
 
     verdict = prove(program, ranks=1, steps=1, record=tmp_path / "run.zip")
-    assert verdict.outcome is Outcome.NOT_REPEATABLE and not any(word in said(verdict) for word in ("compat", "shim"))
+    assert verdict.outcome is ProofOutcome.NOT_REPEATABLE and not any(
+        word in said(verdict) for word in ("compat", "shim")
+    )
     assert list(tmp_path.iterdir()) == []
 
 
@@ -295,6 +297,34 @@ def test_a_lost_broadcast_cannot_hide_behind_the_seeds(tmp_path):
     assert_passes(check(broadcasts=True), steps=1)
 
 
+def with_random_features(wrap, *, copies_early=False):
+    """A model with a buffer that is drawn at random, a batch norm, and a copy that no optimizer trains."""
+    model = nn.Sequential(nn.BatchNorm1d(5), network())
+    model.register_buffer("features", torch.randn(5))
+    teacher = copy.deepcopy(model)
+    wrapped, optimizer = wrap(model)
+    if not copies_early:
+        teacher.load_state_dict(model.state_dict())
+    train(wrapped, optimizer, data=lambda index: torch.randn(4, 5) * model.features)
+
+
+@slow
+def test_the_seeds_hide_no_lost_broadcast_of_a_buffer_or_an_untrained_model():
+    def sending_only_weights(model):
+        features = model.features.clone()
+        wrapped = DistributedDataParallel(model, broadcast_buffers=False)
+        model.features.copy_(features)
+        return wrapped, adam(model.parameters())
+
+    def check(wrap, **options):
+        program = lambda library: with_random_features(functools.partial(sharded_ddp, library))  # noqa: E731
+        return prove(program, lambda: with_random_features(wrap, **options), steps=1)
+
+    assert_passes(check(replicated), steps=1)
+    assert_proves_nothing(check(sending_only_weights), "the ranks differ in model.features")
+    assert_proves_nothing(check(replicated, copies_early=True), "the ranks differ in other_model.1.0.weight")
+
+
 @slow
 def test_ranks_may_draw_their_own_weights_if_fairscales_do():
     def program(wrap):
@@ -354,7 +384,9 @@ def test_a_fault_on_one_rank_of_the_shims_is_found():
         train(model, optimizer)
 
     verdict = prove(program)
-    assert verdict.outcome is Outcome.DIFFERENT and verdict.differences[0].startswith("rank 1: optimizer.param_groups")
+    assert verdict.outcome is ProofOutcome.DIFFERENT and verdict.differences[0].startswith(
+        "rank 1: optimizer.param_groups"
+    )
 
 
 def attention(wrap, scale, eps=1e-8):
@@ -372,8 +404,8 @@ def test_rounding_that_adam_magnifies_is_assumed_and_a_small_fault_is_not(tmp_pa
 
     assert_passes(verdict := check(3 + 4e-7))
     assert "Assumed to be rounding" in said(verdict) and "in_proj_bias" in said(verdict)
-    assert check(3 + 4e-7, atol=0, rtol=0).outcome is Outcome.DIFFERENT
-    assert check(3.001).outcome is Outcome.DIFFERENT
+    assert check(3 + 4e-7, atol=0, rtol=0).outcome is ProofOutcome.DIFFERENT
+    assert check(3.001).outcome is ProofOutcome.DIFFERENT
 
 
 @slow
