@@ -17,7 +17,7 @@ _LONGEST_FRAME = 8192
 _SERIALIZATION_ID = re.compile(rb"[0-9]{40}")  # a record that torch derives from the checksums of the others
 
 
-class Frame(NamedTuple):
+class ChunkFrame(NamedTuple):
     """The bytes of a chunk's zip around its values."""
 
     head: bytes
@@ -38,7 +38,7 @@ class Frame(NamedTuple):
         return True
 
 
-def frame_around(tensor: LazyTensor, start: int, length: int) -> Frame | None:
+def frame_around(tensor: LazyTensor, start: int, length: int) -> ChunkFrame | None:
     """The frame of the zip that holds `tensor`. None unless the tensor is all of its storage, and has a checksum."""
     if type(tensor) is not Stored or tensor.strides is not None or length - tensor.nbytes > _LONGEST_FRAME:
         return None
@@ -49,7 +49,7 @@ def frame_around(tensor: LazyTensor, start: int, length: int) -> Frame | None:
     head, tail = storage.file.read(start, storage.offset - start), storage.file.read(stop, start + length - stop)
     if tail.count(storage.crc.to_bytes(4, "little")) != 2:  # behind the values, and in the directory
         return None
-    return Frame(head, _without_checksums(tail, storage.crc), length)
+    return ChunkFrame(head, _without_checksums(tail, storage.crc), length)
 
 
 def _without_checksums(tail: bytes, crc_of_values: int) -> bytes:

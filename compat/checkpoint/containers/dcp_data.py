@@ -9,7 +9,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from compat.checkpoint.containers import safetensors_file
-from compat.checkpoint.containers.chunk_frames import Frame, frame_around
+from compat.checkpoint.containers.chunk_frames import ChunkFrame, frame_around
 from compat.checkpoint.containers.dcp_index import Place
 from compat.checkpoint.containers.repeats import Repeats
 from compat.checkpoint.containers.torch_file import read_zip
@@ -23,7 +23,7 @@ from compat.checkpoint.tensors.storage import SourceFile, Storage
 
 _MOST_CHUNK_SHAPES, _LARGEST_CHUNK_PICKLE = 4096, 512  # chunks of one shape have one pickle
 
-Frames = dict[tuple[str, Shape], Frame]  # by the dtype and the shape of a chunk
+Frames = dict[tuple[str, Shape], ChunkFrame]  # by the dtype and the shape of a chunk
 
 
 class SavedDataFiles:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from compat.checkpoint import CheckpointError, DamagedError, convert, load, verify
-from compat.checkpoint.containers.chunk_frames import Frame
+from compat.checkpoint.containers.chunk_frames import ChunkFrame
 from compat.checkpoint.containers.dcp_index import IndexReader
 from compat.checkpoint.containers.record_runs import RecordRuns
 from compat.checkpoint.stores import locate
@@ -100,8 +100,8 @@ def test_most_chunks_take_the_shortcut(folder, tmp_path, monkeypatch):
         outcomes.append(real(*arguments))
         return outcomes[-1]
 
-    outcomes, real = [], Frame.read
-    monkeypatch.setattr(Frame, "read", noting)
+    outcomes, real = [], ChunkFrame.read
+    monkeypatch.setattr(ChunkFrame, "read", noting)
     convert(folder, tmp_path / "out.safetensors")
     assert all(outcomes) and len(outcomes) > 70  # of 96
 
