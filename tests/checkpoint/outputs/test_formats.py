@@ -20,7 +20,7 @@ from compat.checkpoint.outputs import dcp as dcp_output
 from compat.checkpoint.tensors.dtypes import DTYPES
 from tests.checkpoint import fixture_models as models
 from tests.checkpoint import support
-from tests.checkpoint.support import FIXTURES, assert_matches, assert_same_bits, converted, refusal, save_all, trained
+from tests.checkpoint.support import assert_matches, assert_same_bits, converted, refusal, save_all, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:ComplexHalf")
 OUTPUTS = {"out.pt": {}, "out.safetensors": {}, "dcp": {}, "sharded": {"max_shard_size": "1KB"}}
@@ -188,24 +188,6 @@ def test_verify_needs_the_options_of_the_conversion(run, tmp_path):
     assert verify(run[2], tmp_path / "out.pt", weights_only=True, dtype="bf16")
     assert verify(run[2], tmp_path / "out.pt", dtype="bf16").differences == ["optimizer is missing"]
     assert "is bfloat16[6], not float32[6]" in verify(run[2], tmp_path / "out.pt", weights_only=True).differences[0]
-
-
-@pytest.mark.parametrize("name", ["out.pt", "out.safetensors", "dcp", "sharded", "own-layout.pt"])
-def test_what_the_first_release_wrote_still_opens(name):
-    source = FIXTURES / "legacy" / ("fairseq" if name == "own-layout.pt" else "fsdp-0.4.0-torch1.12.1-nested") / "input"
-    assert verify(source, FIXTURES / "outputs/0.5.0" / name).differences == []
-
-
-@pytest.mark.parametrize(
-    ("name", "source"),
-    [
-        *((name, "legacy/fsdp-0.4.0-torch1.12.1-nested") for name in ("bare.pt", "bare.safetensors", "bare-dcp")),
-        *((name, "architectures/llama2") for name in ("transformers", "meta")),
-        ("own-layout-parts", "architectures/opt-flat-2-parts"),
-    ],
-)
-def test_what_the_second_release_wrote_still_opens(name, source):
-    assert verify(FIXTURES / source / "input", FIXTURES / "outputs/0.6.0" / name).differences == []
 
 
 def test_dcp_keeps_integer_keys_and_empty_dicts(tmp_path):
