@@ -15,9 +15,10 @@ from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.contents.integrity import check_storages, require_listed_md5, source_storages
 from compat.checkpoint.errors import blaming, listing, owning_up, printable
+from compat.checkpoint.models import config_files
 from compat.checkpoint.models.config import Given, entries_of
 from compat.checkpoint.options import Reading, Writing, option
-from compat.checkpoint.outputs import dcp, pt
+from compat.checkpoint.outputs import dcp, pt, safetensors
 from compat.checkpoint.outputs.formats import Output
 from compat.checkpoint.outputs.plan import OutputPlan
 from compat.checkpoint.outputs.stored import StoredOutput, stored_as
@@ -112,7 +113,9 @@ class _Verifier:
             if plain is not None:
                 return self.check_in_its_form(plain, writing)
 
-        if writing.bare:
+        if format is safetensors.FORMAT and _has_more_than_weights(source):
+            source.findings.notice("Only the weights are compared, and no config, tokenizer or training state.")
+        elif writing.bare:
             source.findings.notice("The output is bare, so only the weights are compared.")
         source, writing = format.as_stored(source, writing, first_file)
         _, differences = self._compare_files(source, Output(self.destination, format, writing), containers)
@@ -171,6 +174,11 @@ class _Verifier:
         require_listed_md5(source.origin, self.progress)
         texts = list(map(printable, differences))
         return Verdict(**summarise(source), destination=str(self.destination), differences=texts)
+
+
+def _has_more_than_weights(source: Checkpoint) -> bool:
+    """A copy that has lost all else cannot be told from an output of the weights, so the report has to say which."""
+    return bool(source.extra) or not source.origin.side_files.keys().isdisjoint(config_files.USUAL_NAMES)
 
 
 def _has_optimizer(container: Container) -> bool:

@@ -14,7 +14,7 @@ To add a family, write a module with a `Family`, and list it in `_ALL` below. `f
 from collections.abc import Mapping
 
 from compat.checkpoint.contents.checkpoint import Checkpoint
-from compat.checkpoint.errors import UnsupportedError
+from compat.checkpoint.errors import MismatchError, UnsupportedError
 from compat.checkpoint.models import (
     any_transformers,
     carried_files,
@@ -72,6 +72,7 @@ def translator(checkpoint: Checkpoint, given: GivenConfig) -> Family | None:
 def to_transformers(checkpoint: Checkpoint, given: GivenConfig, beside_config: Mapping[str, Location]) -> Export:
     """The model for `from_pretrained`. `beside_config` are the files in the folder of the user's config."""
     _refuse_adapters(checkpoint)
+    _require_assumed_tie(checkpoint, given)
     checkpoint = carried_files.with_files_of_the_config(checkpoint, beside_config)
     family = translator(checkpoint, given)
     translate = any_transformers.to_transformers if family is None else family.to_transformers
@@ -94,6 +95,15 @@ def _refuse_adapters(checkpoint: Checkpoint) -> None:
             f"has LoRA or other adapters, such as {adapters[0]}, and without them the fine-tune would be lost",
             advice="Convert to safetensors, load that into the model with its adapters, merge them there, as with "
             "peft's merge_and_unload, and convert the result.",
+        )
+
+
+def _require_assumed_tie(checkpoint: Checkpoint, given: GivenConfig) -> None:
+    """The base is read before the user's config, which may show that the run had no such tie."""
+    if checkpoint.origin.is_head_tie_assumed and given.get("tie_word_embeddings") is False:
+        raise MismatchError(
+            "has only one of the head and the embedding, which the base ties and the given config does not",
+            advice=f"Put the run's config.json beside its weights, or pass {option('model')}.",
         )
 
 

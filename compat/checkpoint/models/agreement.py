@@ -1,23 +1,27 @@
-"""Check the user's config against what the files of a translated model say.
+"""Check the user's config against what a model's own files say.
 
 A published folder in `--config` brings a whole config, which may be that of a relative. Its entries would win in
 silence, and no shape would show it.
 """
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from compat.checkpoint.errors import MismatchError
-from compat.checkpoint.models.config import Config
+from compat.checkpoint.models.config import Config, Entries
 from compat.checkpoint.options import option
 
-# Each changes the logits, and no shape.
+# Each changes the logits, and no shape. So do the keys that a family sets with `Config.require`.
 _DECISIVE = (
     *("num_attention_heads", "attention_heads", "encoder_attention_heads", "decoder_attention_heads"),
     *("rope_theta", "rope_scaling", "sliding_window", "use_qk_norm", "rms_norm_eps", "layer_norm_eps"),
     *("hidden_act", "activation_function", "scale_embedding", "do_layer_norm_before", "pad_token_id"),
-    *("num_experts_per_tok", "moe_token_dropout"),
+    *("num_experts_per_tok", "moe_token_dropout", "attention_chunk_size", "no_rope_layers", "attn_temperature_tuning"),
+    *("floor_scale", "attn_scale", "n_head", "num_heads", "layer_norm_epsilon", "partial_rotary_factor", "rotary_pct"),
 )
+# What a translated model has where its family derives nothing.
+_USUAL = {"sliding_window": None, "is_decoder": False, "position_embedding_type": "absolute"}
 # By the model_type that was derived: the types that run the same tensors alike, and how their classes' names start.
 _ROBERTAS = {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
 _ALIKE = {"roberta": _ROBERTAS, "xlm-roberta": _ROBERTAS, "llama": {"llama": "Llama", "mistral": "Mistral"}}
@@ -27,13 +31,23 @@ def settle(config: Config) -> None:
     """Give the config the class that has the tensors, and refuse the user's entries that the files contradict."""
     _settle_class(config)
     _require_shapes_of_the_tensors(config)
-    for key in _DECISIVE:
-        stated, is_stated = config.derived.get(key), key in config.derived and key not in config.assumed
-        if is_stated and key in config.incidental and _comparable(config[key]) != _comparable(stated):
+    stated = {key: value for key, value in (_USUAL | config.derived).items() if key not in config.assumed}
+    _require_no_contradiction(config, stated, [*_DECISIVE, *_USUAL, *sorted(config.required)])
+
+
+def require_like_its_own(config: Config, of_source: Entries) -> None:
+    """For a model of transformers, whose own config the user's whole one replaces. Fine-tunes often set a pad token."""
+    if of_source.get("model_type") == config["model_type"]:
+        _require_no_contradiction(config, of_source, [key for key in _DECISIVE if key != "pad_token_id"])
+
+
+def _require_no_contradiction(config: Config, stated: Entries, keys: Iterable[str]) -> None:
+    for key in keys:
+        if key in stated and key in config.incidental and _comparable(config[key]) != _comparable(stated[key]):
             raise MismatchError(
-                f"has {key}={_shown(stated)} by its own files, and the given config says {_shown(config[key])}",
+                f"has {key}={_shown(stated[key])} by its own files, and the given config says {_shown(config[key])}",
                 advice="Check that the config is this model's. Then add the value that it was trained with, as in "
-                f"{option('config', {key: stated})}.",
+                f"{option('config', {key: stated[key]})}.",
             )
 
 

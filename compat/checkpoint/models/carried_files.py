@@ -23,11 +23,19 @@ _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_star
 
 
 def with_files_of_the_config(checkpoint: Checkpoint, beside_config: Mapping[str, Location]) -> Checkpoint:
-    """Add the files beside a config that the user gave. The source's own vocabulary and chat template come first."""
-    of_source, borrowed = checkpoint.origin.side_files, dict(beside_config)
-    left_out = {config_files.CONFIG, config_files.PARAMS}
+    """Add the files beside a config that the user gave. That config itself has been read already."""
+    configs = (config_files.CONFIG, config_files.PARAMS)
+    return with_borrowed(checkpoint, {name: path for name, path in beside_config.items() if name not in configs})
+
+
+def with_borrowed(checkpoint: Checkpoint, of_another: Mapping[str, Location]) -> Checkpoint:
+    """Add the side files of a base or a config, without any that would override the source's tokenizer or template."""
+    of_source, borrowed = checkpoint.origin.side_files, dict(of_another)
+    left_out: set[str] = set()
     if any(name.startswith(config_files.SENTENCEPIECE) or name in VOCABULARY_FILES for name in of_source):
         left_out.update(TOKENIZER_FILES, (name for name in borrowed if name.startswith(config_files.SENTENCEPIECE)))
+    if TOKENIZER_CONFIG in of_source:
+        left_out.add("special_tokens_map.json")
     if borrowed and _has_chat_template(of_source):
         left_out.update(config_files.CHAT_TEMPLATES)
     elif TOKENIZER_CONFIG in borrowed and (TOKENIZER_CONFIG in left_out or TOKENIZER_CONFIG in of_source):

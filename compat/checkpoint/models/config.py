@@ -114,6 +114,7 @@ class Config:
         self.given, self._findings = releases.for_both(given), findings
         self.typed, self.incidental = given.typed, given.incidental
         self.assumed: set[str] = set()  # the keys of those derived entries that the files do not state
+        self.required: set[str] = set()  # the keys of those that were set with `require`
         self._derived: Entries = {}
 
     @property
@@ -151,11 +152,13 @@ class Config:
     def require(self, key: str, value: Any, saved_as: str) -> None:
         """Set an entry that changes the logits.
 
-        If the files lack it under the name `saved_as`, the user must give it.
+        If the files lack it under the name `saved_as`, the user must give it. If they have it, a whole config that says
+        otherwise is refused.
         """
         if value is None and not self.is_given(key):
             raise MissingError(f"does not say its {saved_as}", advice=f"Pass it with {option('config', {key: ...})}.")
         self._derived[key] = value
+        self.required.add(key)
         if value is None:
             self.assumed.add(key)
 
@@ -176,6 +179,11 @@ class Config:
             cause = f"cannot have {json.dumps(value)[:40]} as its {key}"
             raise MismatchError(cause, advice=f"Correct the settings, or pass {option('config', {key: ...})}.")
         return value
+
+    def require_whole_heads(self, width_key: str, heads_key: str) -> None:
+        """Refuse a number of attention heads that does not divide the width."""
+        if self.size(width_key) % self.size(heads_key):
+            raise unsupported(heads_key, f"{self[heads_key]} at a width of {self[width_key]}", "transformers")
 
 
 def unsupported(setting: str, value: Any, target: str) -> CheckpointError:

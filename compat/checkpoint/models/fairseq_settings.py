@@ -139,11 +139,6 @@ def layer_count(checkpoint: Checkpoint, settings: Settings, side: str) -> Any:
     return settings.get(f"{side}_layers", len(numbers))
 
 
-def require_whole_heads(config: Config, width_key: str, heads_key: str) -> None:
-    if config.size(width_key) % config.size(heads_key):
-        raise unsupported(heads_key, f"{config[heads_key]} at a width of {config[width_key]}", "transformers")
-
-
 def attention(name: str, width: int, has_bias: bool = True) -> Shapes:
     """The shapes of one attention module, with its projections apart."""
     shapes: Shapes = {}

@@ -1,42 +1,51 @@
 """The description of one architecture, and how to write a new one.
 
-A family says how to recognise its tensors, how tensor-parallel parts split them, and how to translate the whole model
-for transformers. One that resembles another starts as `dataclasses.replace` of that, as in `mistral.py`. Otherwise:
+A family says how to recognise its tensors, how to translate the whole model for transformers and, if it is saved in
+tensor-parallel parts, how those split it. One that resembles another starts as `dataclasses.replace` of that, as in
+`mistral.py`. Otherwise:
+
+    def _for_conv1d(name: str, tensor: LazyTensor) -> list[LazyTensor]:
+        return [Transposed(tensor) if name == "mix.weight" else tensor]  # `tensors/lazy.py` has the other views
 
     def _to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
-        settings = checkpoint.origin.settings  # or a file among `checkpoint.origin.side_files`
+        settings = checkpoint.origin.settings
         config = Config(given, checkpoint.findings)
         config.derive(model_type="tiny", architectures=["TinyForCausalLM"])
         config.derive(vocab_size=rows_of(checkpoint, "tokens.weight"), hidden_size=settings.get("width"))
         config.require("num_attention_heads", settings.get("heads"), "heads")  # refuses if nobody states it
+        config.require_whole_heads("hidden_size", "num_attention_heads")
         config.assume("max_position_embeddings", 2048, "as in the published model")  # the report says so
         vocabulary, width = config.size("vocab_size"), config.size("hidden_size")
         require_shapes(checkpoint, {"tokens.weight": (vocabulary, width), **linear("mix", width, width)}, "a Tiny")
+        checkpoint = carried(checkpoint, Change(values=_for_conv1d))
         checkpoint = naming.renamed(checkpoint, lambda name: f"model.{name}")
+        checkpoint = tie_head(checkpoint, config, "model.tokens.weight")
         files = carried_files.tokenizer(checkpoint, config, vocabulary)
         files |= carried_files.for_translated(checkpoint, config, vocabulary)
-        return translated(checkpoint, config, files, more_keys=["dropout"])
+        return translated(checkpoint, config, files, more_keys=["dropout"])  # what else --config may set
 
     FAMILY = Family(
         name="tiny",
         trained_by="tinyseq",
         recognise=lambda shapes: "tokens.weight" in shapes and "mix.weight" in shapes,
+        to_transformers=_to_transformers,
         split_rules=SplitRules("tiny", {"tokens.weight": Split(0), "mix.weight": Split(1), "*": REPLICATED}),
         part_count=lambda shapes: parts_of_square(shape_of(shapes, "mix.weight")),
-        head_counts=lambda checkpoint: [],
-        to_transformers=_to_transformers,
     )
 
-`Config` is in `config.py`, `naming` in `transforms`, `Split` in `layouts.splits`, and the other helpers are here and in
-`export.py`. Refuse a setting that transformers lacks with `config.unsupported`. If one changes the logits and no shape,
-list its key in `agreement.py`.
+- `origin.settings` is empty unless a `Trainer` has both `recognise` and `settings_at`. Without that, read a file of
+  `origin.side_files`, or let the user pass `--config`.
+- Set each entry that changes the logits, and that no shape shows, with `config.require`. Refuse one that transformers
+  lacks with `unsupported`.
+- `Config` and `unsupported` are in `config.py`, `carried` and `Change` in `transforms/carry.py`, and `Split` in
+  `layouts/splits.py`. `export.py` has the helpers for shapes, such as `layer_norm` and `within`.
 
-Then list the family in `__init__.py`, and put a tiny checkpoint into `tests/fixtures/architectures/`, with the logits
-and token ids that its own code gives. `test_original_logits.py` opens every one of those in transformers.
+Then list the family in `__init__.py`, and add a tiny checkpoint as `tests/checkpoint/models/test_original_logits.py`
+describes.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from compat.checkpoint.combining.ranked import Ranked
@@ -61,7 +70,7 @@ class FlatPart(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """An architecture under the names of the code that trained it. A field with a default is seldom needed."""
+    """An architecture under the names of the code that trained it. Most fields with a default are about parts."""
 
     name: str  # which `--tensor-parallel` takes
     trained_by: str  # whose names these are, for messages
@@ -71,9 +80,9 @@ class Family:
     # Whether tensors with these names are this family's.
     recognise: Callable[[Shapes], bool]
     # How the parts hold each tensor, by patterns of names. Parts with a tensor that has no rule are refused.
-    split_rules: SplitRules
+    split_rules: SplitRules = field(default_factory=lambda: SplitRules("this model", {}))
     # The number of parts that one part's shapes show, so that a missing file is noticed. None if they do not.
-    part_count: Callable[[Shapes], int | None]
+    part_count: Callable[[Shapes], int | None] = lambda shapes: None
     # The same, as far as the side files state it.
     stated_part_count: Callable[[Shapes, Mapping[str, Location]], int | None] = lambda shapes, side_files: None
     # Refuses a first part whose weights are not what they seem, such as quantised ones without their scales.
@@ -88,7 +97,7 @@ class Family:
     # For cutting a whole model into new parts.
 
     # The numbers of attention heads that the files state. No part may cut inside a head.
-    head_counts: Callable[[Checkpoint], list[int]]
+    head_counts: Callable[[Checkpoint], list[int]] = lambda checkpoint: []
     # The rules, by name, that depend on more than shapes, for a source that was never split.
     rules_for_whole: Callable[[Checkpoint], dict[str, Rule]] = lambda checkpoint: {}
 

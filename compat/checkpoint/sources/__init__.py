@@ -10,6 +10,6 @@
 saved/ says what one opened file holds. The other modules each serve one option or one step of `assembly`.
 
 For example, `shard1.pt` of FSDP becomes a file of a `Save`, and then an `Envelope` with lazy tensors.
-`schemes.fsdp.weights` chains its flat tensor to the other ranks', and cuts a span for each parameter out of that chain.
+`schemes.fsdp.weights` has `combining.fsdp_shards` chain the ranks' flat tensors, and cut a span for each parameter.
 No byte of a tensor is read before an output asks for it.
 """

@@ -27,12 +27,26 @@ def tree_in_own_envelope(part: PartFiles, checkpoint: Checkpoint) -> Any:
         if changes[path] is REMOVE:
             findings.drop(dotted(path), "it is one rank's shard, or optimizer state that was not converted")
         tree = with_value(tree, path, changes[path])
+    _report_other_files(part, checkpoint)
     tree = envelope.trainer.restore(tree) if envelope.trainer else tree
     if kinds := sorted({value.kind for value in descendants(tree) if isinstance(value, Foreign)}):
         findings.notice(
             f"Objects are written back as they came, so loading needs weights_only=False: {listing(kinds, None)}."
         )
     return tree
+
+
+def _report_other_files(part: PartFiles, checkpoint: Checkpoint) -> None:
+    """Name the schedulers and counters that came from other files than the weights'. They are not written."""
+    envelope = part.main.first
+    kept = set(as_dict(envelope.tree) or ())
+    if envelope.has_native_keys:
+        kept.update(envelope.tree["extra"])
+    if part.optimizer is not None:  # what it holds besides its state stays with it
+        kept.add(dotted(part.optimizer.at) if part.optimizer.at else "optimizer")
+    if elsewhere := [key for key in checkpoint.extra if key not in kept]:
+        why = f"in another file than the weights; keep that file, or convert without {option('keep_layout')}"
+        checkpoint.findings.drop(listing(elsewhere, None), why, in_any_envelope=True)
 
 
 def _changes(part: PartFiles, checkpoint: Checkpoint) -> dict[KeyPath, Any]:

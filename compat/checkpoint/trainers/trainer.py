@@ -1,11 +1,23 @@
 """What the converter knows about a trainer: where it puts its files, and what its envelope calls things.
 
-Whatever a record leaves out is found out from the files, as for any script. This is a whole record:
+Whatever a record leaves out is found out from the files, as for any script. Weights, optimizer state and shard metadata
+are known by their content, under any key. This is a whole record:
 
     Trainer(
         name="mine",
-        folders=(Arrangement(weights="net_(?P<rank>[0-9]+).pt", optimizer="adam_(?P<rank>[0-9]+).pt"),),
+        folders=(
+            Arrangement(
+                weights="net/rank_(?P<rank>[0-9]+).pt",
+                optimizer="adam/rank_(?P<rank>[0-9]+).pt",
+                state={"progress": "progress.json"},
+            ),
+        ),
+        recognise=lambda tree: "mine_version" in tree,
+        settings_at=(("args",),),
     )
+
+`folders` and `recognise` work apart, and either names the trainer in the report. `folders` says which files belong
+together. The fields on what is inside a file, from `weights_at` to `settings_at`, count only where `recognise` is true.
 """
 
 import functools
@@ -29,9 +41,10 @@ class Arrangement:
     """
 
     weights: str
-    mark: str | None = None  # a name in the folder that shows the trainer, where its weights have a usual name
+    mark: str | None = None  # a file's name in the folder that shows the trainer, where its weights have a usual name
     optimizer: str | None = None
-    # Schedulers and counters, by their key in `extra`. With a key in brackets, the file's own keys go there.
+    # Schedulers and counters in torch or JSON files, by their key in `extra`. For a key in brackets, such as
+    # "(meta)", the file's own keys go there.
     state: Mapping[str, str] = field(default_factory=dict)
     copies: str | None = None  # the same weights once more, for another tool
     every_rank: str | None = None  # files that each rank writes, and that so show how many there were
@@ -79,7 +92,7 @@ class AsTrained(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Trainer:
-    """One trainer. It is known by the paths in `folders`, or by a file's content through `recognise`."""
+    """One trainer: where it puts its files, and what is in them."""
 
     name: str
     folders: tuple[Arrangement, ...] = ()  # one for each way in which it saves

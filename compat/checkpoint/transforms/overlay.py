@@ -33,10 +33,10 @@ def laid_over(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str, str], co
     as_tuned = {new_name(name, rename): name for name in tuned.weights}
     base = renamed(base, lambda name: as_tuned.get(new_name(name, rename), name))
     base_fit.require_same_depth(tuned, config, base, base_config)
-    base_fit.require_same_model(tuned, base, rename)
-    if tuned.model is None:
-        base = _with_omitted_ties(tuned, base, config or base_config)
     is_head_untied = tuned.model is None and (config or base_config).get("tie_word_embeddings") is False
+    if tuned.model is None:  # a base may tie what the fine-tune does not
+        base = _with_omitted_ties(tuned, base, (base_config or config) if is_head_untied else (config or base_config))
+    base_fit.require_same_model(tuned, base, rename)
     ties = _ties(tuned, base, is_head_untied)
     if tuned.model is None:
         base_fit.require_no_stale_copy(tuned, base, ties)
@@ -59,7 +59,7 @@ def laid_over(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str, str], co
         buffers=tuned.buffers | base.buffers,
         module_state={**base.module_state, **tuned.module_state},
         module_versions={**base.module_versions, **tuned.module_versions},
-        origin=_origin(tuned.origin, base.origin, len(from_base)),
+        origin=replace(_origin(tuned.origin, base.origin, len(from_base)), is_head_tie_assumed=_ties_head(tuned, ties)),
     )
 
 
@@ -106,6 +106,16 @@ def _ties(tuned: Checkpoint, base: Checkpoint, is_head_untied: bool) -> dict[str
     return ties
 
 
+def _ties_head(tuned: Checkpoint, ties: Mapping[str, str]) -> bool:
+    """Whether the embedding takes the trained head's values, or the head the embedding's, on the base's word alone."""
+    for alias, owner in ties.items():
+        is_assumed = tuned.model is None and owner in tuned.weights and alias not in tuned.weights
+        embeddings = [name for name in (alias, owner) if assumptions.INPUT_EMBEDDING.search(name)]
+        if is_assumed and len(embeddings) == 1:
+            return True
+    return False
+
+
 def _owners(tuned: Checkpoint, base: Checkpoint) -> dict[str, str]:
     """The base's ties. Most files hold a tied embedding as two copies, so equal ones count too."""
     if tuned.model is not None:
@@ -135,7 +145,6 @@ def _origin(tuned: Origin, base: Origin, from_base: int) -> Origin:
         members=[*tuned.members, *base.members],
         ignored=[path for path in dict.fromkeys([*tuned.ignored, *base.ignored]) if path not in files],
         storages=[*tuned.storages, *base.storages],
-        side_files={**base.side_files, **tuned.side_files},
         md5={**base.md5, **tuned.md5},
         settings=tuned.settings or base.settings,
         splits={**base.splits, **tuned.splits},

@@ -8,7 +8,8 @@ import torch
 from compat.checkpoint import models, verify
 from compat.checkpoint.layouts import splits
 from compat.checkpoint.models import carried_files, export, family
-from compat.checkpoint.transforms import naming
+from compat.checkpoint.tensors import lazy
+from compat.checkpoint.transforms import carry, naming
 from tests.checkpoint.models import support
 from tests.checkpoint.support import assert_same_bits, save_all
 
@@ -16,6 +17,7 @@ from tests.checkpoint.support import assert_same_bits, save_all
 def test_the_example_merges_and_translates_its_parts(tmp_path, monkeypatch):
     example = "\n".join(line for line in family.__doc__.splitlines() if line.startswith("    "))
     names = vars(splits) | vars(export) | vars(family) | {"carried_files": carried_files, "naming": naming}
+    names |= vars(carry) | vars(lazy)
     exec(textwrap.dedent(example), names)
     monkeypatch.setattr(models, "_ALL", (*models._ALL, names["FAMILY"]))
     monkeypatch.setitem(models.FAMILIES, "tiny", names["FAMILY"])
@@ -27,6 +29,6 @@ def test_the_example_merges_and_translates_its_parts(tmp_path, monkeypatch):
     save_all(tmp_path / "run", parts, "model-model_part-{}.pt")
     config, _ = support.to_transformers(tmp_path / "run")
     assert (config["model_type"], config["num_attention_heads"], config["vocab_size"]) == ("tiny", 2, 6)
-    want = {"model.tokens.weight": tokens, "model.mix.weight": mix, "model.mix.bias": bias}
+    want = {"model.tokens.weight": tokens, "model.mix.weight": mix.T.contiguous(), "model.mix.bias": bias}
     assert_same_bits(support.weights_in(tmp_path / "model"), want)
     assert verify(tmp_path / "run", tmp_path / "model")

@@ -1,4 +1,12 @@
-"""Each folder gives the logits and token ids of the code that wrote its source."""
+"""Each folder gives the logits and token ids of the code that wrote its source.
+
+A case is a folder in tests/fixtures/architectures/, with:
+
+    input/        the checkpoint and its side files
+    expected.pt   a dict of `tokens` and the original's `logits` for them; for a tokenizer also a `text` and its `ids`
+    case.json     `about`, `written_by`, and `args`, which is ["input"] or ["input", "--config", FILE]; also the Auto
+                  `class` of transformers, unless it is that of a causal or a translation model
+"""
 
 import pytest
 import torch

@@ -255,3 +255,10 @@ def test_the_final_model_does_not_get_the_state_of_an_earlier_step(tmp_path):
     output, report = converted(source, tmp_path)
     assert not output.get("optimizer") and "scheduler" not in output["extra"]
     assert "checkpoint-1" in " ".join(report.notices)
+
+
+def test_the_own_envelope_names_the_counters_that_it_lacks(tmp_path):
+    source, _ = unpacked("lightning_fsdp_sharded", tmp_path)
+    report = convert(source, tmp_path / "own.pt", keep_layout=True)
+    assert "epoch" in report.extra and "epoch" not in torch.load(tmp_path / "own.pt", weights_only=False)
+    assert any("epoch" in line and "another file" in line for line in report.not_kept)

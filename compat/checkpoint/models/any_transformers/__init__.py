@@ -9,7 +9,7 @@ import re
 
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError, MissingError, listing
-from compat.checkpoint.models import carried_files, config_files, config_keys, releases
+from compat.checkpoint.models import agreement, carried_files, config_files, config_keys, releases
 from compat.checkpoint.models.any_transformers import blueprint, embeddings, sizes
 from compat.checkpoint.models.any_transformers.blueprint import Answer, Blueprint
 from compat.checkpoint.models.any_transformers.comparison import (
@@ -59,10 +59,12 @@ def to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
 
 
 def _config_of(checkpoint: Checkpoint, given: GivenConfig) -> Config:
-    """The config beside the weights under the user's entries. A whole config of the user's replaces it."""
+    """The config beside the weights under the user's entries. A whole config that agrees with it replaces it."""
     config, path = Config(given, checkpoint.findings), checkpoint.origin.side_files.get(CONFIG)
     if path is not None and ("architectures" not in given or "model_type" not in given):  # a whole config has both
         config.derive(**releases.for_both(config_files.read_object(config_files.taken(checkpoint.origin, path))))
+    else:
+        agreement.require_like_its_own(config, releases.for_both(config_files.config_beside(checkpoint)))
     if not isinstance(config["model_type"], str):
         raise MissingError(
             f"is of no family that is translated here, and has no {CONFIG} with a model_type beside it",

@@ -130,7 +130,7 @@ def _derive(config: Config, checkpoint: Checkpoint, settings: Settings) -> None:
     for key, saved_as in (("hidden_dropout_prob", "dropout"), ("attention_probs_dropout_prob", "attention_dropout")):
         if type(settings.get(saved_as)) in (int, float):
             config.derive(**{key: settings[saved_as]})
-    fairseq.require_whole_heads(config, "hidden_size", "num_attention_heads")
+    config.require_whole_heads("hidden_size", "num_attention_heads")
 
 
 def _encoder(config: Config, is_norm_first: bool) -> Shapes:

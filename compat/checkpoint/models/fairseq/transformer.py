@@ -85,7 +85,7 @@ def derive_both_sides(config: Config, checkpoint: Checkpoint, settings: Settings
         config.require(f"{side}_attention_heads", settings.get(f"{side}_attention_heads"), f"{side}_attention_heads")
         config.derive(**{f"{side}_layers": fairseq.layer_count(checkpoint, settings, side)})
         config.derive(**{f"{side}_ffn_dim": fairseq.hidden_size(checkpoint, settings, side)})
-        fairseq.require_whole_heads(config, "d_model", f"{side}_attention_heads")
+        config.require_whole_heads("d_model", f"{side}_attention_heads")
     if has_learned_positions(checkpoint):  # both libraries start at row 2
         config.derive(max_position_embeddings=(rows_of(checkpoint, "decoder.embed_positions.weight") or 0) - 2)
     else:

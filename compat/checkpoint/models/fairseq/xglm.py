@@ -24,7 +24,7 @@ def _translate(checkpoint: Checkpoint, config: Config, settings: Settings) -> Ch
         ffn_dim=fairseq.hidden_size(checkpoint, settings, "decoder"),
     )
     fairseq.derive_positions(config, [settings.get("max_target_positions") or settings.get("tokens_per_sample")], 2048)
-    fairseq.require_whole_heads(config, "d_model", "attention_heads")
+    config.require_whole_heads("d_model", "attention_heads")
     width, vocabulary = config.size("d_model"), config.size("vocab_size")
     layer = fairseq.attention_with_norm("self_attn", width) | layer_norm("final_layer_norm", width)
     layer |= fairseq.feed_forward(width, config.size("ffn_dim"))

@@ -98,7 +98,7 @@ def _derive(config: Config, checkpoint: Checkpoint, settings: fairseq.Settings) 
         eos_token_id=2,
     )
     fairseq.derive_dropout(config, settings, "dropout", "attention_dropout")
-    fairseq.require_whole_heads(config, "hidden_size", "num_attention_heads")
+    config.require_whole_heads("hidden_size", "num_attention_heads")
 
 
 def _shapes(config: Config, has_head: bool) -> Shapes:

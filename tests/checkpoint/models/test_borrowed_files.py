@@ -1,0 +1,80 @@
+"""What a base or a published folder brings never overrides what the source's own files say."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from compat.checkpoint import convert, verify
+from tests.checkpoint.models import support
+from tests.checkpoint.support import refusal
+
+SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 19, "intermediate_size": 6}
+
+
+def llama_folder(folder, **settings):
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | settings)).save_pretrained(folder)
+    return folder
+
+
+def fine_tune(folder, weights):
+    folder.mkdir()
+    torch.save(weights, folder / "tuned.pt")
+    return folder
+
+
+def write_json(folder, **files):
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+
+
+def test_the_tokenizer_and_the_template_of_a_fine_tune_are_not_mixed_with_the_bases(tmp_path):
+    base = llama_folder(tmp_path / "base")
+    write_json(base, tokenizer={"model": {"vocab": {"a": 0}}}, special_tokens_map={"eos_token": "<old>"})
+    (base / "chat_template.jinja").write_text("the base's")
+    tuned = fine_tune(tmp_path / "tuned", {"model.norm.weight": torch.rand(8)})
+    write_json(tuned, vocab={"a": 0, "b": 1, "ab": 2}, tokenizer_config={"chat_template": "the fine-tune's"})
+    (tuned / "merges.txt").write_text("#version: 0.2\na b\n")
+    convert(tuned, tmp_path / "model", format="transformers", base=base)
+    names = {path.name for path in (tmp_path / "model").iterdir()} - {"generation_config.json", "model.safetensors"}
+    assert names == {"config.json", "merges.txt", "tokenizer_config.json", "vocab.json"}
+
+
+def test_a_given_config_that_unties_what_the_base_ties(tmp_path):
+    base, head = llama_folder(tmp_path / "base", tie_word_embeddings=True), torch.rand(19, 8)
+    tuned, options = fine_tune(tmp_path / "tuned", {"lm_head.weight": head}), {"format": "transformers", "base": base}
+    assert "beside its weights" in refusal(tuned, tmp_path, "model", config={"tie_word_embeddings": False}, **options)
+    write_json(tuned, config=support.read_json(base / "config.json") | {"tie_word_embeddings": False})
+    convert(tuned, tmp_path / "model", **options)
+    weights, embedding = support.weights_in(tmp_path / "model"), "model.embed_tokens.weight"
+    assert torch.equal(weights["lm_head.weight"], head)
+    assert torch.equal(weights[embedding], support.weights_in(base)[embedding])
+
+
+@pytest.mark.parametrize("entry", [{"rope_theta": 77.0}, {"rms_norm_eps": 0.5}])
+def test_a_published_config_that_contradicts_the_models_own(entry, tmp_path):
+    source, published = llama_folder(tmp_path / "run", **entry), llama_folder(tmp_path / "published")
+    assert "by its own files" in refusal(source, tmp_path, "model", format="transformers", config=published)
+    assert entry.items() <= support.to_transformers(source, config=[published, entry])[0].items()
+
+
+@pytest.mark.parametrize(
+    ("name", "entries"),
+    [
+        ("llama4", {"attention_chunk_size": 2}),
+        ("llama2", {"sliding_window": 2, "model_type": "mistral"}),
+        ("fairseq-roberta", {"is_decoder": True}),
+    ],
+)
+def test_a_published_config_that_attends_in_another_way(name, entries, tmp_path):
+    source, published = support.case(name, tmp_path), support.published(name, tmp_path, **entries)
+    assert f"has {next(iter(entries))}=" in refusal(source, tmp_path, "other", format="transformers", config=published)
+
+
+def test_verify_says_when_it_sees_only_weights(tmp_path):
+    source = llama_folder(tmp_path / "run")
+    (tmp_path / "copy").mkdir()
+    shutil.copy(source / "model.safetensors", tmp_path / "copy")
+    assert any("Only the weights are compared" in notice for notice in verify(source, tmp_path / "copy").notices)
