@@ -89,7 +89,7 @@ def convert_on(team: Team, source: Source, reading: Reading, output: Output, pro
 
 
 def prepare(sources: Located, reading: Reading, output: Output, progress: bool) -> tuple[Checkpoint, OutputPlan]:
-    """Do all that needs no tensor's bytes."""
+    """Read the structure and plan the output. Of the values, it reads only what decides the plan, such as a tie."""
     destination = output.destination
     if output.holds_only_weights:
         reading = replace(reading, weights_only=True)

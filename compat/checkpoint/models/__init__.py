@@ -3,7 +3,7 @@
 To add a family, write a module with a `Family`, and list it in `_ALL` below. `family.py` has the steps and an example.
 
     family.py            the description of one architecture
-    llama/, llama4.py, mistral.py, opt/, fairseq/     the families; `fairseq/xglm.py` is the shortest whole one
+    llama/, llama4.py, mistral.py, opt/, fairseq/     the families; `family.py` has a whole example
     any_transformers/    a model of no family, which has the names of transformers already
     export.py            the steps that all translations share, and their result
     config*.py           the user's entries and the config that is written; `agreement.py` compares the two

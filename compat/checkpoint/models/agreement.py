@@ -12,13 +12,15 @@ from compat.checkpoint.errors import MismatchError
 from compat.checkpoint.models.config import Config, Entries
 from compat.checkpoint.options import option
 
+# transformers takes these for one another, in the architectures that have them.
+_HEADS = ("num_attention_heads", "attention_heads", "n_head", "num_heads", "encoder_attention_heads")
 # Each changes the logits, and no shape. So do the keys that a family sets with `Config.require`.
 _DECISIVE = (
-    *("num_attention_heads", "attention_heads", "encoder_attention_heads", "decoder_attention_heads"),
+    *(*_HEADS, "decoder_attention_heads"),
     *("rope_theta", "rope_scaling", "sliding_window", "use_qk_norm", "rms_norm_eps", "layer_norm_eps"),
     *("hidden_act", "activation_function", "scale_embedding", "do_layer_norm_before", "pad_token_id"),
     *("num_experts_per_tok", "moe_token_dropout", "attention_chunk_size", "no_rope_layers", "attn_temperature_tuning"),
-    *("floor_scale", "attn_scale", "n_head", "num_heads", "layer_norm_epsilon", "partial_rotary_factor", "rotary_pct"),
+    *("floor_scale", "attn_scale", "layer_norm_epsilon", "partial_rotary_factor", "rotary_pct"),
 )
 # What a translated model has where its family derives nothing.
 _USUAL = {"sliding_window": None, "is_decoder": False, "position_embedding_type": "absolute"}
@@ -42,6 +44,8 @@ def require_like_its_own(config: Config, of_source: Entries) -> None:
 
 
 def _require_no_contradiction(config: Config, stated: Entries, keys: Iterable[str]) -> None:
+    if heads := next((stated[key] for key in _HEADS if key in stated), None):
+        stated = dict.fromkeys(_HEADS, heads) | stated
     for key in keys:
         if key in stated and key in config.incidental and _comparable(config[key]) != _comparable(stated[key]):
             raise MismatchError(

@@ -35,7 +35,7 @@ def require_known(given: GivenConfig, known: Collection[str], owner: str) -> Non
         if inner and name in known and name in ("rope_scaling", "rope_parameters"):
             name, names = inner, _IN_ROPE_SCALING | OF_ROTARY_MODELS
         if name not in names:
-            similar = "".join(f"Spell it {word}. " for word in difflib.get_close_matches(name, names, 1))
+            similar = "".join(f"Spell it {word}. " for word in difflib.get_close_matches(name, names, 1, 0.75))
             advice = f"{similar}To write such an entry all the same, put it into a JSON file for {option('config')}."
             raise MismatchError(f"has no setting {key} as {owner}, so that entry would be ignored", advice=advice)
 

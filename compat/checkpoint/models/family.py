@@ -22,7 +22,7 @@ tensor-parallel parts, how those split it. One that resembles another starts as 
         checkpoint = tie_head(checkpoint, config, "model.tokens.weight")
         files = carried_files.tokenizer(checkpoint, config, vocabulary)
         files |= carried_files.for_translated(checkpoint, config, vocabulary)
-        return translated(checkpoint, config, files, more_keys=["dropout"])  # what else --config may set
+        return translated(checkpoint, config, files, more_keys=["dropout"])
 
     FAMILY = Family(
         name="tiny",
@@ -37,8 +37,11 @@ tensor-parallel parts, how those split it. One that resembles another starts as 
   `origin.side_files`, or let the user pass `--config`.
 - Set each entry that changes the logits, and that no shape shows, with `config.require`. Refuse one that transformers
   lacks with `unsupported`.
-- `Config` and `unsupported` are in `config.py`, `carried` and `Change` in `transforms/carry.py`, and `Split` in
-  `layouts/splits.py`. `export.py` has the helpers for shapes, such as `layer_norm` and `within`.
+- An entry that is not set takes transformers' default, so derive the ids of the special tokens too, if only as None.
+- `more_keys` are all other keys of the architecture's config. Any further one in `--config` is refused as misspelt.
+- `Config` and `unsupported` are in `config.py`, `naming` in `transforms`, `carried` and `Change` in
+  `transforms/carry.py`, and `Split` in `layouts/splits.py`. `export.py` has the other helpers, such as `layer_norm`
+  and `within`.
 
 Then list the family in `__init__.py`, and add a tiny checkpoint as `tests/checkpoint/models/test_original_logits.py`
 describes.

@@ -10,6 +10,7 @@ are known by their content, under any key. This is a whole record:
                 weights="net/rank_(?P<rank>[0-9]+).pt",
                 optimizer="adam/rank_(?P<rank>[0-9]+).pt",
                 state={"progress": "progress.json"},
+                mark="progress.json",  # since other scripts may name their weights alike
             ),
         ),
         recognise=lambda tree: "mine_version" in tree,
@@ -18,6 +19,7 @@ are known by their content, under any key. This is a whole record:
 
 `folders` and `recognise` work apart, and either names the trainer in the report. `folders` says which files belong
 together. The fields on what is inside a file, from `weights_at` to `settings_at`, count only where `recognise` is true.
+A save may lack `optimizer` and `state` altogether, as one does that was pruned. Only a missing rank is refused.
 """
 
 import functools

@@ -65,6 +65,7 @@ def test_a_published_config_that_contradicts_the_models_own(entry, tmp_path):
     [
         ("llama4", {"attention_chunk_size": 2}),
         ("llama2", {"sliding_window": 2, "model_type": "mistral"}),
+        ("fairseq-xglm", {"num_attention_heads": 1}),
         ("fairseq-roberta", {"is_decoder": True}),
     ],
 )
