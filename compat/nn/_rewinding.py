@@ -5,12 +5,16 @@ comes. Recomputing with the new values would give gradients of a function that n
 """
 
 import contextlib
+import collections
 import dataclasses
+import enum
+import functools
 import types
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -18,11 +22,27 @@ from compat._torch.modules import own_buffers
 
 ABSENT = object()
 
-# Exact types. Other objects, such as a wrapper's state or a parameter's placeholder, have owners that manage them.
-_SETTING_TYPES = frozenset({bool, int, float, str, type(None), tuple, list, torch.Tensor})
+# Other objects, such as a wrapper's state or a parameter's placeholder, have owners that manage them.
+_VALUE_TYPES = (int, float, str, tuple, enum.Enum, types.FunctionType, np.generic, np.ndarray, torch.dtype)
+_EXACT_TYPES = frozenset({type(None), list, dict, torch.Tensor})
 
 # For each layer, the names that a recomputation has assigned. A count under `if is_recomputing()` must add up.
 _assigned_in_recomputation: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+
+
+def _is_setting(value: Any) -> bool:
+    return type(value) in _EXACT_TYPES or issubclass(type(value), _VALUE_TYPES)
+
+
+@functools.lru_cache(maxsize=1024)
+def _defaults_of(classes: tuple[type, ...]) -> list[str]:
+    """The settings that a layer's classes hold for it, until it is given its own."""
+    names = []
+    for base in set(classes).difference(nn.Module.__mro__):
+        for name, value in vars(base).items():
+            if not name.startswith("__") and _is_setting(value) and not callable(value):
+                names.append(name)
+    return names
 
 
 class _Setting(NamedTuple):
@@ -45,8 +65,11 @@ class LayerSettings:
         for layer in layers:
             for table in (vars(layer), own_buffers(layer)):
                 for name, value in table.items():
-                    if type(value) in _SETTING_TYPES:
+                    if _is_setting(value):
                         self._settings.append(_Setting(layer, table, name, value))
+            for name in _defaults_of(type(layer).__mro__):
+                if name not in vars(layer):
+                    self._settings.append(_Setting(layer, vars(layer), name, ABSENT))
 
     def forget_assigned(self) -> None:
         """Drop what was assigned since this was made. After a forward pass, that is the layers' own work."""
@@ -120,7 +143,7 @@ def _is_record(value: Any) -> bool:
     """Whether this is an object that only holds values under names."""
     if isinstance(value, type | nn.Module) or not hasattr(value, "__dict__"):
         return False
-    return isinstance(value, types.SimpleNamespace) or dataclasses.is_dataclass(value)
+    return isinstance(value, types.SimpleNamespace | collections.UserDict) or dataclasses.is_dataclass(value)
 
 
 def _contents_of(container: list[Any] | dict[Any, Any]) -> list[Any]:

@@ -3,6 +3,7 @@
 import dataclasses
 import types
 
+import numpy as np
 import pytest
 import torch
 from compat.utils.testing import DummyProcessGroup
@@ -246,3 +247,33 @@ def test_the_devices_generator_is_rewound_whatever_the_inputs_are():
             assert torch.equal(layer.weight.grad, output) and torch.equal(generator.get_state(), before_backward)
 
     Accelerators(are_simulated=True).run(scenario, 1)
+
+
+class Tuned(nn.Linear):
+    of_the_class = 1.0
+
+    def __init__(self):
+        super().__init__(3, 3)
+        self.scheduled, self.table, self.activation = np.float64(1), {"scale": 1.0}, lambda values: values.sin()
+
+    def forward(self, inputs):
+        return self.activation(super().forward(inputs) * self.of_the_class * self.scheduled * self.table["scale"])
+
+
+@pytest.mark.parametrize(
+    ("name", "later_value"),
+    [
+        ("of_the_class", 3.0),
+        ("scheduled", np.float64(3)),
+        ("table", {"scale": 3.0}),
+        ("activation", lambda values: values.cos()),
+    ],
+)
+def test_settings_of_other_kinds_count_as_they_were(name, later_value):
+    def backward(run, layer, inputs):
+        total = run(inputs).square().sum()
+        setattr(layer, name, later_value)
+        (total + run(inputs).sum()).backward()
+        assert getattr(layer, name) is later_value
+
+    assert_like_a_plain_run(Tuned, KINDS["checkpoint_wrapper"], backward)

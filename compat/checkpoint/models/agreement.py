@@ -5,6 +5,7 @@ silence, and no shape would show it.
 """
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,7 +21,13 @@ _DECISIVE = (
     *("rope_theta", "rope_scaling", "sliding_window", "use_qk_norm", "rms_norm_eps", "layer_norm_eps"),
     *("hidden_act", "activation_function", "scale_embedding", "do_layer_norm_before", "pad_token_id"),
     *("num_experts_per_tok", "moe_token_dropout", "attention_chunk_size", "no_rope_layers", "attn_temperature_tuning"),
-    *("floor_scale", "attn_scale", "layer_norm_epsilon", "partial_rotary_factor", "rotary_pct"),
+    *("floor_scale", "attn_scale"),
+)
+# What fine-tuning or saving changes in a config, and what the tensors show. `rope_parameters` repeats other entries.
+_HARMLESS = re.compile(
+    r"(^|\.)(_|(id2label|label2id|auto_map|task_specific_params|quantization_config|rope_parameters)\b)"
+    r"|(version|dtype|architectures|_token_id|dropout\w*|drop|use_cache|gradient_checkpointing|initializer_range"
+    r"|vocab_size|tie_word_embeddings|problem_type|finetuning_task|num_labels|max_length|output_\w+|pretraining_tp)$"
 )
 # What a translated model has where its family derives nothing.
 _USUAL = {"sliding_window": None, "is_decoder": False, "position_embedding_type": "absolute"}
@@ -38,9 +45,27 @@ def settle(config: Config) -> None:
 
 
 def require_like_its_own(config: Config, of_source: Entries) -> None:
-    """For a model of transformers, whose own config the user's whole one replaces. Fine-tunes often set a pad token."""
-    if of_source.get("model_type") == config["model_type"]:
-        _require_no_contradiction(config, of_source, [key for key in _DECISIVE if key != "pad_token_id"])
+    """For a model of transformers, whose own config the user's whole one replaces.
+
+    Any architecture may come, so every entry that both state has to agree, unless it is known to be harmless.
+    """
+    stated, given = _flattened(of_source), _flattened(config.entries)
+    for key, value in stated.items():
+        if key not in given or key in config.typed or key.partition(".")[0] not in config.incidental:
+            continue
+        is_left_to_default = None in (value, given[key]) and key not in _DECISIVE  # as one release writes it
+        if given[key] != value and not is_left_to_default and not _HARMLESS.search(key):
+            raise _contradiction(key, of_source.get(key, value), given[key])
+
+
+def _flattened(entries: Entries, depth: int = 4) -> Entries:
+    """The entries under dotted keys. A nested dict itself stands as its kind of rope scaling, if it has one."""
+    flat = {}
+    for key, value in entries.items():
+        flat[key] = _comparable(value)
+        if isinstance(value, dict) and depth:
+            flat |= {f"{key}.{inner}": item for inner, item in _flattened(value, depth - 1).items()}
+    return flat
 
 
 def _require_no_contradiction(config: Config, stated: Entries, keys: Iterable[str]) -> None:
@@ -48,11 +73,15 @@ def _require_no_contradiction(config: Config, stated: Entries, keys: Iterable[st
         stated = dict.fromkeys(_HEADS, heads) | stated
     for key in keys:
         if key in stated and key in config.incidental and _comparable(config[key]) != _comparable(stated[key]):
-            raise MismatchError(
-                f"has {key}={_shown(stated[key])} by its own files, and the given config says {_shown(config[key])}",
-                advice="Check that the config is this model's. Then add the value that it was trained with, as in "
-                f"{option('config', {key: stated[key]})}.",
-            )
+            raise _contradiction(key, stated[key], config[key])
+
+
+def _contradiction(key: str, stated: Any, given: Any) -> MismatchError:
+    return MismatchError(
+        f"has {key}={_shown(stated)} by its own files, and the given config says {_shown(given)}",
+        advice="Check that the config is this model's. Then add the value that it was trained with, as in "
+        f"{option('config', {key: stated})}.",
+    )
 
 
 def _settle_class(config: Config) -> None:

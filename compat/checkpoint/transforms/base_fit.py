@@ -70,6 +70,16 @@ def require_same_depth(
             raise _other_base(base, f"its config has {key}={depth}, and the base's {base_depth}")
 
 
+def require_a_head(tuned: Checkpoint, base: Checkpoint) -> None:
+    """For a fine-tune that unties what its base ties. A safetensors file then holds only the embedding."""
+    names = filter(assumptions.TIED_WEIGHT.search, [*tuned.weights, *base.weights])
+    if all(map(assumptions.INPUT_EMBEDDING.search, names)):
+        raise MismatchError(
+            "unties the head from the embedding, and neither it nor the base has a head",
+            advice=f"Load the base, save its state_dict() with torch.save, and pass that file as {option('base')}.",
+        )
+
+
 def _other_base(base: Checkpoint, why: str) -> CheckpointError:
     advice = f"Pass {option('base')} the checkpoint that this run started from."
     return MismatchError(f"does not fit the base {base.origin.files[0]}: {why}", advice=advice)

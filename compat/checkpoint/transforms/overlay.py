@@ -37,6 +37,8 @@ def laid_over(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str, str], co
     if tuned.model is None:  # a base may tie what the fine-tune does not
         base = _with_omitted_ties(tuned, base, (base_config or config) if is_head_untied else (config or base_config))
     base_fit.require_same_model(tuned, base, rename)
+    if is_head_untied and base_config.get("tie_word_embeddings") is True:
+        base_fit.require_a_head(tuned, base)
     ties = _ties(tuned, base, is_head_untied)
     if tuned.model is None:
         base_fit.require_no_stale_copy(tuned, base, ties)

@@ -8,9 +8,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from compat.checkpoint import CheckpointError, load, save
 from compat.nn import FullyShardedDataParallel
+from compat.optim import OSS
 from compat.testing import run_ranks
 from tests.checkpoint import support
 from tests.checkpoint.live.harness import assert_same, file_state
@@ -93,3 +95,14 @@ def test_a_wrapper_over_all_ranks_may_ignore_the_slices(tmp_path):
         assert torch.equal(model.out.weight, whole.out.weight.chunk(2, 1)[rank])
 
     run_ranks(work, 2)
+
+
+def test_the_group_of_a_sharded_optimizer_is_no_tensor_parallel_group(tmp_path):
+    def work(rank):
+        model = layers(2)
+        for optimizer in (OSS(model.parameters(), lr=1), ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)):
+            with pytest.raises(CheckpointError, match="both in tensor_parallel_group"):
+                save(tmp_path / "slices.pt", model, optimizer, tensor_parallel_group=dist.group.WORLD)
+
+    run_ranks(work, 2)
+    assert not list(tmp_path.iterdir())

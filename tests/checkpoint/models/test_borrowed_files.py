@@ -53,11 +53,31 @@ def test_a_given_config_that_unties_what_the_base_ties(tmp_path):
     assert torch.equal(weights[embedding], support.weights_in(base)[embedding])
 
 
-@pytest.mark.parametrize("entry", [{"rope_theta": 77.0}, {"rms_norm_eps": 0.5}])
+@pytest.mark.parametrize("entry", [{"rope_theta": 77.0}, {"rms_norm_eps": 0.5}, {"max_position_embeddings": 7}])
 def test_a_published_config_that_contradicts_the_models_own(entry, tmp_path):
     source, published = llama_folder(tmp_path / "run", **entry), llama_folder(tmp_path / "published")
     assert "by its own files" in refusal(source, tmp_path, "model", format="transformers", config=published)
     assert entry.items() <= support.to_transformers(source, config=[published, entry])[0].items()
+
+
+def test_a_published_config_with_another_factor_or_type(tmp_path):
+    source = llama_folder(tmp_path / "run", rope_scaling={"rope_type": "linear", "factor": 4.0}, use_cache=False)
+    published = llama_folder(tmp_path / "published", rope_scaling={"rope_type": "linear", "factor": 2.0})
+    assert "rope_scaling.factor=4.0" in refusal(source, tmp_path, "model", format="transformers", config=published)
+    config, _ = support.to_transformers(source, config=[published, "rope_scaling.factor=4.0"])
+    assert config["rope_scaling"]["factor"] == 4
+    write_json(published, config=support.read_json(source / "config.json") | {"model_type": "mistral"})
+    assert "has model_type=" in refusal(source, tmp_path, "other", format="transformers", config=published)
+
+
+def test_an_untied_fine_tune_without_a_head_over_a_tied_base(tmp_path):
+    base, embedding = llama_folder(tmp_path / "base", tie_word_embeddings=True), "model.embed_tokens.weight"
+    tuned = fine_tune(tmp_path / "tuned", {embedding: torch.rand(19, 8)})
+    write_json(tuned, config=support.read_json(base / "config.json") | {"tie_word_embeddings": False})
+    assert "state_dict()" in refusal(tuned, tmp_path, base=base)
+    torch.save(support.opened(base).state_dict(), tmp_path / "base.pt")
+    convert(tuned, tmp_path / "model", format="transformers", base=tmp_path / "base.pt")
+    assert torch.equal(support.weights_in(tmp_path / "model")["lm_head.weight"], support.weights_in(base)[embedding])
 
 
 @pytest.mark.parametrize(

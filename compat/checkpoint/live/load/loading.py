@@ -59,7 +59,9 @@ def load(
     may_be_slices = tensor_parallel_group is None and any(marked_splits.marked_names(model))
     named = team.run(lambda: located(source, storage_options))
     with blaming(named.paths[0]), called_from(Caller.LOAD):
-        loading = team.run(lambda: _RankLoad(named, reading, LiveModel(model, tensor_parallel_group), optimizer, team))
+        loading = team.run(
+            lambda: _RankLoad(named, reading, LiveModel(model, optimizer, tensor_parallel_group), optimizer, team)
+        )
         share = (team.index, team.size) if checks.reads_same_files(loading.checkpoint, team) else (0, 1)
         _require_fit(team, lambda: loading.fit, strict, may_be_slices)  # at once, because the checks read everything
         fits = _require_fit(team, lambda: loading.check(*share), strict, may_be_slices)

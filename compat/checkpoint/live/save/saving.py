@@ -59,7 +59,7 @@ def save(
             warnings.warn(f"{destination}: {message}", stacklevel=2)
         optimizer = extra = None
     with blaming(destination):
-        holdings = team.run(lambda: _holdings(LiveModel(model, tensor_parallel_group), optimizer, team))
+        holdings = team.run(lambda: _holdings(LiveModel(model, optimizer, tensor_parallel_group), optimizer, team))
         team = team.patient()  # from here on, no work has collectives of its own
         offers = team.gather(lambda: holdings.offer)
         merger = team.run(lambda: Merger(offers, holdings, team, spread=output.format.has_a_file_for_each_rank))

@@ -55,10 +55,10 @@ class LiveTensor:
 class LiveModel:
     """A running model as this rank sees it: its `LiveTensor`s and its modules, under the plain model's names."""
 
-    def __init__(self, model: nn.Module, tensor_parallel_group: dist.ProcessGroup | None) -> None:
+    def __init__(self, model: nn.Module, optimizer: Any, tensor_parallel_group: dist.ProcessGroup | None) -> None:
         wrappers.reshard(model)
         self._tensor_parallel_group = tensor_parallel_group
-        self._groups_by_holder = {} if tensor_parallel_group is None else wrappers.groups_by_holder(model)
+        self._groups_by_holder = {} if tensor_parallel_group is None else wrappers.groups_by_holder(model, optimizer)
         self.named: dict[str, LiveTensor] = {}  # in the plain model's order
         self.stateful: dict[str, nn.Module] = {}  # the modules with `get_extra_state`, by its key
         self.versions: dict[str, Any] = {}

@@ -92,8 +92,8 @@ def groups_of(model: nn.Module, optimizer: Any) -> list[dist.ProcessGroup]:
     return [group for group in groups if isinstance(group, dist.ProcessGroup)]
 
 
-def groups_by_holder(model: nn.Module) -> dict[int, list[dist.ProcessGroup]]:
-    """By the id of each parameter, the groups across which a wrapper or a mesh copies or shards it."""
+def groups_by_holder(model: nn.Module, optimizer: Any) -> dict[int, list[dist.ProcessGroup]]:
+    """By the id of each parameter, the groups across which a wrapper, a mesh or the optimizer copies or shards it."""
     pairs: list[tuple[nn.Parameter, Any]] = []
     for shard in protocol.live_shards(model):
         pairs += [(shard.parameter, shard.shard_group), (shard.parameter, shard.replicate_group)]
@@ -103,6 +103,8 @@ def groups_by_holder(model: nn.Module) -> dict[int, list[dist.ProcessGroup]]:
     for parameter in model.parameters():
         if (layout := dtensor_layout(parameter)) is not None and layout.mesh.get_coordinate() is not None:
             pairs += [(parameter, group) for group in layout.mesh.get_all_groups()]
+    for settings in getattr(optimizer, "param_groups", ()):
+        pairs += [(parameter, getattr(optimizer, "process_group", None)) for parameter in settings["params"]]
     groups: dict[int, list[dist.ProcessGroup]] = {}
     for parameter, group in pairs:
         if isinstance(group, dist.ProcessGroup):

@@ -5,6 +5,7 @@ containers around them and forbids in-place changes, and models written for fair
 bare tensors, and the model gets its own containers.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,12 +41,16 @@ def _standing_in(original: torch.Tensor, stand_in: torch.Tensor) -> torch.Tensor
 def _watch_whole_gradient(original: torch.Tensor, stand_in: torch.Tensor) -> None:
     """Move the model's hooks and `retain_grad()` to the original, whose gradient includes its uses outside the call."""
     hooks = gradient_hooks(stand_in)
-    for hook in hooks.values():
-        original.register_hook(hook)
-    hooks.clear()
+    for key, hook in hooks.items():
+        original.register_hook(functools.partial(_call_unless_removed, hook, hooks, key))
+        hooks[key] = lambda gradient: None  # the model's handle removes this entry
     if stand_in.retains_grad:
         original.retain_grad()
         original.register_hook(_RetainedGradient(stand_in))
+
+
+def _call_unless_removed(hook: Callable[..., Any], hooks: dict[int, Any], key: int, gradient: torch.Tensor) -> Any:
+    return hook(gradient) if key in hooks else None
 
 
 class _RetainedGradient:

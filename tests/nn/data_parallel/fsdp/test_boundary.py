@@ -14,8 +14,8 @@ class Inner(nn.Linear):
         self.habit, self.kept = habit, []
 
     def forward(self, hidden):
-        if self.habit == "hook on the input":
-            hidden.register_hook(lambda gradient: gradient * 0.1)
+        if self.habit in ("hook on the input", "removed hook"):
+            self.handle = hidden.register_hook(lambda gradient: gradient * 0.1)
         if self.habit == "retain_grad":
             hidden.retain_grad()
         hidden.seen_by_inner = 2.0
@@ -35,6 +35,8 @@ class Outer(nn.Module):
         hidden = self.first(inputs)
         hidden.scale = 0.25
         output = self.inner(hidden)
+        if self.inner.habit == "removed hook":
+            self.inner.handle.remove()
         if self.inner.habit == "loss on a kept output":
             return self.inner.kept[1].square().mean()
         return (output + hidden * hidden.seen_by_inner).square().mean() + output.penalty
@@ -43,7 +45,7 @@ class Outer(nn.Module):
 def test_attributes_hooks_and_kept_tensors_work_as_without_wrappers():
     def scenario(rank):
         inputs = torch.linspace(-1, 1, 12).view(2, 2, 3)
-        for habit in ("attributes alone", "hook on the input", "retain_grad", "loss on a kept output"):
+        for habit in ("attributes alone", "hook on the input", "removed hook", "retain_grad", "loss on a kept output"):
             model, plain = FSDP(Outer(habit, FSDP)), Outer(habit, lambda layer: layer)
             for trained in (model, plain):
                 trained(inputs).backward()
