@@ -92,10 +92,14 @@ def _plan_file(name: str, tensors: dict[str, LazyTensor], notes: str) -> Planned
 
 
 def indexed_files_in(folder: Location, names: Sequence[str]) -> list[str]:
-    """The index and the files that it lists. Without a sound index, the files that are named as its would be."""
+    """The index and the files that it lists. Without a sound index, the files that are named as its would be.
+
+    Only a whole set of those counts where there is no index at all. A stray one may be anybody's.
+    """
     shards = list(filter(_SHARD.fullmatch, names))
     if _INDEX not in names:
-        return shards
+        counts = {int(name.removesuffix(".safetensors").rpartition("-")[2]) for name in shards}
+        return shards if counts == {len(shards)} else []
     try:
         listed = {path.name for path in indexed_files(SourceFile(folder / _INDEX)).values()}
     except DamagedError:

@@ -19,7 +19,7 @@ from compat.checkpoint.tensors.storage import BLOCK_BYTES
 Checksums = list[list[int]]  # of each file's extents
 
 _MOST_OPEN = 32
-_AT_A_TIME = 2**18  # bytes; they stay in the processor's cache from the checksum to the comparison
+_AT_A_TIME = 2**20  # bytes; they stay in the processor's cache from the checksum to the comparison
 _MOST_LISTED = 8192  # blocks; a list of them all would grow with the model
 
 

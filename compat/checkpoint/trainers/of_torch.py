@@ -61,6 +61,8 @@ TRAINERS = [
                 every_data_rank=r"data_reader/dp_\d+\.pt",
                 cuts_rows=True,
             ),
+            # A slice that was renamed in its folder.
+            Arrangement(weights=r"tp_\d+/[\w .-]*sdp_(?P<rank>\d\d+)( [\w ()-]*)?\.pt", cuts_rows=True),
             # The same slices, taken out of their folders.
             Arrangement(weights=r"([\w ]* )?sdp_(?P<rank>\d\d+)( [\w ()-]*)?\.pt", cuts_rows=True),
         ),

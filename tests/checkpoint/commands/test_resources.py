@@ -48,8 +48,8 @@ def parts_of_a_large_tensor(tmp_path_factory):
 def test_a_tensor_larger_than_the_memory_bound(format, dtype, parts_of_a_large_tensor, tmp_path):
     reading = [parts_of_a_large_tensor, "--tensor-parallel", parts_of_a_large_tensor / "plan.json", *dtype]
     status, peak, has_torch = measured("convert", *reading, "-o", tmp_path / "out", "--format", format)
-    assert (status, has_torch) == (0, bool(dtype))
-    assert peak <= (512 if dtype else 128) or (dtype and torch.version.cuda)
+    assert (status, has_torch) == (0, False)
+    assert peak <= 128
     if format == "dcp":
         status, peak, _ = measured("verify", *reading, tmp_path / "out")
         assert status == 0 and peak <= 128
@@ -92,7 +92,7 @@ def test_checksums_of_more_blocks_than_are_listed_at_once(tmp_path, monkeypatch)
 
 FORKED = """
 import os, torch
-from compat.checkpoint import threads
+from compat.checkpoint.plumbing import threads
 torch.set_num_threads(32)  # a large pool is slow to rebuild
 threads._THREADS, values = 8, torch.ones(50)
 values.aminmax()

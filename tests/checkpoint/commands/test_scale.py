@@ -101,6 +101,7 @@ def calls_of(run):
 @pytest.mark.parametrize("case", growth.CASES)
 def test_each_further_tensor_wrapper_file_or_rank_takes_as_many_calls(case, tmp_path):
     runs = [growth.runs_of(growth.CASES[case], count, tmp_path / str(count))["to pt"] for count in (16, 48, 240)]
-    runs[0]()  # for the imports
+    for run in runs:
+        run()  # for the imports, and so that each counted run replaces an output
     least, middle, most = map(calls_of, runs)
     assert (most - middle) / (240 - 48) < 1.25 * (middle - least) / (48 - 16)

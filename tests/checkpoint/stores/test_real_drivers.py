@@ -97,4 +97,5 @@ def test_a_stores_checksum_saves_reading_back(store, tmp_path, monkeypatch):
     torch.save({"weight": torch.randn(5 * 2**20)}, tmp_path / "large.pt")
     size = convert(tmp_path / "large.pt", f"{url}/out.pt", **options).bytes_written
     times = {"s3": 0, "gs": 0, "az": 2, "sftp": 1, "ftp": 1}[url.partition(":")[0]]
-    assert sum(map(len, fetched)) == times * size
+    of_the_output = [data for data in fetched if not data.startswith(b"A run is writing here")]
+    assert sum(map(len, of_the_output)) == times * size

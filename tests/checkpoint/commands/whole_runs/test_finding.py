@@ -254,11 +254,11 @@ def test_the_work_grows_with_the_number_of_checkpoints(folder, run, states, monk
             return original(*arguments)
 
         monkeypatch.setattr(LocalStore, method, counting)
-    for count in (4, 24):
+    for count in (4, 10, 16):
         for step in range(count):
             model = torch.nn.Linear(2, 2)
             for role, own in (("model", model), ("optim", torch.optim.SGD(model.parameters()))):
                 save_all(run / str(count), [own.state_dict()], f"{folder}{role}_STEP.pt".replace("STEP", str(step)))
         for state in ("converted", "kept"):
             assert list(states(f"convert run/{count} -o run/{count}/out/{{name}}.pt").values()) == [state] * count
-    assert calls[24] <= 6 * calls[4]
+    assert calls[16] - calls[10] <= calls[10] - calls[4]
