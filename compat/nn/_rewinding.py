@@ -4,8 +4,8 @@ A script may reuse a layer with other settings, or append to the list that it ha
 comes. Recomputing with the new values would give gradients of a function that never ran.
 """
 
-import contextlib
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
