@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
+from compat.checkpoint.tensors.compare import recorded_checksum
 from compat.checkpoint.tensors.lazy import LazyTensor, Stored
 from compat.checkpoint.tensors.storage import SourceFile
 
@@ -40,16 +41,17 @@ class ChunkFrame(NamedTuple):
 
 def frame_around(tensor: LazyTensor, start: int, length: int) -> ChunkFrame | None:
     """The frame of the zip that holds `tensor`. None unless the tensor is all of its storage, and has a checksum."""
-    if type(tensor) is not Stored or tensor.strides is not None or length - tensor.nbytes > _LONGEST_FRAME:
+    crc = recorded_checksum(tensor)
+    if type(tensor) is not Stored or crc is None or length - tensor.nbytes > _LONGEST_FRAME:
         return None
     storage = tensor.storage
     stop = storage.offset + storage.nbytes
-    if storage.crc is None or storage.nbytes != tensor.nbytes or stop > start + length:
+    if stop > start + length:
         return None
     head, tail = storage.file.read(start, storage.offset - start), storage.file.read(stop, start + length - stop)
-    if tail.count(storage.crc.to_bytes(4, "little")) != 2:  # behind the values, and in the directory
+    if tail.count(crc.to_bytes(4, "little")) != 2:  # behind the values, and in the directory
         return None
-    return ChunkFrame(head, _without_checksums(tail, storage.crc), length)
+    return ChunkFrame(head, _without_checksums(tail, crc), length)
 
 
 def _without_checksums(tail: bytes, crc_of_values: int) -> bytes:
