@@ -96,8 +96,9 @@ def answer(entries: dict[str, Any], class_name: str | None) -> dict[str, Any]:
     try:
         config_class = CONFIG_MAPPING[entries["model_type"]]
         reply: dict[str, Any] = {"classes": _classes(config_class), "settings": _settings(config_class)}
-        model_class = getattr(transformers, class_name, None) if class_name else None
-        if not inspect.isclass(model_class) or not issubclass(model_class, transformers.PreTrainedModel):
+        model_class: Any = getattr(transformers, class_name, None) if class_name else None
+        is_model = inspect.isclass(model_class) and issubclass(model_class, transformers.PreTrainedModel)
+        if not is_model:
             return reply
         config = config_class.from_dict(_without_code(entries))
         with torch.device("meta"):
