@@ -101,7 +101,7 @@ class ArgumentContents:
             value = waiting.pop()
             if isinstance(value, tuple):
                 waiting += value
-            elif isinstance(value, list | dict):
+            elif isinstance(value, list | dict) or _has_fields_in_slots(value):
                 if id(value) not in self._contents:
                     contents = _contents_of(value)
                     self._contents[id(value)] = value, contents
@@ -146,17 +146,28 @@ def _is_record(value: Any) -> bool:
     return isinstance(value, types.SimpleNamespace | collections.UserDict) or dataclasses.is_dataclass(value)
 
 
-def _contents_of(container: list[Any] | dict[Any, Any]) -> list[Any]:
-    """A list's items, or a dict's keys and then its values."""
-    return list(container) if isinstance(container, list) else [*container.keys(), *container.values()]
+def _has_fields_in_slots(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value)) and not hasattr(value, "__dict__")
 
 
-def _fill(container: list[Any] | dict[Any, Any], contents: list[Any]) -> None:
+def _contents_of(container: Any) -> list[Any]:
+    """A list's items, a dict's keys and then its values, or what is in a dataclass's slots."""
+    if isinstance(container, list):
+        return list(container)
+    if isinstance(container, dict):
+        return [*container.keys(), *container.values()]
+    return [getattr(container, field.name, None) for field in dataclasses.fields(container)]
+
+
+def _fill(container: Any, contents: list[Any]) -> None:
     """Make a container hold what `_contents_of` once gave."""
     if isinstance(container, list):
         container[:] = contents
-        return
-    container.clear()
-    size = len(contents) // 2
-    for key, value in zip(contents[:size], contents[size:], strict=True):
-        container[key] = value
+    elif isinstance(container, dict):
+        container.clear()
+        size = len(contents) // 2
+        for key, value in zip(contents[:size], contents[size:], strict=True):
+            container[key] = value
+    else:
+        for field, value in zip(dataclasses.fields(container), contents, strict=True):
+            object.__setattr__(container, field.name, value)

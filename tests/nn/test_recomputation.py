@@ -132,6 +132,11 @@ class Features:
     maps: list
 
 
+@dataclasses.dataclass(slots=True)
+class SlottedFeatures:
+    maps: list
+
+
 class Dense(nn.Linear):
     """Reads all earlier layers' outputs, as a DenseNet's layer does."""
 
@@ -144,20 +149,20 @@ class Dense(nn.Linear):
 
 
 @pytest.mark.parametrize("kind", ["checkpoint_wrapper", "model parallel"])
-@pytest.mark.parametrize("container", [dict, Features, types.SimpleNamespace])
+@pytest.mark.parametrize("container", [dict, Features, SlottedFeatures, types.SimpleNamespace])
 @pytest.mark.parametrize("appends", [True, False])
 def test_an_argument_that_the_script_changes_after_the_call_counts_as_it_was(kind, container, appends):
     def backward(run, layer, inputs):
         state = container(maps=[inputs])
-        table = state if container is dict else vars(state)
+        read, write = (dict.get, dict.__setitem__) if container is dict else (getattr, setattr)
         for _ in range(3):
             output = run(state)
             if appends:
-                table["maps"].append(output)
+                read(state, "maps").append(output)
             else:
-                table["maps"] = [*table["maps"], output]
+                write(state, "maps", [*read(state, "maps"), output])
         output.square().sum().backward()
-        assert len(table["maps"]) == 4
+        assert len(read(state, "maps")) == 4
 
     assert_like_a_plain_run(Dense, KINDS[kind], backward)
 
