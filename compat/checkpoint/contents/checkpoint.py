@@ -205,6 +205,7 @@ class Origin:
     side_files: dict[str, Location] = field(default_factory=dict)  # the config and the tokenizer, by their names
     md5: dict[Location, str] = field(default_factory=dict)  # of files, as a checklist states it
     from_base: int | None = None  # how many of the tensors a base gave
+    names_in_base: list[str] = field(default_factory=list)  # a pattern of `--rename` may match only these
     is_head_tie_assumed: bool = False  # a fine-tune has only one of the head and the embedding, which its base ties
     has_all_experts: bool = False  # however many rows the gates have
     storages: list[Storage] = field(default_factory=list)  # all of the files' storages, used or not

@@ -56,6 +56,7 @@ def require_same_model(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str,
     if tuned.model is None:
         new = {name: shape for name, shape in tuned.shapes.items() if name not in shapes}
         _require_really_new(new, tuned, base)
+        _require_no_respelling(new, tuned, base)
         _require_whole_new_layers(new, base)
 
 
@@ -109,6 +110,22 @@ def _require_really_new(new: Mapping[str, tuple[int, ...]], tuned: Checkpoint, b
             if len(shapes.get(f"{module}.weight", ())) > 1:
                 cause = f"has {name}, which seems to be an adapter for {module}.weight of the base"
                 raise UnsupportedError(cause, advice=f"{_MERGE} {confirm}")
+
+
+def _require_no_respelling(new: Mapping[str, tuple[int, ...]], tuned: Checkpoint, base: Checkpoint) -> None:
+    """Refuse a new tensor beside an untrained one of its shape, as a norm's `weight` beside the base's `gamma`."""
+    untrained = defaultdict(list)
+    for name, shape in base.shapes.items():
+        if name not in tuned.weights and name not in base.buffers:
+            untrained[parent(name), shape].append(name)
+    for name, shape in new.items():
+        for other in untrained[parent(name), shape]:
+            if {name.rpartition(".")[2], other.rpartition(".")[2]} != {"weight", "bias"}:
+                raise AmbiguousError(
+                    f"has {name} and not the base's {other}, which may be one tensor under two names",
+                    advice=f"Give both one name with {option('rename')}, which applies to the base too. If the model "
+                    f"really has both, say so with {option('model')}.",
+                )
 
 
 def _without_wrappers(name: str) -> Iterator[tuple[int, str, str]]:

@@ -36,7 +36,9 @@ def without(checkpoint: Checkpoint, names: Collection[str], why: str) -> Checkpo
 def rename(checkpoint: Checkpoint, rules: Mapping[str, str]) -> Checkpoint:
     """`rules` replace a regular expression at the start of a name. The first that matches counts."""
     names = [*checkpoint.weights, *checkpoint.module_state]
-    used = {next((pattern for pattern in rules if re.match(pattern, name)), None) for name in names}
+    used = set()
+    for name in (*names, *checkpoint.origin.names_in_base):
+        used.add(next((pattern for pattern in rules if re.match(pattern, name)), None))
     for pattern in rules:
         if pattern not in used:
             is_shadowed = any(re.match(pattern, name) for name in names)

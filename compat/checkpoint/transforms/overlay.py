@@ -30,6 +30,7 @@ def laid_over(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str, str], co
 
     if tuned.model is None:
         tuned, base = renamed(tuned, _without_torchs_wrappers), renamed(base, _without_torchs_wrappers)
+    names_in_base = list(base.weights)
     as_tuned = {new_name(name, rename): name for name in tuned.weights}
     base = renamed(base, lambda name: as_tuned.get(new_name(name, rename), name))
     base_fit.require_same_depth(tuned, config, base, base_config)
@@ -54,6 +55,7 @@ def laid_over(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str, str], co
         tuned.findings.drop(
             listing(base.extra, None), "it is the base's, which gives only weights", in_any_envelope=True
         )
+    origin = _origin(tuned.origin, base.origin, len(from_base))
     return replace(
         tuned,
         weights=_with_new_ones_in_their_modules(weights, set(new)),
@@ -61,7 +63,7 @@ def laid_over(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str, str], co
         buffers=tuned.buffers | base.buffers,
         module_state={**base.module_state, **tuned.module_state},
         module_versions={**base.module_versions, **tuned.module_versions},
-        origin=replace(_origin(tuned.origin, base.origin, len(from_base)), is_head_tie_assumed=_ties_head(tuned, ties)),
+        origin=replace(origin, names_in_base=names_in_base, is_head_tie_assumed=_ties_head(tuned, ties)),
     )
 
 

@@ -214,3 +214,18 @@ def test_untrained_norms_and_a_new_layers_norm_are_not_taken_for_others(tmp_path
     tuned = model_of({"layers.0.norm.weight": (3,), "layers.2.up.weight": (4, 3), "layers.2.norm.weight": (3,)})
     source, options = tuned_over(base, tuned.state_dict(), tmp_path)
     assert_same_bits(converted(source, tmp_path, **options)[0]["model"], base | tuned.state_dict())
+
+
+@pytest.mark.parametrize(("in_base", "saved_as"), [("gamma", "weight"), ("beta", "bias"), ("weight", "scale")])
+def test_a_respelled_tensor_does_not_leave_the_bases_in_place(in_base, saved_as, tmp_path):
+    base, trained = two_layers(), {f"final.{saved_as}": torch.randn(3)}
+    source, options = tuned_over(base | {f"final.{in_base}": torch.randn(3)}, trained, tmp_path)
+    assert "under two names" in refusal(source, tmp_path, **options)
+    output, _ = converted(source, tmp_path, rename={f"final.{in_base}": f"final.{saved_as}"}, **options)
+    assert_same_bits(output["model"], base | trained)
+
+
+def test_a_norm_may_gain_a_bias(tmp_path):
+    base, trained = two_layers(), {"layers.1.norm.bias": torch.randn(3)}
+    source, options = tuned_over(base, trained, tmp_path)
+    assert_same_bits(converted(source, tmp_path, **options)[0]["model"], base | trained)
