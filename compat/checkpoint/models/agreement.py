@@ -26,8 +26,10 @@ _DECISIVE = (
 # What fine-tuning or saving changes in a config, and what the tensors show. `rope_parameters` repeats other entries.
 _HARMLESS = re.compile(
     r"(^|\.)(_|(id2label|label2id|auto_map|task_specific_params|quantization_config|rope_parameters)\b)"
-    r"|(version|dtype|architectures|_token_id|dropout\w*|drop|use_cache|gradient_checkpointing|initializer_range"
-    r"|vocab_size|tie_word_embeddings|problem_type|finetuning_task|num_labels|max_length|output_\w+|pretraining_tp)$"
+    r"|(^|\.)(transformers_version|unsloth_version|(torch_)?dtype|architectures|(forced_)?(bos|eos|pad|unk)_token_id"
+    r"|use_cache|gradient_checkpointing|initializer_range|vocab_size|tie_word_embeddings|problem_type|finetuning_task"
+    r"|num_labels|max_length|output_(attentions|hidden_states|past|router_logits|scores)|pretraining_tp"
+    r"|(?!moe_)\w*(dropout(_prob|_rate)?|pdrop|layerdrop))$"
 )
 # What a translated model has where its family derives nothing.
 _USUAL = {"sliding_window": None, "is_decoder": False, "position_embedding_type": "absolute"}

@@ -129,16 +129,22 @@ def others(checkpoint: Checkpoint, config: Config, rows: int | None) -> dict[str
         # `generate` prefers this file to the config, so what the user typed goes into both.
         if typed := {key: config[key] for key in sorted(config.typed) if key in settings or key in _SPECIAL_TOKENS}:
             files[config_files.GENERATION] = config_files.as_json(settings | typed)
-    if files.keys().isdisjoint(config_files.CHAT_TEMPLATES):
-        template = _template_in(origin.side_files.get(_UNUSED_TOKENIZER_CONFIG))
-        if isinstance(template, str):
-            files["chat_template.jinja"] = template.encode(errors="replace")
-        elif template:
-            checkpoint.findings.drop(
-                "chat_template", "the folder of the config has several; copy the one that you need"
-            )
     if "additional_chat_templates" in origin.side_files:
         checkpoint.findings.drop("additional_chat_templates/", "an output has no folders; copy it yourself")
+    return files
+
+
+def with_chat_template(checkpoint: Checkpoint, files: dict[str, bytes]) -> dict[str, bytes]:
+    """An output's side files, and the template of a `tokenizer_config.json` that is not among them."""
+    settings = json.loads(files.get(TOKENIZER_CONFIG, b"{}"))
+    if not files.keys().isdisjoint(config_files.CHAT_TEMPLATES) or settings.get("chat_template"):
+        return files
+    side_files = checkpoint.origin.side_files
+    template = _template_in(side_files.get(TOKENIZER_CONFIG)) or _template_in(side_files.get(_UNUSED_TOKENIZER_CONFIG))
+    if isinstance(template, str):
+        return files | {"chat_template.jinja": template.encode(errors="replace")}
+    if template:
+        checkpoint.findings.drop("chat_template", f"{TOKENIZER_CONFIG} has several; copy the one that you need")
     return files
 
 

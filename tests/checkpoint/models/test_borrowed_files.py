@@ -70,6 +70,28 @@ def test_a_published_config_with_another_factor_or_type(tmp_path):
     assert "has model_type=" in refusal(source, tmp_path, "other", format="transformers", config=published)
 
 
+@pytest.mark.parametrize(
+    "key", ["output_multiplier", "image_token_id", "router_dtype", "rope_version", "moe_token_dropout"]
+)
+def test_an_entry_that_is_only_named_like_a_harmless_one(key, tmp_path):
+    source, published = llama_folder(tmp_path / "run", **{key: 1}), llama_folder(tmp_path / "published", **{key: 2})
+    assert f"has {key}=1" in refusal(source, tmp_path, "model", format="transformers", config=published)
+
+
+def test_what_fine_tuning_changes_in_a_config_is_no_contradiction(tmp_path):
+    changed = {"attention_dropout": 0.3, "pad_token_id": 2, "use_cache": False, "output_hidden_states": True}
+    source, published = llama_folder(tmp_path / "run", **changed), llama_folder(tmp_path / "published")
+    assert convert(source, tmp_path / "model", format="transformers", config=published).verified
+
+
+@pytest.mark.parametrize("name", ["opt-350m-form", "fairseq-roberta"])
+def test_the_template_among_the_settings_of_a_published_tokenizer_joins_a_written_one(name, tmp_path):
+    source, published = support.case(name, tmp_path), support.published(name, tmp_path)
+    write_json(published, tokenizer_config={"chat_template": "{{ messages }}"})
+    convert(source, tmp_path / "other", format="transformers", config=published)
+    assert (tmp_path / "other/chat_template.jinja").read_text() == "{{ messages }}"
+
+
 def test_an_untied_fine_tune_without_a_head_over_a_tied_base(tmp_path):
     base, embedding = llama_folder(tmp_path / "base", tie_word_embeddings=True), "model.embed_tokens.weight"
     tuned = fine_tune(tmp_path / "tuned", {embedding: torch.rand(19, 8)})
