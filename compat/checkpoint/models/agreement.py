@@ -9,8 +9,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from compat.checkpoint.errors import MismatchError
-from compat.checkpoint.models.config import Config, Entries
+from compat.checkpoint.contents.checkpoint import Findings
+from compat.checkpoint.errors import MismatchError, listing
+from compat.checkpoint.models.config import Config, Entries, GivenConfig
 from compat.checkpoint.options import option
 
 # transformers takes these for one another, in the architectures that have them.
@@ -23,13 +24,17 @@ _DECISIVE = (
     *("num_experts_per_tok", "moe_token_dropout", "attention_chunk_size", "no_rope_layers", "attn_temperature_tuning"),
     *("floor_scale", "attn_scale"),
 )
-# What fine-tuning or saving changes in a config, and what the tensors show. `rope_parameters` repeats other entries.
-_HARMLESS = re.compile(
-    r"(^|\.)(_|(id2label|label2id|auto_map|task_specific_params|quantization_config|rope_parameters)\b)"
-    r"|(^|\.)(transformers_version|unsloth_version|(torch_)?dtype|architectures|(forced_)?(bos|eos|pad|unk)_token_id"
-    r"|use_cache|gradient_checkpointing|initializer_range|vocab_size|tie_word_embeddings|problem_type|finetuning_task"
-    r"|num_labels|max_length|output_(attentions|hidden_states|past|router_logits|scores)|pretraining_tp"
-    r"|(?!moe_)\w*(dropout(_prob|_rate)?|pdrop|layerdrop))$"
+# What saving changes in a config. `rope_parameters` repeats other entries.
+_OF_SAVING = re.compile(
+    r"(^|\.)(_.*|transformers_version|unsloth_version|(torch_)?dtype|use_cache|rope_parameters\b.*)$"
+)
+# What fine-tuning changes. Here a model may differ from the published one that it started from.
+_OF_FINE_TUNING = re.compile(
+    r"(^|\.)(id2label|label2id|auto_map|task_specific_params|quantization_config)\b"
+    r"|(^|\.)(architectures|(forced_)?(bos|eos|pad|unk)_token_id|vocab_size|tie_word_embeddings|problem_type"
+    r"|finetuning_task|num_labels|max_length|gradient_checkpointing|initializer_range|pretraining_tp"
+    r"|output_(attentions|hidden_states|past|router_logits|scores)|(?!moe_)\w*(dropout(_prob|_rate)?|pdrop|layerdrop)"
+    r"|\w+_loss_(coef|reduction)|apply_spec_augment|mask_(time|feature)_\w+|\w*suppress_tokens|forced_decoder_ids)$"
 )
 # What a translated model has where its family derives nothing.
 _USUAL = {"sliding_window": None, "is_decoder": False, "position_embedding_type": "absolute"}
@@ -47,17 +52,49 @@ def settle(config: Config) -> None:
 
 
 def require_like_its_own(config: Config, of_source: Entries) -> None:
-    """For a model of transformers, whose own config the user's whole one replaces.
+    """For a model of transformers that has a config, and is given a whole one too.
 
-    Any architecture may come, so every entry that both state has to agree, unless it is known to be harmless.
+    Any architecture may come, so every entry that both state has to agree, unless fine-tuning or saving changes it.
     """
     stated, given = _flattened(of_source), _flattened(config.entries)
     for key, value in stated.items():
         if key not in given or key in config.typed or key.partition(".")[0] not in config.incidental:
             continue
         is_left_to_default = None in (value, given[key]) and key not in _DECISIVE  # as one release writes it
-        if given[key] != value and not is_left_to_default and not _HARMLESS.search(key):
+        if given[key] != value and not is_left_to_default and not _may_differ(key):
             raise _contradiction(key, of_source.get(key, value), given[key])
+
+
+def own_before_given(of_source: Entries, given: GivenConfig, findings: Findings) -> Entries:
+    """The source's own config, with those entries of a given whole one that it lacks.
+
+    The source's has the labels, the class and the special tokens that were trained. transformers leaves those out
+    where they have their defaults, so a config that it saved takes none of them from the other.
+    """
+    whole = {key: value for key, value in given.items() if key in given.incidental}
+    is_complete = "transformers_version" in of_source
+    added = {}
+    for key, value in whole.items():
+        is_lacking = key not in of_source and not (is_complete and _may_differ(key))
+        if is_lacking or key == "auto_map":  # the code lies beside the given config
+            added[key] = value
+    entries = of_source | added
+    stated, passed_over = _flattened(entries), set()
+    for key, value in _flattened(whole).items():
+        if stated.get(key) != value and not _OF_SAVING.search(key):
+            passed_over.add(key.partition(".")[0])
+    if passed_over:
+        findings.assume(
+            f"The source's own config is right where the given one differs: in {listing(sorted(passed_over), None)}. "
+            f"To change an entry, pass {option('config', {min(passed_over): ...})}."
+        )
+    if new := [key for key, value in added.items() if value is not None and key not in of_source]:
+        findings.notice(f"The given config adds {listing(new, None)} to the source's own.")
+    return entries
+
+
+def _may_differ(key: str) -> bool:
+    return bool(_OF_SAVING.search(key) or _OF_FINE_TUNING.search(key))
 
 
 def _flattened(entries: Entries, depth: int = 4) -> Entries:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from compat.checkpoint.contents.checkpoint import Checkpoint
+from compat.checkpoint.contents.checkpoint import Checkpoint, Origin
 from compat.checkpoint.errors import DamagedError, MismatchError
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.config import Config
@@ -19,20 +19,30 @@ LLAMA_TYPES = ("llama", "mistral")  # whose tokenizer.model is as Meta's
 _MOVE_IT = "Put this model's file in its place, or move it away to convert without it."
 _SPARE_TOKENS = {"gemma3_text": 1}  # by model_type; the published tokenizer has the image's token too
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+([\w, ]+))", re.MULTILINE)
+_PROCESSOR = "processor_config.json"
+_FILE_OF_PART = {
+    **dict.fromkeys(("image_processor", "feature_extractor"), "preprocessor_config.json"),
+    "video_processor": "video_preprocessor_config.json",
+}
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
 def with_files_of_the_config(checkpoint: Checkpoint, beside_config: Mapping[str, Location]) -> Checkpoint:
-    """Add the files beside a config that the user gave. That config itself has been read already."""
-    configs = (config_files.CONFIG, config_files.PARAMS)
-    return with_borrowed(checkpoint, {name: path for name, path in beside_config.items() if name not in configs})
+    """Add the files beside a config that the user gave. They come after the source's own, and before a base's."""
+    origin = checkpoint.origin
+    configs = (config_files.CONFIG, config_files.PARAMS)  # the given one has been read already
+    of_config = {name: path for name, path in beside_config.items() if name not in configs}
+    of_source = {name: path for name, path in origin.side_files.items() if name not in origin.borrowed}
+    of_base = {name: path for name, path in origin.side_files.items() if name in origin.borrowed}
+    alone = replace(checkpoint, origin=replace(origin, side_files=of_source, borrowed=frozenset()))
+    return with_borrowed(with_borrowed(alone, of_config), of_base)
 
 
 def with_borrowed(checkpoint: Checkpoint, of_another: Mapping[str, Location]) -> Checkpoint:
     """Add the side files of a base or a config, without any that would override the source's tokenizer or template."""
     of_source, borrowed = checkpoint.origin.side_files, dict(of_another)
     left_out: set[str] = set()
-    if any(name.startswith(config_files.SENTENCEPIECE) or name in VOCABULARY_FILES for name in of_source):
+    if _has_another_vocabulary(of_source, borrowed):
         left_out.update(TOKENIZER_FILES, (name for name in borrowed if name.startswith(config_files.SENTENCEPIECE)))
     if TOKENIZER_CONFIG in of_source:
         left_out.add("special_tokens_map.json")
@@ -41,7 +51,18 @@ def with_borrowed(checkpoint: Checkpoint, of_another: Mapping[str, Location]) ->
     elif TOKENIZER_CONFIG in borrowed and (TOKENIZER_CONFIG in left_out or TOKENIZER_CONFIG in of_source):
         borrowed[_UNUSED_TOKENIZER_CONFIG] = borrowed[TOKENIZER_CONFIG]
     files = {name: path for name, path in borrowed.items() if name not in left_out} | of_source
-    return replace(checkpoint, origin=replace(checkpoint.origin, side_files=files))
+    names = checkpoint.origin.borrowed | (files.keys() - of_source.keys())
+    return replace(checkpoint, origin=replace(checkpoint.origin, side_files=files, borrowed=frozenset(names)))
+
+
+def _has_another_vocabulary(of_source: Mapping[str, Location], borrowed: Mapping[str, Location]) -> bool:
+    """Whether the borrowed tokenizer has to stay out. A copy of its vocabulary, without settings, needs the rest."""
+    if any(name.startswith(config_files.SENTENCEPIECE) for name in of_source):
+        return True
+    names = of_source.keys() & VOCABULARY_FILES
+    if not names.issubset(borrowed) or not of_source.keys().isdisjoint(set(TOKENIZER_FILES) - names):
+        return bool(names)
+    return any(config_files.read_bytes(of_source[name]) != config_files.read_bytes(borrowed[name]) for name in names)
 
 
 def _has_chat_template(files: Mapping[str, Location]) -> bool:
@@ -106,6 +127,11 @@ def _notice_lacking_files(checkpoint: Checkpoint, config: Config, files: Mapping
         checkpoint.findings.notice(
             "The tokenizer has settings and no vocabulary. Unless it works on bytes, put its other files beside them."
         )
+    elif TOKENIZER_CONFIG not in files:
+        checkpoint.findings.assume(
+            f"The tokenizer has no {TOKENIZER_CONFIG}, so it runs with its class's settings, such as lower case for "
+            "BERT. If it had others, put that file beside it."
+        )
     elif config["model_type"] in LLAMA_TYPES and config_files.SENTENCEPIECE in files and "tokenizer.json" not in files:
         checkpoint.findings.notice(
             "The tokenizer has no tokenizer.json, without which transformers 5 cuts runs of spaces wrongly. Run it on "
@@ -127,11 +153,34 @@ def others(checkpoint: Checkpoint, config: Config, rows: int | None) -> dict[str
         if rows is not None and (problem := next(tokens_past(settings, rows), None)):
             raise MismatchError(f"cannot be this model's: {problem}", file=path, advice=_MOVE_IT)
         # `generate` prefers this file to the config, so what the user typed goes into both.
-        if typed := {key: config[key] for key in sorted(config.typed) if key in settings or key in _SPECIAL_TOKENS}:
-            files[config_files.GENERATION] = config_files.as_json(settings | typed)
+        changes = {key: config[key] for key in sorted(config.typed) if key in settings or key in _SPECIAL_TOKENS}
+        has_own_config = config_files.CONFIG in origin.side_files.keys() - origin.borrowed
+        if has_own_config and config_files.GENERATION in origin.borrowed:
+            changes |= {key: config[key] for key in _SPECIAL_TOKENS if lacks_token(settings, key, config[key])}
+        if changes:
+            files[config_files.GENERATION] = config_files.as_json(settings | changes)
+    if _PROCESSOR in origin.borrowed:
+        files[_PROCESSOR] = _without_the_sources_parts(origin, files[_PROCESSOR])
     if "additional_chat_templates" in origin.side_files:
         checkpoint.findings.drop("additional_chat_templates/", "an output has no folders; copy it yourself")
     return files
+
+
+def lacks_token(settings: Mapping[str, Any], key: str, wanted: Any) -> bool:
+    """Whether the settings for generating name other tokens under this key, and not all the wanted ones."""
+    stated = settings.get(key)
+    if stated is None or wanted is None:
+        return False
+    stated_ids, wanted_ids = (ids if isinstance(ids, list) else [ids] for ids in (stated, wanted))
+    return any(number not in stated_ids for number in wanted_ids)
+
+
+def _without_the_sources_parts(origin: Origin, processor: bytes) -> bytes:
+    """A borrowed processor's settings. transformers prefers the parts that they hold to the source's own files."""
+    settings = config_files.read_object(origin.side_files[_PROCESSOR])
+    of_source = origin.side_files.keys() - origin.borrowed
+    kept = {key: value for key, value in settings.items() if _FILE_OF_PART.get(key) not in of_source}
+    return processor if kept == settings else config_files.as_json(kept)
 
 
 def with_chat_template(checkpoint: Checkpoint, files: dict[str, bytes]) -> dict[str, bytes]:
@@ -172,7 +221,7 @@ def own_code(checkpoint: Checkpoint, config: Config) -> tuple[dict[str, bytes], 
     They are only copied.
     """
     origin, maps = checkpoint.origin, [config["auto_map"]]
-    for name in (TOKENIZER_CONFIG, "preprocessor_config.json", "processor_config.json"):
+    for name in (TOKENIZER_CONFIG, "preprocessor_config.json", _PROCESSOR):
         if name in origin.side_files:
             maps.append(config_files.read_object(origin.side_files[name]).get("auto_map"))
     named = [f"{text.partition('.')[0]}.py" for text in _texts_in(maps) if "--" not in text]  # those are on the Hub

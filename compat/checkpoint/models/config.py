@@ -49,6 +49,8 @@ def entries_of(given: Given | Iterable[Given] | None, storage_options: StorageOp
         if file is None and not is_whole:
             _require_plain_words(entries)
             merged.typed |= entries.keys()
+        if is_whole:
+            merged.typed -= entries.keys()
         if file is not None and is_whole:
             merged.folder = file.parent
         entries = releases.for_both(entries)

@@ -12,7 +12,7 @@ from typing import Any
 from compat.checkpoint.containers.notes import Notes, digest_of
 from compat.checkpoint.errors import CheckpointError, DestinationError, listing
 from compat.checkpoint.models import config_files
-from compat.checkpoint.models.carried_files import TOKENIZER_CONFIG, tokens_past
+from compat.checkpoint.models.carried_files import TOKENIZER_CONFIG, lacks_token, tokens_past
 from compat.checkpoint.models.config_files import GENERATION
 from compat.checkpoint.models.export import Export
 from compat.checkpoint.models.tokenizers.files import TIKTOKEN, TOKENIZER_FILES, token_count
@@ -20,6 +20,7 @@ from compat.checkpoint.models.tokenizers.tokenizer_json import WRITTEN_BY_US
 from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
 from compat.checkpoint.stores import Location
 
+_MOVE_THAT = "Move that file out of the folder, or choose another path."
 _OF_0_6 = (TOKENIZER_CONFIG, "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 
 
@@ -72,8 +73,20 @@ def replaced(folder: Location, names: Sequence[str], plan: OutputPlan, old_notes
     has_old_generation = GENERATION in names and GENERATION not in going and config_files.CONFIG in plan.side_files
     if has_old_generation and (problem := _generation_problem(folder, plan)):
         cause = f"has a {GENERATION} that would stay, and cannot be this model's: {problem}"
-        raise DestinationError(cause, advice="Move that file out of the folder, or choose another path.")
+        raise DestinationError(cause, advice=_MOVE_THAT)
+    for name in config_files.CHAT_TEMPLATES:
+        if name in names and name not in going and name not in written and _hides_the_template(folder / name, plan):
+            cause = f"has a {name} that would stay, and take the place of the source's chat template"
+            raise DestinationError(cause, advice=_MOVE_THAT)
     return going
+
+
+def _hides_the_template(file: Location, plan: OutputPlan) -> bool:
+    """Whether the plan has another chat template than this file, which a tokenizer or a processor would prefer."""
+    template = json.loads(plan.side_files.get(TOKENIZER_CONFIG, b"{}")).get("chat_template")
+    if template and isinstance(template, str):
+        return template.encode(errors="replace") != config_files.read_bytes(file)
+    return bool(template) or not plan.side_files.keys().isdisjoint(config_files.CHAT_TEMPLATES)
 
 
 def _of_the_user(contents: Mapping[str, bytes], plan: OutputPlan, old_notes: Notes, rivals: Notes) -> list[str]:
@@ -115,8 +128,13 @@ def require_a_models_config(config: Location) -> None:
 def _generation_problem(folder: Location, plan: OutputPlan) -> str | None:
     """Why the folder's settings for generating cannot be those of the plan's model. None if they can."""
     with contextlib.suppress(CheckpointError):
-        if (rows := _vocabulary_of(plan)) is not None:
-            return next(tokens_past(config_files.read_object(folder / GENERATION), rows), None)
+        settings, rows = config_files.read_object(folder / GENERATION), _vocabulary_of(plan)
+        if rows is not None and (problem := next(tokens_past(settings, rows), None)):
+            return problem
+        end = json.loads(plan.side_files[config_files.CONFIG]).get("eos_token_id")
+        old_end = config_files.read_object(folder / config_files.CONFIG).get("eos_token_id")
+        if end != old_end and lacks_token(settings, "eos_token_id", end):  # if they are equal, the user chose it
+            return f"its eos_token_id is {settings['eos_token_id']}, and the model's {end}"
     return None
 
 

@@ -40,9 +40,10 @@ def require_same_model(tuned: Checkpoint, base: Checkpoint, rename: Mapping[str,
     for name, shape in tuned.shapes.items():
         weight = shapes.get(f"{parent(name)}.weight", ()) if name.endswith(".bias") and name not in shapes else ()
         if shapes.get(name, shape) != shape or (len(weight) > 1 and len(shape) == 1 and shape[0] not in weight):
-            raise _other_base(
-                base, f"{name} has the shape {list(shape)}, where the base has {list(shapes.get(name, weight))}"
-            )
+            why = f"{name} has the shape {list(shape)}, where the base has {list(shapes.get(name, weight))}"
+            error = _other_base(base, why)
+            error.advice += " If the run resized that tensor, resize it in the base too, and save that."
+            raise error
     modules = {parent(new_name(name, rename)) for name in shapes} - {""}
     unknown = [name for name in tuned.weights if name not in shapes and parent(new_name(name, rename)) not in modules]
     is_confirmed = tuned.model is not None and tuned.model.shapes.keys() >= set(unknown)
@@ -113,19 +114,25 @@ def _require_really_new(new: Mapping[str, tuple[int, ...]], tuned: Checkpoint, b
 
 
 def _require_no_respelling(new: Mapping[str, tuple[int, ...]], tuned: Checkpoint, base: Checkpoint) -> None:
-    """Refuse a new tensor beside an untrained one of its shape, as a norm's `weight` beside the base's `gamma`."""
+    """Refuse a new tensor beside an untrained one of its shape, as `weight` beside `gamma`, or a second head."""
     untrained = defaultdict(list)
     for name, shape in base.shapes.items():
         if name not in tuned.weights and name not in base.buffers:
-            untrained[parent(name), shape].append(name)
+            untrained[_place(name), shape].append(name)
     for name, shape in new.items():
-        for other in untrained[parent(name), shape]:
+        for other in untrained[_place(name), shape]:
             if {name.rpartition(".")[2], other.rpartition(".")[2]} != {"weight", "bias"}:
                 raise AmbiguousError(
                     f"has {name} and not the base's {other}, which may be one tensor under two names",
                     advice=f"Give both one name with {option('rename')}, which applies to the base too. If the model "
                     f"really has both, say so with {option('model')}.",
                 )
+
+
+def _place(name: str) -> str | None:
+    """A tensor's module, or None for the output projection, which models call by many names."""
+    is_head = assumptions.TIED_WEIGHT.search(name) and not assumptions.INPUT_EMBEDDING.search(name)
+    return None if is_head and not _LAYER.fullmatch(name) else parent(name)
 
 
 def _without_wrappers(name: str) -> Iterator[tuple[int, str, str]]:

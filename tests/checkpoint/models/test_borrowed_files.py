@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from compat.checkpoint import convert, verify
+from compat.checkpoint import DestinationError, convert, verify
 from tests.checkpoint.models import support
 from tests.checkpoint.support import refusal
 
@@ -121,3 +121,105 @@ def test_verify_says_when_it_sees_only_weights(tmp_path):
     (tmp_path / "copy").mkdir()
     shutil.copy(source / "model.safetensors", tmp_path / "copy")
     assert any("Only the weights are compared" in notice for notice in verify(source, tmp_path / "copy").notices)
+
+
+def bert_folder(folder, kind=transformers.BertForMaskedLM, **settings):
+    kind(transformers.BertConfig(**SIZES | settings)).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"id2label": {0: "ham", 1: "spam", 2: "other"}, "problem_type": "single_label_classification"},
+        {"vocab_size": 21, "pad_token_id": 20, "eos_token_id": 9},
+        {"router_aux_loss_coef": 0.5},
+    ],
+    ids=["labels", "tokens", "loss"],
+)
+def test_what_was_trained_comes_before_the_published_config(settings, tmp_path):
+    source = bert_folder(tmp_path / "run", transformers.BertForSequenceClassification, **settings)
+    published = bert_folder(tmp_path / "published", router_aux_loss_coef=0.1, id2label={0: "a", 1: "b", 2: "c"})
+    config, report = support.to_transformers(source, config=published)
+    own = support.read_json(source / "config.json")
+    assert own.items() <= config.items() and config.get("id2label") == own.get("id2label")
+    assert "architectures" in " ".join(report.assumed)
+    assert verify(source, tmp_path / "model", config=published)
+
+
+def test_a_setting_that_the_published_config_omits_is_kept(tmp_path):
+    source = llama_folder(tmp_path / "run", rope_scaling={"rope_type": "linear", "factor": 4.0})
+    write_json(tmp_path, config={"model_type": "llama", "architectures": ["LlamaForCausalLM"], **SIZES})
+    assert support.to_transformers(source, config=tmp_path / "config.json")[0]["rope_scaling"]["factor"] == 4
+
+
+def test_a_whole_config_completes_one_that_was_written_by_hand(tmp_path):
+    source, published = llama_folder(tmp_path / "run"), llama_folder(tmp_path / "published")
+    write_json(source, config={"model_type": "llama", "eos_token_id": 7})
+    config, report = support.to_transformers(source, config=published)
+    assert SIZES.items() <= config.items() and config["eos_token_id"] == 7 and report.verified
+
+
+def test_the_advice_for_a_new_head_gives_a_folder_that_its_class_opens(tmp_path):
+    base = bert_folder(tmp_path / "base", transformers.BertForPreTraining)
+    head = {"classifier.weight": torch.rand(3, 8), "classifier.bias": torch.rand(3)}
+    tuned = fine_tune(tmp_path / "tuned", head | {"bert.pooler.dense.bias": torch.rand(8)})
+    advice = refusal(tuned, tmp_path, "model", format="transformers", base=base)
+    assert "['BertForSequenceClassification'], 'num_labels'" in advice
+    support.to_transformers(
+        tuned, base=base, config={"architectures": ["BertForSequenceClassification"], "num_labels": 3}
+    )
+    model = transformers.BertForSequenceClassification.from_pretrained(tmp_path / "model")
+    assert torch.equal(model.classifier.weight, head["classifier.weight"])
+
+
+def test_the_files_of_the_config_come_before_those_of_the_base(tmp_path):
+    base, instruct = llama_folder(tmp_path / "base"), llama_folder(tmp_path / "instruct", eos_token_id=9)
+    write_json(base, tokenizer={"model": {"vocab": {"a": 0}}}, special_tokens_map={"eos_token": "a"})
+    write_json(instruct, tokenizer={"model": {"vocab": {"a": 0, "<tool>": 1}}})
+    tuned = fine_tune(tmp_path / "tuned", {"model.norm.weight": torch.rand(8)})
+    support.to_transformers(tuned, base=base, config=instruct)
+    for name in ("tokenizer.json", "generation_config.json"):
+        assert (tmp_path / "model" / name).read_bytes() == (instruct / name).read_bytes()
+    assert not (tmp_path / "model/special_tokens_map.json").exists()
+
+
+@pytest.mark.parametrize("lender", ["base", "config"])
+def test_borrowed_settings_for_generating_stop_at_the_sources_token(lender, tmp_path):
+    source, published = llama_folder(tmp_path / "run", eos_token_id=9), llama_folder(tmp_path / "published")
+    (source / "generation_config.json").unlink()
+    support.to_transformers(source, **{lender: published})
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "model").eos_token_id == 9
+
+
+def test_a_borrowed_processor_does_not_hide_the_sources_image_settings(tmp_path):
+    source, published = llama_folder(tmp_path / "run"), llama_folder(tmp_path / "published")
+    write_json(source, preprocessor_config={"image_mean": 0.1})
+    write_json(published, processor_config={"image_processor": {"image_mean": 0.5}, "patch_size": 4})
+    support.to_transformers(source, config=published)
+    assert support.read_json(tmp_path / "model/processor_config.json") == {"patch_size": 4}
+
+
+@pytest.mark.parametrize("is_same", [True, False])
+def test_a_lone_vocabulary_takes_the_settings_of_its_published_twin(is_same, tmp_path):
+    source, published = bert_folder(tmp_path / "run"), bert_folder(tmp_path / "published")
+    words = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nhello\nHello\n"
+    (source / "vocab.txt").write_text(words)
+    (published / "vocab.txt").write_text(words if is_same else words + "more\n")
+    write_json(published, tokenizer_config={"do_lower_case": False})
+    _, report = support.to_transformers(source, config=published)
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")("Hello").input_ids
+    assert ids == [2, 6 if is_same else 5, 3]
+    assert any("no tokenizer_config.json" in line for line in report.assumed) is not is_same
+
+
+def test_an_older_models_template_and_end_token_do_not_stay(tmp_path):
+    source, older = llama_folder(tmp_path / "run"), llama_folder(tmp_path / "model", eos_token_id=9)
+    (source / "generation_config.json").unlink()
+    write_json(source, tokenizer={"model": {"vocab": {"a": 0}}}, tokenizer_config={"chat_template": "new"})
+    (older / "chat_template.jinja").write_text("old")
+    for name in ("generation_config.json", "chat_template.jinja"):
+        with pytest.raises(DestinationError, match=f"{name} that would stay"):
+            support.to_transformers(source)
+        (older / name).unlink()
+    assert support.to_transformers(source)[1].verified

@@ -229,3 +229,12 @@ def test_a_norm_may_gain_a_bias(tmp_path):
     base, trained = two_layers(), {"layers.1.norm.bias": torch.randn(3)}
     source, options = tuned_over(base, trained, tmp_path)
     assert_same_bits(converted(source, tmp_path, **options)[0]["model"], base | trained)
+
+
+def test_a_head_under_another_name_does_not_leave_the_bases_in_place(tmp_path):
+    base, head = two_layers() | {"embed_out.weight": torch.randn(5, 3)}, torch.randn(5, 3)
+    tuned = {"lm_head.weight": head, "layers.0.norm.weight": base["layers.0.norm.weight"]}
+    source, options = tuned_over(base, tuned, tmp_path, {"tie_word_embeddings": False})
+    assert "under two names" in refusal(source, tmp_path, **options)
+    output, _ = converted(source, tmp_path, rename={"lm_head.": "embed_out."}, **options)
+    assert_same_bits(output["model"], base | {"embed_out.weight": head})

@@ -59,12 +59,21 @@ def to_transformers(checkpoint: Checkpoint, given: GivenConfig) -> Export:
 
 
 def _config_of(checkpoint: Checkpoint, given: GivenConfig) -> Config:
-    """The config beside the weights under the user's entries. A whole config that agrees with it replaces it."""
-    config, path = Config(given, checkpoint.findings), checkpoint.origin.side_files.get(CONFIG)
-    if path is not None and ("architectures" not in given or "model_type" not in given):  # a whole config has both
-        config.derive(**releases.for_both(config_files.read_object(config_files.taken(checkpoint.origin, path))))
-    else:
-        agreement.require_like_its_own(config, releases.for_both(config_files.config_beside(checkpoint)))
+    """The config beside the weights under the user's entries.
+
+    A whole config that is given has to agree with it. It then comes after the source's own, and replaces a base's.
+    """
+    origin, findings = checkpoint.origin, checkpoint.findings
+    config, path = Config(given, findings), origin.side_files.get(CONFIG)
+    if path is not None and not given.incidental:
+        config.derive(**releases.for_both(config_files.read_object(config_files.taken(origin, path))))
+    elif path is not None:
+        saved = releases.for_both(config_files.config_beside(checkpoint))
+        agreement.require_like_its_own(config, saved)
+        if "model_type" in saved and CONFIG not in origin.borrowed:
+            config_files.taken(origin, path)
+            config = Config(given.only(given.keys() - given.incidental), findings)
+            config.derive(**agreement.own_before_given(saved, given, findings))
     if not isinstance(config["model_type"], str):
         raise MissingError(
             f"is of no family that is translated here, and has no {CONFIG} with a model_type beside it",
@@ -188,7 +197,8 @@ def _of_other_heads(checkpoint: Checkpoint, config: Config, answer: Answer, name
     """Those of the names that another class of this config has, as a published BERT has the heads of two."""
     explained: set[str] = set()
     for name in answer.classes:
-        if names - explained and (comparison := _with_class(checkpoint, config, name)) is not None:
+        comparison = _with_class(checkpoint, config, name) if names - explained else None
+        if comparison is not None and not comparison.misshapen:
             explained |= names.intersection(comparison.held.values())
     if explained == names:
         checkpoint.findings.notice(
@@ -209,4 +219,17 @@ def _misfit(
             if (other := _with_class(checkpoint, config, name)) is not None and not other.problems():
                 error.advice = f"It fits another class: pass {option('config', {'architectures': [name]})}."
                 break
+    elif comparison.unexplained and (classes := _classes_with(checkpoint, config, answer, comparison.unexplained)):
+        entries = {"architectures": classes[:1], "num_labels": ...}
+        error.advice = f"It has the head of {' or '.join(classes)}: pass {option('config', entries)}."
     return error
+
+
+def _classes_with(checkpoint: Checkpoint, config: Config, answer: Answer, names: list[str]) -> list[str]:
+    """The classes of this config that have tensors of all these names, whatever their shapes."""
+    classes = []
+    for name in answer.classes:
+        comparison = _with_class(checkpoint, config, name)
+        if comparison is not None and set(names) <= set(comparison.held.values()):
+            classes.append(name)
+    return classes
