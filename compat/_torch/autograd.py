@@ -1,6 +1,7 @@
 """The autograd engine, and the hooks on tensors."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -47,3 +48,16 @@ def is_in_backward() -> bool:
 def keeping_version(tensor: torch.Tensor) -> Any:
     """A context in which autograd does not count writes to `tensor` as changes."""
     return torch.autograd._unsafe_preserve_version_counter(tensor)
+
+
+@contextlib.contextmanager
+def torchscript_unprofiled() -> Iterator[None]:
+    """A context in which a scripted function settles on its final plan at once.
+
+    Otherwise its first call is a profiling run, which saves other tensors for the backward pass than later calls do.
+    """
+    runs = torch._C._jit_set_num_profiled_runs(0)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        torch._C._jit_set_num_profiled_runs(runs)

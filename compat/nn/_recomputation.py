@@ -7,6 +7,7 @@ undoes the script's other changes: to modes, to attributes, and to the container
 """
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from compat._collectives import CPU, current_accelerator
+from compat._torch.autograd import torchscript_unprofiled
 from compat._torch.modules import all_modules, is_batch_norm, own_buffers, own_parameters
 from compat._torch.tensors import write_count
 from compat.nn._bits import as_bits
@@ -26,6 +28,27 @@ Context = Callable[[], contextlib.AbstractContextManager[object]]
 
 # For each module, the modes in which a run has written to no buffer through `.data`.
 _modes_without_hidden_writes: weakref.WeakKeyDictionary[nn.Module, set[bool]] = weakref.WeakKeyDictionary()
+
+
+class _ThisThread(threading.local):
+    is_in_second_run = False
+
+
+_this_thread = _ThisThread()
+
+
+def is_in_second_run() -> bool:
+    """Whether any kind of checkpointing is recomputing. A checkpointed module inside it then runs once more."""
+    return _this_thread.is_in_second_run
+
+
+@contextlib.contextmanager
+def _marked_as_second() -> Iterator[None]:
+    before, _this_thread.is_in_second_run = _this_thread.is_in_second_run, True
+    try:
+        yield
+    finally:
+        _this_thread.is_in_second_run = before
 
 
 def run_recomputable(
@@ -49,15 +72,17 @@ def run_recomputable(
     def run(*values: Any) -> Any:
         nonlocal has_run
         if has_run:
-            with contents.rewound(), record.rewound(), second_run():
+            with contents.rewound(), record.rewound(), _marked_as_second(), second_run():
                 return function(*values[:count])
         has_run = True
-        with record.noting_updates(), first_run():
+        with record.noting_updates(), torchscript_unprofiled(), first_run():
             return function(*values[:count])
 
     # An empty tensor makes torch rewind a device's generator, and repeat its autocast, wherever the real inputs are.
     anchors = [torch.empty(0, device=device) for device in _accelerators_in_use(record.parameters)]
-    return checkpoint(run, *inputs, *anchors, use_reentrant=False, preserve_rng_state=rewinds_generators)
+    # The second run is whole: code may follow the last activation, and TorchScript turns an early stop into an error.
+    with set_checkpoint_early_stop(False):
+        return checkpoint(run, *inputs, *anchors, use_reentrant=False, preserve_rng_state=rewinds_generators)
 
 
 class _NamedValue(NamedTuple):

@@ -25,6 +25,8 @@ ABSENT = object()
 # Other objects, such as a wrapper's state or a parameter's placeholder, have owners that manage them.
 _VALUE_TYPES = (int, float, str, tuple, enum.Enum, types.FunctionType, np.generic, np.ndarray, torch.dtype)
 _EXACT_TYPES = frozenset({type(None), list, dict, torch.Tensor})
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_MOST_SETTINGS_IN_A_DICT = 64  # each call looks at all of them, and a larger dict is data, such as a vocabulary
 
 # For each layer, the names that a recomputation has assigned. A count under `if is_recomputing()` must add up.
 _assigned_in_recomputation: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
@@ -45,8 +47,15 @@ def _defaults_of(classes: tuple[type, ...]) -> list[str]:
     return names
 
 
+def _small_dicts_of(layer: nn.Module) -> Iterator[dict[Any, Any]]:
+    """The dicts in which a layer keeps settings, as one with LoRA keeps a scale for each adapter."""
+    for name, value in vars(layer).items():
+        if type(value) is dict and name not in _OF_EVERY_MODULE and len(value) <= _MOST_SETTINGS_IN_A_DICT:
+            yield value
+
+
 class _Setting(NamedTuple):
-    """A value that a layer had under a name, among its attributes or its buffers."""
+    """A value that a layer had under a name, among its attributes or its buffers, or in a dict of its own."""
 
     layer: nn.Module
     table: dict[str, Any]
@@ -63,7 +72,7 @@ class LayerSettings:
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         self._settings: list[_Setting] = []
         for layer in layers:
-            for table in (vars(layer), own_buffers(layer)):
+            for table in (vars(layer), own_buffers(layer), *_small_dicts_of(layer)):
                 for name, value in table.items():
                     if _is_setting(value):
                         self._settings.append(_Setting(layer, table, name, value))
@@ -156,7 +165,7 @@ def _contents_of(container: Any) -> list[Any]:
         return list(container)
     if isinstance(container, dict):
         return [*container.keys(), *container.values()]
-    return [getattr(container, field.name, None) for field in dataclasses.fields(container)]
+    return [getattr(container, field.name, ABSENT) for field in dataclasses.fields(container)]
 
 
 def _fill(container: Any, contents: list[Any]) -> None:
@@ -170,4 +179,7 @@ def _fill(container: Any, contents: list[Any]) -> None:
             container[key] = value
     else:
         for field, value in zip(dataclasses.fields(container), contents, strict=True):
-            object.__setattr__(container, field.name, value)
+            if value is not ABSENT:
+                object.__setattr__(container, field.name, value)
+            elif hasattr(container, field.name):
+                object.__delattr__(container, field.name)

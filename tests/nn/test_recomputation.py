@@ -282,3 +282,117 @@ def test_settings_of_other_kinds_count_as_they_were(name, later_value):
         assert getattr(layer, name) is later_value
 
     assert_like_a_plain_run(Tuned, KINDS["checkpoint_wrapper"], backward)
+
+
+GELU = "def gelu(x):\n    return x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x)))\n"
+
+
+class Scripted(nn.Linear):
+    """Has a function that TorchScript has never run, as Megatron's fused GELU in a first step."""
+
+    def __init__(self):
+        super().__init__(3, 3)
+        self.gelu = torch.jit.CompilationUnit(GELU).gelu
+
+    def forward(self, inputs):
+        return self.gelu(super().forward(inputs))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("calls_before", "calls_between"), [(0, 0), (0, 2), (1, 2)])
+def test_a_scripted_function_has_the_right_gradient_from_its_first_call(kind, calls_before, calls_between):
+    def backward(run, layer, inputs):
+        for _ in range(calls_before):
+            layer.gelu(inputs)
+        output = run(inputs)
+        for _ in range(calls_between):
+            output = layer.gelu(output)
+        output.square().sum().backward()
+
+    assert_like_a_plain_run(Scripted, KINDS[kind], backward)
+
+
+class Renorm(nn.BatchNorm1d):
+    """Computes with its running statistics while it trains."""
+
+    def forward(self, inputs):
+        scale = inputs.detach().std(0) / self.running_var.sqrt()
+        return super().forward(inputs) * scale
+
+
+def evaluating_then_training(run, layer, inputs):
+    layer.eval()
+    teacher = run(inputs)
+    layer.train()
+    if "forward" not in vars(layer):  # a plain backward pass would read the statistics as the next call leaves them
+        layer[1].running_mean, layer[1].running_var = layer[1].running_mean.clone(), layer[1].running_var.clone()
+    (run(inputs * 3) - teacher).square().sum().backward()
+
+
+@pytest.mark.parametrize("norm", [Renorm, nn.BatchNorm1d])
+@pytest.mark.parametrize("backward", [two_calls_twice_backward, evaluating_then_training])
+def test_a_batch_norms_second_run_has_the_statistics_of_its_first(norm, backward):
+    assert_like_a_plain_run(lambda: nn.Sequential(nn.Linear(3, 3), norm(3), nn.Tanh()), checkpoint_wrapper, backward)
+
+
+@pytest.mark.parametrize("outer", KINDS)
+def test_a_checkpointed_batch_norm_counts_once_inside_other_checkpointing(outer):
+    def wrap(layer):
+        checkpoint_wrapper(layer[1])
+        return KINDS[outer](layer)
+
+    def build():
+        return nn.Sequential(nn.Linear(3, 3), nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), nn.Tanh())
+
+    assert_like_a_plain_run(build, wrap, two_calls_twice_backward)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_setting_in_a_layers_dict_counts_as_it_was(kind):
+    class Adapted(nn.Linear):
+        def __init__(self):
+            super().__init__(3, 3)
+            self.scaling = {"default": 0.5}
+
+        def forward(self, inputs):
+            return (super().forward(inputs) * self.scaling["default"]).tanh()
+
+    def backward(run, layer, inputs):
+        output = run(inputs)
+        layer.scaling["default"] = 1.0
+        output.square().sum().backward()
+        assert layer.scaling == {"default": 1.0}
+
+    assert_like_a_plain_run(Adapted, KINDS[kind], backward)
+
+
+def test_a_slot_that_the_layer_fills_is_empty_again_in_the_second_run():
+    @dataclasses.dataclass(slots=True)
+    class Context:
+        cache: torch.Tensor = dataclasses.field(init=False)
+
+    class Filling(nn.Linear):
+        def forward(self, inputs, context):
+            if not hasattr(context, "cache"):
+                context.cache = inputs.exp()
+            return super().forward(inputs) * context.cache
+
+    def backward(run, layer, inputs):
+        context = Context()
+        run(inputs, context).sum().backward()
+        assert context.cache.shape == inputs.shape
+
+    assert_like_a_plain_run(lambda: Filling(3, 3), checkpoint_wrapper, backward)
+
+
+@pytest.mark.parametrize("mode", ["always", "except_last", "never"])
+def test_a_deferred_batch_norm_counts_the_same_under_checkpoint_wrapper(mode):
+    results = []
+    for wrap in (checkpoint_wrapper, lambda block: block):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 3), wrap(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))))
+        pipe = Pipe(model, [2], devices=["cpu"], chunks=3, checkpoint=mode, deferred_batch_norm=True)
+        for _ in range(2):
+            pipe(torch.randn(9, 3)).square().sum().backward()
+        results.append(pipe.state_dict())
+    torch.testing.assert_close(*results, rtol=0, atol=0)

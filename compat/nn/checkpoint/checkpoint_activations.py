@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from compat._imports import mirror_fairscale
 from compat._tables.arguments import takes_older_arguments
 from compat._torch.modules import all_modules, is_batch_norm, own_buffers
-from compat.nn._recomputation import run_recomputable
-from compat.nn._rewinding import replace_for_now
+from compat.nn._recomputation import is_in_second_run, run_recomputable
+from compat.nn._rewinding import look_up, replace_for_now
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -73,32 +72,49 @@ class _CheckpointedForward:
         forward = type(module).forward
         if _flags.disabled or not torch.is_grad_enabled():
             return forward(module, *args, **kwargs)
-        count, keywords = len(args), list(kwargs)
+        count, keywords, statistics = len(args), list(kwargs), _BatchNormStatistics(module)
 
         def run(*values: Any) -> Any:  # torch saves only positional tensors, and has keywords of its own
             return forward(module, *values[:count], **dict(zip(keywords, values[count:], strict=True)))
 
         with (
             torch.autograd.graph.save_on_cpu() if self._offload else contextlib.nullcontext(),
-            set_checkpoint_early_stop(False),  # code under `if is_recomputing()` can come after the last activation
+            statistics.on_copies() if is_in_second_run() else contextlib.nullcontext(),  # an outer first run counted
         ):
             return run_recomputable(
                 run,
                 [*args, *kwargs.values()],
                 module,
                 first_run=functools.partial(_flag, "checkpointing"),
-                second_run=functools.partial(_second_run, module),
+                second_run=functools.partial(_second_run, statistics),
             )
 
 
-@contextlib.contextmanager
-def _second_run(module: nn.Module) -> Iterator[None]:
-    """The context of a recomputation. Batch norms have counted this batch already, so they work on copies."""
-    with contextlib.ExitStack() as stack, _flag("recomputing"):
+class _BatchNormStatistics:
+    """The buffers of a module's batch norms, as they are before a run."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._earlier: list[tuple[dict[str, Any], str, torch.Tensor | None]] = []
         for layer in all_modules(module):
-            if is_batch_norm(layer) and layer.training and not hasattr(layer, "disable_patch_batchnorm"):
-                for name, buffer in list(layer.named_buffers(recurse=False)):
-                    replace_for_now(stack, own_buffers(layer), name, buffer.clone())
+            if is_batch_norm(layer) and not hasattr(layer, "disable_patch_batchnorm"):
+                for name, buffer in layer.named_buffers(recurse=False):
+                    copy = None if nn.parameter.is_lazy(buffer) else buffer.clone()
+                    self._earlier.append((own_buffers(layer), name, copy))
+
+    @contextlib.contextmanager
+    def on_copies(self) -> Iterator[None]:
+        """A context in which the batch norms compute with these values, and what they count is dropped."""
+        with contextlib.ExitStack() as stack:
+            for table, name, earlier in self._earlier:
+                if isinstance(present := look_up(table, name), torch.Tensor):
+                    values = present if earlier is None else earlier
+                    replace_for_now(stack, table, name, values.to(present, copy=True))  # FSDP may have cast or moved it
+            yield
+
+
+@contextlib.contextmanager
+def _second_run(statistics: _BatchNormStatistics) -> Iterator[None]:
+    with statistics.on_copies(), _flag("recomputing"):
         yield
 
 

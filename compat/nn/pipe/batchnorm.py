@@ -5,7 +5,7 @@ from torch import nn
 
 from compat._imports import mirror_fairscale
 from compat._torch.batch_norm import BatchNorm
-from compat.nn.pipe.checkpoint import is_recomputing
+from compat.nn._recomputation import is_in_second_run
 
 
 class DeferredBatchNorm(BatchNorm):
@@ -46,7 +46,7 @@ class DeferredBatchNorm(BatchNorm):
         return result
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if self.training and not is_recomputing():
+        if self.training and not is_in_second_run():
             self._count(input.detach())
         mean, variance = (None, None) if self.training else (self.running_mean, self.running_var)
         return nn.functional.batch_norm(input, mean, variance, self.weight, self.bias, self.training, 0.0, self.eps)

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from compat._imports import mirror_fairscale
 from compat._torch.tensors import write_count
@@ -56,15 +55,14 @@ def run_checkpointed(
 
     inputs = [*tensors_of(batch), *skips.values()]
     counts = {tensor: write_count(tensor) for tensor in inputs if isinstance(tensor, torch.Tensor)}
-    with set_checkpoint_early_stop(False):  # the last layers may count their runs, as batch norms do
-        output, stashed = run_recomputable(
-            run,
-            inputs,
-            partition,
-            first_run=functools.partial(_marked, _Phase.FIRST),
-            second_run=functools.partial(_repeating, states),
-            rewinds_generators=False,
-        )
+    output, stashed = run_recomputable(
+        run,
+        inputs,
+        partition,
+        first_run=functools.partial(_marked, _Phase.FIRST),
+        second_run=functools.partial(_repeating, states),
+        rewinds_generators=False,
+    )
     if changed := [tensor for tensor, count in counts.items() if write_count(tensor) != count]:
         refuse = functools.partial(_refuse_to_recompute, name, any(tensor.requires_grad for tensor in changed))
         for tensor in tensors_in([output, stashed]):
