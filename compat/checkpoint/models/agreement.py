@@ -24,9 +24,10 @@ _DECISIVE = (
     *("num_experts_per_tok", "moe_token_dropout", "attention_chunk_size", "no_rope_layers", "attn_temperature_tuning"),
     *("floor_scale", "attn_scale"),
 )
-# What saving changes in a config. `rope_parameters` repeats other entries.
+# What saving changes in a config, or releases spell differently. `rope_parameters` repeats other entries.
 _OF_SAVING = re.compile(
     r"(^|\.)(_.*|transformers_version|unsloth_version|(torch_)?dtype|use_cache|rope_parameters\b.*)$"
+    r"|\.model_type$|^time_step_limit$"
 )
 # What fine-tuning changes. Here a model may differ from the published one that it started from.
 _OF_FINE_TUNING = re.compile(
@@ -60,7 +61,8 @@ def require_like_its_own(config: Config, of_source: Entries) -> None:
     for key, value in stated.items():
         if key not in given or key in config.typed or key.partition(".")[0] not in config.incidental:
             continue
-        is_left_to_default = None in (value, given[key]) and key not in _DECISIVE  # as one release writes it
+        values = (value, given[key])
+        is_left_to_default = None in values and (key not in _DECISIVE or not any(values))  # as one release writes it
         if given[key] != value and not is_left_to_default and not _may_differ(key):
             raise _contradiction(key, of_source.get(key, value), given[key])
 
@@ -75,8 +77,7 @@ def own_before_given(of_source: Entries, given: GivenConfig, findings: Findings)
     is_complete = "transformers_version" in of_source
     added = {}
     for key, value in whole.items():
-        is_lacking = key not in of_source and not (is_complete and _may_differ(key))
-        if is_lacking or key == "auto_map":  # the code lies beside the given config
+        if key not in of_source and (key == "auto_map" or not (is_complete and _may_differ(key))):
             added[key] = value
     entries = of_source | added
     stated, passed_over = _flattened(entries), set()

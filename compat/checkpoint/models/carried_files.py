@@ -1,5 +1,6 @@
 """The files that come along as they are: a tokenizer of transformers, the chat template, and the model's own code."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -7,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from compat.checkpoint.contents.checkpoint import Checkpoint, Origin
-from compat.checkpoint.errors import DamagedError, MismatchError
+from compat.checkpoint.errors import CheckpointError, DamagedError, MismatchError
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.config import Config
 from compat.checkpoint.models.tokenizers.files import TIKTOKEN, TOKENIZER_FILES, VOCABULARY_FILES, token_count
@@ -25,6 +26,7 @@ _FILE_OF_PART = {
     "video_processor": "video_preprocessor_config.json",
 }
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+_TOKENS_FOR_GENERATING = (*_SPECIAL_TOKENS, "forced_bos_token_id", "forced_eos_token_id")
 
 
 def with_files_of_the_config(checkpoint: Checkpoint, beside_config: Mapping[str, Location]) -> Checkpoint:
@@ -46,6 +48,9 @@ def with_borrowed(checkpoint: Checkpoint, of_another: Mapping[str, Location]) ->
         left_out.update(TOKENIZER_FILES, (name for name in borrowed if name.startswith(config_files.SENTENCEPIECE)))
     if TOKENIZER_CONFIG in of_source:
         left_out.add("special_tokens_map.json")
+    if borrowed and _PROCESSOR in of_source:  # 4.57 would prefer a borrowed file to the part that this one holds
+        parts = config_files.read_object(of_source[_PROCESSOR]).keys() & _FILE_OF_PART.keys()
+        left_out.update(_FILE_OF_PART[part] for part in parts)
     if borrowed and _has_chat_template(of_source):
         left_out.update(config_files.CHAT_TEMPLATES)
     elif TOKENIZER_CONFIG in borrowed and (TOKENIZER_CONFIG in left_out or TOKENIZER_CONFIG in of_source):
@@ -105,6 +110,7 @@ def tokenizer(checkpoint: Checkpoint, config: Config, rows: int | None, has_own_
     if not files:
         checkpoint.findings.notice("There is no tokenizer beside the weights or the config, so the output has none.")
     elif not has_own_code:
+        _notice_settings_of_5(checkpoint, files)
         _notice_lacking_files(checkpoint, config, files)
     return files
 
@@ -120,6 +126,13 @@ def _require_fitting(
             )
         if rows is not None and count > rows + _SPARE_TOKENS.get(config["model_type"], 0):
             raise wrong_size(paths[name], count, rows)
+
+
+def _notice_settings_of_5(checkpoint: Checkpoint, files: Mapping[str, bytes]) -> None:
+    if isinstance(json.loads(files.get(TOKENIZER_CONFIG, b"{}")).get("extra_special_tokens"), list):
+        checkpoint.findings.notice(
+            "The tokenizer has its extra tokens as transformers 5 saves them, which 4.57 refuses."
+        )
 
 
 def _notice_lacking_files(checkpoint: Checkpoint, config: Config, files: Mapping[str, bytes]) -> None:
@@ -152,18 +165,28 @@ def others(checkpoint: Checkpoint, config: Config, rows: int | None) -> dict[str
         settings = config_files.read_object(path)
         if rows is not None and (problem := next(tokens_past(settings, rows), None)):
             raise MismatchError(f"cannot be this model's: {problem}", file=path, advice=_MOVE_IT)
-        # `generate` prefers this file to the config, so what the user typed goes into both.
-        changes = {key: config[key] for key in sorted(config.typed) if key in settings or key in _SPECIAL_TOKENS}
-        has_own_config = config_files.CONFIG in origin.side_files.keys() - origin.borrowed
-        if has_own_config and config_files.GENERATION in origin.borrowed:
-            changes |= {key: config[key] for key in _SPECIAL_TOKENS if lacks_token(settings, key, config[key])}
-        if changes:
+        if changes := _changes_for_generating(config, settings, path.with_name(config_files.CONFIG)):
             files[config_files.GENERATION] = config_files.as_json(settings | changes)
     if _PROCESSOR in origin.borrowed:
         files[_PROCESSOR] = _without_the_sources_parts(origin, files[_PROCESSOR])
     if "additional_chat_templates" in origin.side_files:
         checkpoint.findings.drop("additional_chat_templates/", "an output has no folders; copy it yourself")
     return files
+
+
+def _changes_for_generating(config: Config, settings: Mapping[str, Any], its_config: Location) -> dict[str, Any]:
+    """The entries to change in the settings for generating, which `generate` prefers to the config.
+
+    They are what the user typed, and the tokens in which the output's config differs from the one beside them.
+    """
+    changes = {key: config[key] for key in sorted(config.typed) if key in settings or key in _TOKENS_FOR_GENERATING}
+    with contextlib.suppress(CheckpointError):  # without that config, nothing shows that the file is outdated
+        saved_with = config_files.read_object(its_config)
+        for key in _TOKENS_FOR_GENERATING:
+            is_changed = config[key] is not None and config[key] != saved_with.get(key)
+            if is_changed and (settings.get(key) is None or lacks_token(settings, key, config[key])):
+                changes[key] = config[key]
+    return changes
 
 
 def lacks_token(settings: Mapping[str, Any], key: str, wanted: Any) -> bool:

@@ -30,6 +30,7 @@ class GivenConfig(dict[str, Any]):
     typed: frozenset[str] = frozenset()  # the keys that were given one by one, and so may be misspelt
     incidental: frozenset[str] = frozenset()  # the keys whose values only came along with a model's whole config
     folder: Location | None = None  # of the last file that was a model's whole config
+    is_in_destination = False  # that folder is the one that is written
 
     def only(self, keys: Collection[str]) -> "GivenConfig":
         """Some of the entries, which still know where they came from."""
@@ -54,6 +55,8 @@ def entries_of(given: Given | Iterable[Given] | None, storage_options: StorageOp
         if file is not None and is_whole:
             merged.folder = file.parent
         entries = releases.for_both(entries)
+        if isinstance(labels := entries.get("id2label"), dict) and "label2id" not in entries and not is_whole:
+            entries["label2id"] = {str(label): _value(number) for number, label in labels.items()}
         for key in (*_outdated_by(entries, merged), *entries):
             merged.pop(key, None)
         merged.update(entries)

@@ -16,10 +16,8 @@ PARAMS = "params.json"
 SENTENCEPIECE = "tokenizer.model"  # Llama 3 keeps a tiktoken file under this name
 GENERATION = "generation_config.json"
 CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
-OTHER_FILES = (
-    *(GENERATION, *CHAT_TEMPLATES),
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
-)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+OTHER_FILES = (GENERATION, *CHAT_TEMPLATES, *PROCESSOR_FILES)
 USUAL_NAMES = (CONFIG, PARAMS, *TOKENIZER_FILES, *OTHER_FILES)
 
 # The keys in `Origin.side_files` of tokenizers that lie farther off, and so may be another model's.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from compat.checkpoint import models
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import UnsupportedError, listing
-from compat.checkpoint.models.config import entries_of
+from compat.checkpoint.models.config import GivenConfig, entries_of
 from compat.checkpoint.options import Writing, option, options_of
 from compat.checkpoint.outputs import dcp, loader_names, meta, pt, safetensors, transformers
 from compat.checkpoint.outputs.format import Format
@@ -78,7 +78,15 @@ class Output:
             raise UnsupportedError(f"cannot be saved as {self.format.name} from a running model", advice=advice)
         if self.holds_only_weights:
             checkpoint = self._only_weights(checkpoint)
-        return self.format.plan(checkpoint, self.writing)
+        return self.format.plan(checkpoint, replace(self.writing, config=self._config()))
+
+    def _config(self) -> GivenConfig:
+        """The user's config, which knows whether it lies in the destination."""
+        given = entries_of(self.writing.config)
+        if given.folder is not None and self.destination.exists() and given.folder.is_same(self.destination):
+            given = given.only(given)
+            given.is_in_destination = True
+        return given
 
     def _only_weights(self, checkpoint: Checkpoint) -> Checkpoint:
         state = {} if self.format.holds_only_weights else checkpoint.module_state

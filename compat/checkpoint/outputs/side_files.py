@@ -13,14 +13,13 @@ from compat.checkpoint.containers.notes import Notes, digest_of
 from compat.checkpoint.errors import CheckpointError, DestinationError, listing
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.carried_files import TOKENIZER_CONFIG, lacks_token, tokens_past
-from compat.checkpoint.models.config_files import GENERATION
+from compat.checkpoint.models.config_files import CHAT_TEMPLATES, GENERATION, PROCESSOR_FILES
 from compat.checkpoint.models.export import Export
 from compat.checkpoint.models.tokenizers.files import TIKTOKEN, TOKENIZER_FILES, token_count
 from compat.checkpoint.models.tokenizers.tokenizer_json import WRITTEN_BY_US
 from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
 from compat.checkpoint.stores import Location
 
-_MOVE_THAT = "Move that file out of the folder, or choose another path."
 _OF_0_6 = (TOKENIZER_CONFIG, "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 
 
@@ -73,12 +72,24 @@ def replaced(folder: Location, names: Sequence[str], plan: OutputPlan, old_notes
     has_old_generation = GENERATION in names and GENERATION not in going and config_files.CONFIG in plan.side_files
     if has_old_generation and (problem := _generation_problem(folder, plan)):
         cause = f"has a {GENERATION} that would stay, and cannot be this model's: {problem}"
-        raise DestinationError(cause, advice=_MOVE_THAT)
-    for name in config_files.CHAT_TEMPLATES:
-        if name in names and name not in going and name not in written and _hides_the_template(folder / name, plan):
-            cause = f"has a {name} that would stay, and take the place of the source's chat template"
-            raise DestinationError(cause, advice=_MOVE_THAT)
+        raise DestinationError(cause, advice="Move that file out of the folder, or choose another path.")
+    if hiding := _hiding(folder, [name for name in names if name not in going], plan):
+        cause = f"has a {hiding[0]} that would stay, and take the place of the source's template or processor"
+        raise DestinationError(cause, advice=f"Move {listing(hiding, None)} out of the folder, or choose another path.")
     return going
+
+
+def _hiding(folder: Location, names: Sequence[str], plan: OutputPlan) -> list[str]:
+    """Those of the files that are not the plan's, and that transformers may prefer to its template or its processor."""
+    has_processor = not plan.side_files.keys().isdisjoint(PROCESSOR_FILES)
+    hiding = []
+    for name in names:
+        if name in plan.side_files:
+            continue
+        is_other_template = name in CHAT_TEMPLATES and _hides_the_template(folder / name, plan)
+        if is_other_template or (has_processor and name in PROCESSOR_FILES):
+            hiding.append(name)
+    return hiding
 
 
 def _hides_the_template(file: Location, plan: OutputPlan) -> bool:
@@ -86,7 +97,7 @@ def _hides_the_template(file: Location, plan: OutputPlan) -> bool:
     template = json.loads(plan.side_files.get(TOKENIZER_CONFIG, b"{}")).get("chat_template")
     if template and isinstance(template, str):
         return template.encode(errors="replace") != config_files.read_bytes(file)
-    return bool(template) or not plan.side_files.keys().isdisjoint(config_files.CHAT_TEMPLATES)
+    return bool(template) or not plan.side_files.keys().isdisjoint(CHAT_TEMPLATES)
 
 
 def _of_the_user(contents: Mapping[str, bytes], plan: OutputPlan, old_notes: Notes, rivals: Notes) -> list[str]:
@@ -176,6 +187,9 @@ def differences(folder: Location, plan: OutputPlan, notes: Notes) -> Iterator[st
             contents[name] = config_files.read_bytes(folder / name)
         except CheckpointError as error:
             yield f"{name} {error.cause}"
+    unnoted = [name for name in (*CHAT_TEMPLATES, *PROCESSOR_FILES) if name not in notes.side_files]
+    for name in _hiding(folder, [name for name in unnoted if (folder / name).is_file()], plan):
+        yield f"{name} is not expected, and would take the place of the source's template or processor"
     for name, data in contents.items():
         if name in plan.side_files:
             texts = list(file_differences(name, plan.side_files[name], data))

@@ -25,17 +25,32 @@ _SHARD_BYTES = 5 * 10**9
 def export_of(checkpoint: Checkpoint, given: GivenConfig) -> Export:
     """The model as this format holds it, with the files from the folder of the user's config."""
     beside_config = {} if given.folder is None else SideFiles(Folders()).in_folder(given.folder)
+    if CONFIG in beside_config:
+        config_files.taken(checkpoint.origin, beside_config[CONFIG])
     return models.to_transformers(checkpoint, given, beside_config)
 
 
 def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
-    export = export_of(checkpoint, entries_of(writing.config))
+    given = entries_of(writing.config)
+    export = export_of(checkpoint, given)
     files = side_files.of_export(export, CONFIG)
     limit = writing.max_shard_size or _SHARD_BYTES
     is_sharded = sum(tensor.nbytes for tensor in export.checkpoint.weights.values()) > limit
-    written_with = notes.of_side_files(files).as_json()
+    written_with = notes.of_side_files(_brought(files, given)).as_json()
     plan = safetensors.plan_weights(export.checkpoint, limit if is_sharded else None, written_with)
     return side_files.added_to(plan, files)
+
+
+def _brought(files: dict[str, bytes], given: GivenConfig) -> dict[str, bytes]:
+    """The side files that the output brings, and so owns. One that came from the destination stays the user's."""
+    if given.folder is None or not given.is_in_destination:
+        return files
+    brought = {}
+    for name, data in files.items():
+        path = given.folder / name
+        if name == CONFIG or not path.is_file() or config_files.read_bytes(path) != data:
+            brought[name] = data
+    return brought
 
 
 def _files_in(folder: Location, names: Sequence[str]) -> list[str]:

@@ -223,3 +223,71 @@ def test_an_older_models_template_and_end_token_do_not_stay(tmp_path):
             support.to_transformers(source)
         (older / name).unlink()
     assert support.to_transformers(source)[1].verified
+
+
+def test_files_that_were_borrowed_from_the_destination_stay_the_users(tmp_path):
+    model, config_only = llama_folder(tmp_path / "model"), tmp_path / "config"
+    source = fine_tune(tmp_path / "step", support.weights_in(llama_folder(tmp_path / "run")))
+    write_json(model, tokenizer={"model": {"vocab": {"a": 0}}})
+    (model / "chat_template.jinja").write_text("the only copy")
+    config_only.mkdir()
+    shutil.copy(model / "config.json", config_only)
+    for config in (model, model, config_only):
+        support.to_transformers(source, config=config)
+        assert verify(source, model, config=config)
+        assert (model / "chat_template.jinja").read_text() == "the only copy" and (model / "tokenizer.json").exists()
+
+
+def test_the_sources_own_code_comes_before_the_published(tmp_path):
+    for name in ("run", "published"):
+        folder = llama_folder(tmp_path / name)
+        support.edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": f"modeling_{name}.Model"})
+        (folder / f"modeling_{name}.py").write_text("")
+    config, _ = support.to_transformers(tmp_path / "run", config=tmp_path / "published")
+    assert config["auto_map"] == {"AutoModelForCausalLM": "modeling_run.Model"}
+    assert [path.name for path in (tmp_path / "model").glob("*.py")] == ["modeling_run.py"]
+
+
+def test_tokens_from_any_config_reach_the_settings_for_generating(tmp_path):
+    published, tokens = llama_folder(tmp_path / "published"), {"eos_token_id": 9, "forced_bos_token_id": 7}
+    source = fine_tune(tmp_path / "step", support.weights_in(published))
+    write_json(tmp_path, changes=tokens)
+    support.to_transformers(source, config=[published, tmp_path / "changes.json"])
+    assert tokens.items() <= support.read_json(tmp_path / "model/generation_config.json").items()
+
+
+def test_no_other_file_hides_the_sources_processor_or_template(tmp_path):
+    source, published = llama_folder(tmp_path / "run"), llama_folder(tmp_path / "published")
+    write_json(source, processor_config={"image_processor": {"image_mean": 0.1}})
+    write_json(source, tokenizer={"model": {"vocab": {"a": 0}}}, tokenizer_config={"chat_template": "the source's"})
+    write_json(published, preprocessor_config={"image_mean": 0.5})
+    support.to_transformers(source, config=published)
+    for name in ("preprocessor_config.json", "chat_template.jinja"):
+        assert not (tmp_path / "model" / name).exists() and verify(source, tmp_path / "model", config=published)
+        (tmp_path / "model" / name).write_text("{}")
+        assert name in " ".join(verify(source, tmp_path / "model", config=published).differences)
+        with pytest.raises(DestinationError, match=f"{name} that would stay"):
+            support.to_transformers(source, config=published)
+        (tmp_path / "model" / name).unlink()
+
+
+def test_a_config_above_the_weights_is_named(tmp_path):
+    step, published = llama_folder(tmp_path / "step", eos_token_id=9), llama_folder(tmp_path / "published")
+    fine_tune(step / "weights", support.weights_in(step))
+    (step / "model.safetensors").unlink()
+    assert f"config={str(step)!r}" in " ".join(support.to_transformers(step, config=published)[1].assumed)
+    config, report = support.to_transformers(step, config=step)
+    assert config["eos_token_id"] == 9 and not report.assumed
+
+
+def test_what_the_releases_spell_differently_is_no_contradiction(tmp_path):
+    source, published = llama_folder(tmp_path / "run"), llama_folder(tmp_path / "published")
+    support.edit_json(source / "config.json", sliding_window=0, vision_config={"model_type": "vl_vision"})
+    support.edit_json(published / "config.json", sliding_window=None, vision_config={"model_type": "vl"})
+    assert support.to_transformers(source, config=published)[0]["vision_config"] == {"model_type": "vl_vision"}
+
+
+def test_typed_labels_go_both_ways(tmp_path):
+    source = bert_folder(tmp_path / "run", transformers.BertForSequenceClassification, id2label={0: "a", 1: "b"})
+    config, _ = support.to_transformers(source, config='id2label={"0": "ham", "1": "spam"}')
+    assert config["label2id"] == {"ham": 0, "spam": 1}

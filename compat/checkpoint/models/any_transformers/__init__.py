@@ -74,11 +74,18 @@ def _config_of(checkpoint: Checkpoint, given: GivenConfig) -> Config:
             config_files.taken(origin, path)
             config = Config(given.only(given.keys() - given.incidental), findings)
             config.derive(**agreement.own_before_given(saved, given, findings))
+    farther = [] if path is not None else [file for file in origin.ignored if file.name == CONFIG]
     if not isinstance(config["model_type"], str):
+        example = str(farther[0].parent) if farther else CONFIG
         raise MissingError(
             f"is of no family that is translated here, and has no {CONFIG} with a model_type beside it",
-            advice=f"If it is a model of transformers, pass {option('config', 'config.json')}. To take off a prefix, "
+            advice=f"If it is a model of transformers, pass {option('config', example)}. To take off a prefix, "
             f"pass {option('rename')}.",
+        )
+    if farther:
+        findings.assume(
+            f"{farther[0]} is not beside the weights, and is taken for another model's. If it is this one's, pass "
+            f"{option('config', str(farther[0].parent))}, which also brings the tokenizer there."
         )
     return config
 
