@@ -8,6 +8,7 @@ To add a family, write a module with a `Family`, and list it in `_ALL` below. `f
     export.py            the steps that all translations share, and their result
     config*.py           the user's entries and the config that is written; `agreement.py` compares the two
     carried_files.py     side files that are only copied; `tokenizers/` rewrites the others
+    borrowed_files.py    which folder each side file comes from; `generation.py` keeps the special tokens in step
     *_rules.py           how each tensor is split over tensor-parallel parts; `new_parts.py` cuts anew
 """
 
@@ -17,7 +18,7 @@ from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError, UnsupportedError
 from compat.checkpoint.models import (
     any_transformers,
-    carried_files,
+    borrowed_files,
     config_files,
     config_keys,
     llama,
@@ -73,7 +74,7 @@ def to_transformers(checkpoint: Checkpoint, given: GivenConfig, beside_config: M
     """The model for `from_pretrained`. `beside_config` are the files in the folder of the user's config."""
     _refuse_adapters(checkpoint)
     _require_assumed_tie(checkpoint, given)
-    checkpoint = carried_files.with_files_of_the_config(checkpoint, beside_config)
+    checkpoint = borrowed_files.with_files_of_the_config(checkpoint, beside_config)
     family = translator(checkpoint, given)
     translate = any_transformers.to_transformers if family is None else family.to_transformers
     export = translate(checkpoint, given)

@@ -16,7 +16,8 @@ PARAMS = "params.json"
 SENTENCEPIECE = "tokenizer.model"  # Llama 3 keeps a tiktoken file under this name
 GENERATION = "generation_config.json"
 CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+PROCESSOR = "processor_config.json"
+PROCESSOR_FILES = ("preprocessor_config.json", PROCESSOR, "video_preprocessor_config.json")
 OTHER_FILES = (GENERATION, *CHAT_TEMPLATES, *PROCESSOR_FILES)
 USUAL_NAMES = (CONFIG, PARAMS, *TOKENIZER_FILES, *OTHER_FILES)
 

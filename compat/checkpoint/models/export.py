@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError, listing
-from compat.checkpoint.models import agreement, carried_files, config_keys
+from compat.checkpoint.models import agreement, borrowed_files, config_keys
 from compat.checkpoint.models.config import Config, Entries
 from compat.checkpoint.options import option
 from compat.checkpoint.tensors.dtypes import DTYPES
@@ -43,7 +43,7 @@ def exported(
     dtype = _asked_dtype(config) or max(elements, key=elements.__getitem__, default=None)
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), dtype) if dtype else {}
     settings = None if more_keys is None else dict.fromkeys([*config_keys.OF_EVERY_MODEL, *more_keys]) | config.derived
-    files = carried_files.with_chat_template(checkpoint, files)
+    files = borrowed_files.with_chat_template(checkpoint, files)
     return Export(replace(checkpoint, extra={}), config.entries | dtypes, files, settings)
 
 

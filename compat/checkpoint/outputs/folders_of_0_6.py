@@ -6,10 +6,9 @@ import json
 from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.errors import CheckpointError
 from compat.checkpoint.models import config_files
-from compat.checkpoint.models.carried_files import TOKENIZER_CONFIG
 from compat.checkpoint.models.config_files import CONFIG, PARAMS, SENTENCEPIECE
 from compat.checkpoint.models.llama.params import LLAMA_2_THETA
-from compat.checkpoint.models.tokenizers.files import TOKENIZER_FILES
+from compat.checkpoint.models.tokenizers.files import TOKENIZER_CONFIG, TOKENIZER_FILES
 from compat.checkpoint.stores import Location
 
 _WITHOUT_TOKENIZER = ("m2m_100", "mbart", "xglm", "nllb-moe")

@@ -12,10 +12,10 @@ from typing import Any
 from compat.checkpoint.containers.notes import Notes, digest_of
 from compat.checkpoint.errors import CheckpointError, DestinationError, listing
 from compat.checkpoint.models import config_files
-from compat.checkpoint.models.carried_files import TOKENIZER_CONFIG, lacks_token, tokens_past
 from compat.checkpoint.models.config_files import CHAT_TEMPLATES, GENERATION, PROCESSOR_FILES
 from compat.checkpoint.models.export import Export
-from compat.checkpoint.models.tokenizers.files import TIKTOKEN, TOKENIZER_FILES, token_count
+from compat.checkpoint.models.generation import lacks_token, tokens_past
+from compat.checkpoint.models.tokenizers.files import TIKTOKEN, TOKENIZER_CONFIG, TOKENIZER_FILES, token_count
 from compat.checkpoint.models.tokenizers.tokenizer_json import WRITTEN_BY_US
 from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
 from compat.checkpoint.stores import Location

@@ -7,7 +7,7 @@ from compat.checkpoint import models, transforms
 from compat.checkpoint.combining.ranked import Ranked
 from compat.checkpoint.contents.checkpoint import Checkpoint, Findings, OptimizerForm, Origin, WeightsForm
 from compat.checkpoint.errors import CheckpointError, blaming, owning_up
-from compat.checkpoint.models import carried_files, config_files
+from compat.checkpoint.models import borrowed_files, config_files
 from compat.checkpoint.models.family import Family
 from compat.checkpoint.options import Reading
 from compat.checkpoint.plumbing.garbage_collection import collector_paused
@@ -93,7 +93,7 @@ class OpenSource:
             reading = helped if self._can_read(helped, family) else reading
         tuned = self._as_saved(reading, findings, family)
         whole = laid_over(replace(tuned, model=model), base, reading.rename or {}, config_files.config_beside)
-        return carried_files.with_borrowed(whole, base.origin.side_files)
+        return borrowed_files.with_borrowed(whole, base.origin.side_files)
 
     def _can_read(self, reading: Reading, family: Family | None) -> bool:
         try:

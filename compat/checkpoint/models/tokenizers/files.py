@@ -7,6 +7,7 @@ from typing import Any
 
 from compat.checkpoint.models.tokenizers import sentencepiece_model
 
+TOKENIZER_CONFIG = "tokenizer_config.json"
 VOCABULARY_FILES = (
     *("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", "spm.model"),
     *("sentencepiece.bpe.model", "sentencepiece.model", "spm_char.model", "source.spm", "target.spm", "bpe.codes"),
@@ -15,7 +16,7 @@ VOCABULARY_FILES = (
 )
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+    *(TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
     "tekken.json",  # a vocabulary, but one that only Mistral's own library reads
 )
 TIKTOKEN = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ 0\r?\n")
@@ -45,7 +46,7 @@ def _ids_in(name: str, content: Mapping[str, Any]) -> list[int]:
         vocabulary = content["model"]["vocab"]
         ids = list(vocabulary.values()) if isinstance(vocabulary, dict) else list(range(len(vocabulary)))
         return ids + [token["id"] for token in content.get("added_tokens") or ()]
-    if name == "tokenizer_config.json":
+    if name == TOKENIZER_CONFIG:
         return [int(number) for number in content.get("added_tokens_decoder") or ()]
     if name in ("vocab.json", "added_tokens.json"):
         return [number for number in content.values() if isinstance(number, int)]
