@@ -204,6 +204,7 @@ class Origin:
     ignored: list[Location] = field(default_factory=list)
     side_files: dict[str, Location] = field(default_factory=dict)  # the config and the tokenizer, by their names
     borrowed: frozenset[str] = frozenset()  # those of the side files that are a base's or a given config's
+    unused_tokenizer: dict[str, Location] = field(default_factory=dict)  # theirs, where the source has its own
     md5: dict[Location, str] = field(default_factory=dict)  # of files, as a checklist states it
     from_base: int | None = None  # how many of the tensors a base gave
     names_in_base: list[str] = field(default_factory=list)  # a pattern of `--rename` may match only these

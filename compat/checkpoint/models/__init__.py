@@ -81,9 +81,10 @@ def to_transformers(checkpoint: Checkpoint, given: GivenConfig, beside_config: M
     return _with_known_keys(export, given, f"a model of type {export.config['model_type']}")
 
 
-def to_meta(checkpoint: Checkpoint, given: GivenConfig, parts: int) -> Export:
+def to_meta(checkpoint: Checkpoint, given: GivenConfig, beside_config: Mapping[str, Location], parts: int) -> Export:
     """A whole Llama for Meta's code, ready to be cut into so many parts."""
     _refuse_adapters(checkpoint)
+    checkpoint = borrowed_files.with_files_of_the_config(checkpoint, beside_config)
     if llama4.FAMILY.recognise(checkpoint.shapes):
         advice = f"Pass {option('format', 'transformers')}, or convert to safetensors."
         raise UnsupportedError("is a Llama 4, and Meta's format is written only for Llama 1 to 3", advice=advice)

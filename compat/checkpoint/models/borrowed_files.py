@@ -7,14 +7,9 @@ from typing import Any
 
 from compat.checkpoint.contents.checkpoint import Checkpoint, Origin
 from compat.checkpoint.models import config_files
-from compat.checkpoint.models.tokenizers.files import (
-    TOKENIZER_CONFIG,
-    TOKENIZER_FILES,
-    VOCABULARY_FILES,
-)
+from compat.checkpoint.models.tokenizers.files import TOKENIZER_CONFIG, TOKENIZER_FILES, VOCABULARY_FILES
 from compat.checkpoint.stores import Location
 
-_UNUSED_TOKENIZER_CONFIG = f"config/{TOKENIZER_CONFIG}"  # its key in `Origin.side_files`; it may hold a chat template
 _FILE_OF_PART = {
     **dict.fromkeys(("image_processor", "feature_extractor"), "preprocessor_config.json"),
     "video_processor": "video_preprocessor_config.json",
@@ -32,26 +27,28 @@ def with_files_of_the_config(checkpoint: Checkpoint, beside_config: Mapping[str,
     return with_borrowed(with_borrowed(alone, of_config), of_base)
 
 
-def with_borrowed(checkpoint: Checkpoint, of_another: Mapping[str, Location]) -> Checkpoint:
+def with_borrowed(checkpoint: Checkpoint, borrowed: Mapping[str, Location]) -> Checkpoint:
     """Add the side files of a base or a config, without any that would override the source's tokenizer or template."""
-    of_source, borrowed = checkpoint.origin.side_files, dict(of_another)
+    of_source = checkpoint.origin.side_files
     left_out: set[str] = set()
     if _has_another_vocabulary(of_source, borrowed):
         left_out.update(TOKENIZER_FILES, (name for name in borrowed if name.startswith(config_files.SENTENCEPIECE)))
     if TOKENIZER_CONFIG in of_source:
         left_out.add("special_tokens_map.json")
-    if (
-        borrowed and config_files.PROCESSOR in of_source
-    ):  # 4.57 would prefer a borrowed file to the part that this one holds
+    if borrowed and config_files.PROCESSOR in of_source:  # 4.57 would prefer a borrowed file to a part of this one
         parts = config_files.read_object(of_source[config_files.PROCESSOR]).keys() & _FILE_OF_PART.keys()
         left_out.update(_FILE_OF_PART[part] for part in parts)
     if borrowed and _has_chat_template(of_source):
         left_out.update(config_files.CHAT_TEMPLATES)
-    elif TOKENIZER_CONFIG in borrowed and (TOKENIZER_CONFIG in left_out or TOKENIZER_CONFIG in of_source):
-        borrowed[_UNUSED_TOKENIZER_CONFIG] = borrowed[TOKENIZER_CONFIG]
     files = {name: path for name, path in borrowed.items() if name not in left_out} | of_source
-    names = checkpoint.origin.borrowed | (files.keys() - of_source.keys())
-    return replace(checkpoint, origin=replace(checkpoint.origin, side_files=files, borrowed=frozenset(names)))
+    unused = {name: path for name, path in borrowed.items() if name in TOKENIZER_FILES and files.get(name) != path}
+    origin = replace(
+        checkpoint.origin,
+        side_files=files,
+        borrowed=checkpoint.origin.borrowed.union(files.keys() - of_source.keys()),
+        unused_tokenizer=unused or checkpoint.origin.unused_tokenizer,
+    )
+    return replace(checkpoint, origin=origin)
 
 
 def _has_another_vocabulary(of_source: Mapping[str, Location], borrowed: Mapping[str, Location]) -> bool:
@@ -78,8 +75,8 @@ def with_chat_template(checkpoint: Checkpoint, files: dict[str, bytes]) -> dict[
     settings = json.loads(files.get(TOKENIZER_CONFIG, b"{}"))
     if not files.keys().isdisjoint(config_files.CHAT_TEMPLATES) or settings.get("chat_template"):
         return files
-    side_files = checkpoint.origin.side_files
-    template = _template_in(side_files.get(TOKENIZER_CONFIG)) or _template_in(side_files.get(_UNUSED_TOKENIZER_CONFIG))
+    used, unused = checkpoint.origin.side_files, checkpoint.origin.unused_tokenizer
+    template = _template_in(used.get(TOKENIZER_CONFIG)) or _template_in(unused.get(TOKENIZER_CONFIG))
     if isinstance(template, str):
         return files | {"chat_template.jinja": template.encode(errors="replace")}
     if template:

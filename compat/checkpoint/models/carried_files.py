@@ -14,6 +14,7 @@ from compat.checkpoint.models.tokenizers.files import (
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
     VOCABULARY_FILES,
+    extends,
     token_count,
 )
 from compat.checkpoint.stores import Location
@@ -58,6 +59,26 @@ def tokenizer(checkpoint: Checkpoint, config: Config, rows: int | None, has_own_
         _notice_settings_of_5(checkpoint, files)
         _notice_lacking_files(checkpoint, config, files)
     return files
+
+
+def extension_or(written: dict[str, bytes], checkpoint: Checkpoint, config: Config, rows: int) -> dict[str, bytes]:
+    """The tokenizer that was written, unless a base or a config has the same one with other special tokens.
+
+    A chat model's folder adds or renames tokens, and its template needs them. A `tokenizer.model` records none.
+    """
+    paths = checkpoint.origin.unused_tokenizer
+    if "tokenizer.json" not in paths:
+        return written
+    lent = config_files.copied(checkpoint.origin, paths)
+    if not extends(lent, written):
+        return written
+    _require_fitting(lent, paths, config, rows)
+    checkpoint.findings.assume(
+        f"The tokenizer is {paths['tokenizer.json']}, which has the source's vocabulary and other special tokens."
+    )
+    if TIKTOKEN.match(lent.get(config_files.SENTENCEPIECE, b"")):
+        del lent[config_files.SENTENCEPIECE]
+    return lent
 
 
 def _require_fitting(

@@ -30,7 +30,8 @@ class GivenConfig(dict[str, Any]):
     typed: frozenset[str] = frozenset()  # the keys that were given one by one, and so may be misspelt
     incidental: frozenset[str] = frozenset()  # the keys whose values only came along with a model's whole config
     folder: Location | None = None  # of the last file that was a model's whole config
-    is_in_destination = False  # that folder is the one that is written
+    # If that folder is the destination: the digests of the files in it that a conversion wrote, by name.
+    ours_in_folder: Mapping[str, str] | None = None
 
     def only(self, keys: Collection[str]) -> "GivenConfig":
         """Some of the entries, which still know where they came from."""

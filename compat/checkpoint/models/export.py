@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import MismatchError, listing
-from compat.checkpoint.models import agreement, borrowed_files, config_keys
+from compat.checkpoint.models import agreement, borrowed_files, config_keys, generation
 from compat.checkpoint.models.config import Config, Entries
 from compat.checkpoint.options import option
 from compat.checkpoint.tensors.dtypes import DTYPES
@@ -44,6 +44,7 @@ def exported(
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), dtype) if dtype else {}
     settings = None if more_keys is None else dict.fromkeys([*config_keys.OF_EVERY_MODEL, *more_keys]) | config.derived
     files = borrowed_files.with_chat_template(checkpoint, files)
+    generation.doubt_end_token(files, config, checkpoint.findings)
     return Export(replace(checkpoint, extra={}), config.entries | dtypes, files, settings)
 
 

@@ -1,12 +1,16 @@
 """The special tokens in `generation_config.json`, which have to be those of the model's config."""
 
 import contextlib
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.errors import CheckpointError
 from compat.checkpoint.models import config_files
 from compat.checkpoint.models.config import Config
+from compat.checkpoint.models.tokenizers.files import added_tokens, end_token, token_count
+from compat.checkpoint.options import option
 from compat.checkpoint.stores import Location
 
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
@@ -43,3 +47,18 @@ def tokens_past(settings: Mapping[str, Any], rows: int) -> Iterator[str]:
         ids = value if isinstance(value, list) else [value]
         if key in ("bos_token_id", "eos_token_id") and any(type(number) is int and number >= rows for number in ids):
             yield f"its {key} is {value}, and the model has {rows:,} tokens"
+
+
+def doubt_end_token(files: Mapping[str, bytes], config: Config, findings: Findings) -> None:
+    """Say so if `generate` will not stop at the tokenizer's end token. A run may have changed only its tokenizer."""
+    settings = json.loads(files[config_files.GENERATION]) if config_files.GENERATION in files else config.entries
+    number = None if token_count("tokenizer.json", files.get("tokenizer.json", b"")) is None else _end_id(files)
+    if lacks_token(settings, "eos_token_id", number):
+        findings.assume(
+            f"An answer ends with token {settings['eos_token_id']}, although the tokenizer's end token is {number}. If "
+            f"the run trained with that, pass {option('config', {'eos_token_id': number})}."
+        )
+
+
+def _end_id(files: Mapping[str, bytes]) -> int | None:
+    return added_tokens(files).get(end_token(files) or "")

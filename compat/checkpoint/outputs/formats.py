@@ -11,6 +11,7 @@ from compat.checkpoint.options import Writing, option, options_of
 from compat.checkpoint.outputs import dcp, loader_names, meta, pt, safetensors, transformers
 from compat.checkpoint.outputs.format import Format
 from compat.checkpoint.outputs.plan import OutputPlan
+from compat.checkpoint.outputs.stored import stored_as
 from compat.checkpoint.plumbing.quantities import parse_size
 from compat.checkpoint.stores import Location
 
@@ -81,11 +82,12 @@ class Output:
         return self.format.plan(checkpoint, replace(self.writing, config=self._config()))
 
     def _config(self) -> GivenConfig:
-        """The user's config, which knows whether it lies in the destination."""
+        """The user's config, which knows whose the files beside it are if it lies in the destination."""
         given = entries_of(self.writing.config)
         if given.folder is not None and self.destination.exists() and given.folder.is_same(self.destination):
+            earlier = stored_as(self.format, self.destination, self.destination.names())
             given = given.only(given)
-            given.is_in_destination = True
+            given.ours_in_folder = earlier.notes().side_files if earlier else {}
         return given
 
     def _only_weights(self, checkpoint: Checkpoint) -> Checkpoint:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from compat.checkpoint import models
-from compat.checkpoint.containers import notes
 from compat.checkpoint.containers.torch_file import Writer
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import new_parts
@@ -25,14 +24,15 @@ _CHECKSUMS = "checklist.chk"  # Meta's list of the checksums of the files that a
 
 def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
     count = writing.parts or checkpoint.origin.parts
-    export = models.to_meta(checkpoint, entries_of(writing.config), count)
+    given = entries_of(writing.config)
+    export = models.to_meta(checkpoint, given, side_files.beside_config(checkpoint, given), count)
     # Meta's code gives the output projection its own values, and may split it on another dim than the embedding.
     whole = replace(export.checkpoint, ties={})
     parts = cut_into_parts(whole, new_parts.rules_for(whole, count), count)
     digits = max(len(str(count - 1)), 2)  # Meta's code sorts the names as text
     trees = {f"consolidated.{number:0{digits}}.pth": part.weights for number, part in enumerate(parts)}
     others = side_files.of_export(export, PARAMS)
-    written_with = notes.of_side_files(others)
+    written_with = side_files.notes_of(others, given)
     files = [planned_archive(name, tree, Writer.OWN_ENVELOPE, written_with) for name, tree in reversed(trees.items())]
     return side_files.added_to(OutputPlan(files, trees, content=whole), others)
 

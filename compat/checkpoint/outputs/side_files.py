@@ -9,18 +9,42 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from compat.checkpoint.containers.notes import Notes, digest_of
+from compat.checkpoint.containers.notes import Notes, digest_of, of_side_files
+from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import CheckpointError, DestinationError, listing
 from compat.checkpoint.models import config_files
+from compat.checkpoint.models.config import GivenConfig
 from compat.checkpoint.models.config_files import CHAT_TEMPLATES, GENERATION, PROCESSOR_FILES
 from compat.checkpoint.models.export import Export
 from compat.checkpoint.models.generation import lacks_token, tokens_past
 from compat.checkpoint.models.tokenizers.files import TIKTOKEN, TOKENIZER_CONFIG, TOKENIZER_FILES, token_count
 from compat.checkpoint.models.tokenizers.tokenizer_json import WRITTEN_BY_US
 from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
+from compat.checkpoint.sources.survey.listing import Folders
+from compat.checkpoint.sources.survey.side_files import SideFiles
 from compat.checkpoint.stores import Location
 
 _OF_0_6 = (TOKENIZER_CONFIG, "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+
+
+def beside_config(checkpoint: Checkpoint, given: GivenConfig) -> dict[str, Location]:
+    """The files in the folder of the user's config."""
+    files = {} if given.folder is None else SideFiles(Folders()).in_folder(given.folder)
+    if config_files.CONFIG in files:
+        config_files.taken(checkpoint.origin, files[config_files.CONFIG])
+    return files
+
+
+def notes_of(files: dict[str, bytes], given: GivenConfig) -> Notes:
+    """The notes for the side files that an output owns. One that it took from its destination keeps its owner."""
+    *others, _ = files
+    owned = dict(files)
+    if given.folder is not None and given.ours_in_folder is not None:
+        for name in others:
+            is_there = (given.folder / name).is_file() and config_files.read_bytes(given.folder / name) == files[name]
+            if is_there and given.ours_in_folder.get(name) != digest_of(files[name]):
+                del owned[name]
+    return of_side_files(owned)
 
 
 def of_export(export: Export, config_name: str) -> dict[str, bytes]:

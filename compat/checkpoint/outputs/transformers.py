@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from compat.checkpoint import models
-from compat.checkpoint.containers import notes
 from compat.checkpoint.containers.any_file import Container
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.models import config_files
@@ -15,8 +14,6 @@ from compat.checkpoint.options import Writing
 from compat.checkpoint.outputs import safetensors, side_files
 from compat.checkpoint.outputs.format import Format
 from compat.checkpoint.outputs.plan import OutputPlan
-from compat.checkpoint.sources.survey.listing import Folders
-from compat.checkpoint.sources.survey.side_files import SideFiles
 from compat.checkpoint.stores import Location
 
 _SHARD_BYTES = 5 * 10**9
@@ -24,10 +21,7 @@ _SHARD_BYTES = 5 * 10**9
 
 def export_of(checkpoint: Checkpoint, given: GivenConfig) -> Export:
     """The model as this format holds it, with the files from the folder of the user's config."""
-    beside_config = {} if given.folder is None else SideFiles(Folders()).in_folder(given.folder)
-    if CONFIG in beside_config:
-        config_files.taken(checkpoint.origin, beside_config[CONFIG])
-    return models.to_transformers(checkpoint, given, beside_config)
+    return models.to_transformers(checkpoint, given, side_files.beside_config(checkpoint, given))
 
 
 def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
@@ -36,21 +30,9 @@ def _plan(checkpoint: Checkpoint, writing: Writing) -> OutputPlan:
     files = side_files.of_export(export, CONFIG)
     limit = writing.max_shard_size or _SHARD_BYTES
     is_sharded = sum(tensor.nbytes for tensor in export.checkpoint.weights.values()) > limit
-    written_with = notes.of_side_files(_brought(files, given)).as_json()
+    written_with = side_files.notes_of(files, given).as_json()
     plan = safetensors.plan_weights(export.checkpoint, limit if is_sharded else None, written_with)
     return side_files.added_to(plan, files)
-
-
-def _brought(files: dict[str, bytes], given: GivenConfig) -> dict[str, bytes]:
-    """The side files that the output brings, and so owns. One that came from the destination stays the user's."""
-    if given.folder is None or not given.is_in_destination:
-        return files
-    brought = {}
-    for name, data in files.items():
-        path = given.folder / name
-        if name == CONFIG or not path.is_file() or config_files.read_bytes(path) != data:
-            brought[name] = data
-    return brought
 
 
 def _files_in(folder: Location, names: Sequence[str]) -> list[str]:

@@ -98,3 +98,40 @@ def test_the_settings_for_generating_of_a_larger_model_are_refused(tmp_path):
     source = support.case("llama2", tmp_path)
     (source / "generation_config.json").write_text('{"eos_token_id": [2, 360]}')
     assert "360 tokens" in refusal(source, tmp_path, "model", format="transformers")
+
+
+@pytest.mark.parametrize("change", ["end token", "renamed token", "other vocabulary"])
+def test_a_chat_models_folder_brings_its_special_tokens_to_metas_vocabulary(change, tmp_path):
+    source, published = support.case("llama3.1", tmp_path), support.published("llama3.1", tmp_path)
+    support.edit_json(published / "tokenizer_config.json", eos_token="<|eot_id|>")
+    content = support.read_json(published / "tokenizer.json")
+    if change == "renamed token":
+        content["added_tokens"][2]["content"] = "<|im_start|>"
+    elif change == "other vocabulary":
+        content["model"]["vocab"] |= {"a": content["model"]["vocab"]["b"], "b": content["model"]["vocab"]["a"]}
+    (published / "tokenizer.json").write_text(json.dumps(content))
+    to_transformers(source, config=published)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    assert tokenizer.eos_token == ("<|end_of_text|>" if change == "other vocabulary" else "<|eot_id|>")
+    assert (len(tokenizer.tokenize("<|im_start|>")) == 1) is (change == "renamed token")
+    assert_original_ids(tmp_path / "model", "llama3.1")
+    assert verify(source, tmp_path / "model", config=published)
+
+
+def test_an_end_token_that_only_the_tokenizer_has_is_named(tmp_path):
+    source = support.published("llama3.1", tmp_path)
+    support.edit_json(source / "tokenizer_config.json", eos_token="<|eot_id|>")
+    end = transformers.AutoTokenizer.from_pretrained(source).eos_token_id
+    assert f"{{'eos_token_id': {end}}}" in " ".join(to_transformers(source)[1].assumed)
+    assert not to_transformers(source, config={"eos_token_id": end})[1].assumed
+
+
+def test_metas_format_takes_and_keeps_the_tokenizer_of_the_config(tmp_path):
+    source, output = support.case("llama2", tmp_path), tmp_path / "meta"
+    original = support.case("llama2", tmp_path / "original")
+    (source / "tokenizer.model").unlink()
+    for config in (original, output):
+        convert(source, output, format="meta", config=config, overwrite=True)
+        assert (output / "tokenizer.model").read_bytes() == (original / "tokenizer.model").read_bytes()
+    (output / "tokenizer.model").unlink()
+    assert not verify(source, output)

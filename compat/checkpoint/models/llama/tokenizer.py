@@ -126,11 +126,7 @@ def for_transformers(checkpoint: Checkpoint, config: Config, release: Tiktoken |
     if tokenizer is None:
         files = carried_files.tokenizer(checkpoint, config, rows) if is_carried else {}
     else:
-        files = (
-            _from_tiktoken(tokenizer, config, release)
-            if tokenizer.is_tiktoken
-            else _from_sentencepiece(tokenizer, config)
-        )
+        files = carried_files.extension_or(_written(tokenizer, config, release), checkpoint, config, rows)
     return files | carried_files.for_translated(checkpoint, config, rows)
 
 
@@ -147,11 +143,13 @@ def rewritten(checkpoint: Checkpoint, config: Config, rows: int) -> dict[str, by
     release = LLAMA_3_1 if config["rope_scaling"] else LLAMA_3
     tokenizer = _checked(checkpoint, rows, release)
     assert tokenizer is not None
-    return (
-        _from_tiktoken(tokenizer, scratch, release)
-        if tokenizer.is_tiktoken
-        else _from_sentencepiece(tokenizer, scratch)
-    )
+    return carried_files.extension_or(_written(tokenizer, scratch, release), checkpoint, config, rows)
+
+
+def _written(tokenizer: Tokenizer, config: Config, release: Tiktoken) -> dict[str, bytes]:
+    if tokenizer.is_tiktoken:
+        return _from_tiktoken(tokenizer, config, release)
+    return _from_sentencepiece(tokenizer, config)
 
 
 def _from_tiktoken(tokenizer: Tokenizer, config: Config, release: Tiktoken) -> dict[str, bytes]:

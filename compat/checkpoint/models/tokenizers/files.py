@@ -51,3 +51,34 @@ def _ids_in(name: str, content: Mapping[str, Any]) -> list[int]:
     if name in ("vocab.json", "added_tokens.json"):
         return [number for number in content.values() if isinstance(number, int)]
     return []
+
+
+def end_token(files: Mapping[str, bytes]) -> str | None:
+    """The text of the token with which a tokenizer ends an answer, if its settings state one."""
+    token = json.loads(files.get(TOKENIZER_CONFIG, b"{}")).get("eos_token")
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def added_tokens(files: Mapping[str, bytes]) -> dict[str, int]:
+    """The ids of the special and added tokens in tokenizer.json."""
+    tokens = json.loads(files.get("tokenizer.json", b"{}")).get("added_tokens") or ()
+    return {token.get("content"): token["id"] for token in tokens}
+
+
+def extends(files: Mapping[str, bytes], plain: Mapping[str, bytes]) -> bool:
+    """Whether a tokenizer has the ordinary tokens of a plain one, and other added tokens or another end token."""
+    if any(token_count(name, data) is None for name, data in files.items() if name.endswith(".json")):
+        return False
+    added, plain_added = added_tokens(files), added_tokens(plain)
+    if added == plain_added and end_token(files) in (None, end_token(plain)):
+        return False
+    special_ids = {*added.values(), *plain_added.values()}
+    return _ordinary_tokens(files, special_ids) == _ordinary_tokens(plain, special_ids)
+
+
+def _ordinary_tokens(files: Mapping[str, bytes], special_ids: set[int]) -> dict[str, int]:
+    vocabulary = json.loads(files["tokenizer.json"])["model"]["vocab"]
+    if not isinstance(vocabulary, dict):
+        vocabulary = {str(piece): number for number, piece in enumerate(vocabulary)}  # a unigram's pieces and scores
+    return {text: number for text, number in vocabulary.items() if number not in special_ids}
