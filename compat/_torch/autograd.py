@@ -1,7 +1,6 @@
 """The autograd engine, and the hooks on tensors."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,14 +49,10 @@ def keeping_version(tensor: torch.Tensor) -> Any:
     return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
-@contextlib.contextmanager
-def torchscript_unprofiled() -> Iterator[None]:
-    """A context in which a scripted function settles on its final plan at once.
+def stop_profiling_torchscript() -> None:
+    """From now on, let each scripted function keep one plan, and so save the same tensors in every call.
 
-    Otherwise its first call is a profiling run, which saves other tensors for the backward pass than later calls do.
+    Otherwise it is profiled for each new kind of input, and rewritten in the next such call. That call may come from
+    anywhere in the program, so a context around the checkpointed code would not be enough.
     """
-    runs = torch._C._jit_set_num_profiled_runs(0)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        torch._C._jit_set_num_profiled_runs(runs)
+    torch._C._jit_set_profiling_mode(False)

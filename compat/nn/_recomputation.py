@@ -18,7 +18,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from compat._collectives import CPU, current_accelerator
-from compat._torch.autograd import torchscript_unprofiled
+from compat._torch.autograd import stop_profiling_torchscript
 from compat._torch.modules import all_modules, is_batch_norm, own_buffers, own_parameters
 from compat._torch.tensors import write_count
 from compat.nn._bits import as_bits
@@ -66,6 +66,7 @@ def run_recomputable(
     """
     if not torch.is_grad_enabled():
         return function(*inputs)
+    stop_profiling_torchscript()
     record, contents = _FirstRun(module), ArgumentContents(inputs)
     count, has_run = len(inputs), False
 
@@ -75,7 +76,7 @@ def run_recomputable(
             with contents.rewound(), record.rewound(), _marked_as_second(), second_run():
                 return function(*values[:count])
         has_run = True
-        with record.noting_updates(), torchscript_unprofiled(), first_run():
+        with record.noting_updates(), first_run():
             return function(*values[:count])
 
     # An empty tensor makes torch rewind a device's generator, and repeat its autocast, wherever the real inputs are.

@@ -284,7 +284,11 @@ def test_settings_of_other_kinds_count_as_they_were(name, later_value):
     assert_like_a_plain_run(Tuned, KINDS["checkpoint_wrapper"], backward)
 
 
-GELU = "def gelu(x):\n    return x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x)))\n"
+GELU = """
+def gelu(bias, values):
+    x = bias + values
+    return x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x)))
+"""
 
 
 class Scripted(nn.Linear):
@@ -295,18 +299,21 @@ class Scripted(nn.Linear):
         self.gelu = torch.jit.CompilationUnit(GELU).gelu
 
     def forward(self, inputs):
-        return self.gelu(super().forward(inputs))
+        return self.gelu(torch.ones(3), super().forward(inputs))
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("calls_before", "calls_between"), [(0, 0), (0, 2), (1, 2)])
-def test_a_scripted_function_has_the_right_gradient_from_its_first_call(kind, calls_before, calls_between):
+@pytest.mark.parametrize("calls_before", [0, 1, 3])
+@pytest.mark.parametrize("calls_between", [0, 2])
+@pytest.mark.parametrize("is_bias_trained_outside", [True, False])
+def test_a_scripted_function_has_the_right_gradient(kind, calls_before, calls_between, is_bias_trained_outside):
     def backward(run, layer, inputs):
+        torch._C._jit_set_profiling_mode(True)  # as in a new process
         for _ in range(calls_before):
-            layer.gelu(inputs)
+            layer.gelu(torch.ones(3, requires_grad=is_bias_trained_outside), inputs)
         output = run(inputs)
         for _ in range(calls_between):
-            output = layer.gelu(output)
+            output = layer.gelu(torch.ones(3), output)
         output.square().sum().backward()
 
     assert_like_a_plain_run(Scripted, KINDS[kind], backward)
