@@ -32,6 +32,8 @@ def output_differences(
     source: Checkpoint, reading: Reading, output: Output, containers: Sequence[Container], progress: bool
 ) -> tuple[OutputPlan, list[str]]:
     """The plan of `output`, and how the opened files of a stored one differ from it."""
+    if not containers[0].notes.side_files:
+        output = replace(output, writing=folders_of_0_6.without_borrowing(output.writing))
     plan = output.plan(source)
     generations = {_GENERATION.search(file.path.name) for stored in containers for file in stored.members}
     if plan.in_generation is not None and len(generations) == 1 and (generation := generations.pop()):

@@ -133,7 +133,7 @@ def _settle_class(config: Config) -> None:
         if not isinstance(given_type, str) or given_type not in beginnings:
             raise MismatchError(
                 f"is a model of type {derived_type}, and the given config says {_shown(given_type)}",
-                advice="Leave that config out. To bring its tokenizer along, put those files beside the weights.",
+                advice="Leave that config out. Put its tokenizer and generation_config.json beside the weights.",
             )
         class_name = beginnings[given_type] + class_name.removeprefix(beginnings[derived_type])
     if "architectures" not in config.incidental and config.given.get("architectures", [class_name]) != [class_name]:

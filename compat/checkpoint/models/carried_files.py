@@ -14,7 +14,9 @@ from compat.checkpoint.models.tokenizers.files import (
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
     VOCABULARY_FILES,
+    added_tokens,
     extends,
+    text_of,
     token_count,
 )
 from compat.checkpoint.stores import Location
@@ -71,14 +73,27 @@ def extension_or(written: dict[str, bytes], checkpoint: Checkpoint, config: Conf
         return written
     lent = config_files.copied(checkpoint.origin, paths)
     if not extends(lent, written):
-        return written
+        return _with_padding_of(paths.get(TOKENIZER_CONFIG), written)
     _require_fitting(lent, paths, config, rows)
+    _notice_settings_of_5(checkpoint, lent)
     checkpoint.findings.assume(
         f"The tokenizer is {paths['tokenizer.json']}, which has the source's vocabulary and other special tokens."
     )
     if TIKTOKEN.match(lent.get(config_files.SENTENCEPIECE, b"")):
         del lent[config_files.SENTENCEPIECE]
     return lent
+
+
+def _with_padding_of(lent_settings: Location | None, written: dict[str, bytes]) -> dict[str, bytes]:
+    """The written tokenizer, which pads as a base's or a config's does if it has that token."""
+    lent = {} if lent_settings is None else config_files.read_object(lent_settings)
+    token = text_of(lent.get("pad_token"))
+    if token is None or token not in added_tokens(written):
+        return written
+    padding = {"pad_token": token}
+    if lent.get("padding_side") in ("left", "right"):
+        padding["padding_side"] = lent["padding_side"]
+    return written | {TOKENIZER_CONFIG: config_files.as_json(json.loads(written[TOKENIZER_CONFIG]) | padding)}
 
 
 def _require_fitting(
@@ -95,10 +110,9 @@ def _require_fitting(
 
 
 def _notice_settings_of_5(checkpoint: Checkpoint, files: Mapping[str, bytes]) -> None:
-    if isinstance(json.loads(files.get(TOKENIZER_CONFIG, b"{}")).get("extra_special_tokens"), list):
-        checkpoint.findings.notice(
-            "The tokenizer has its extra tokens as transformers 5 saves them, which 4.57 refuses."
-        )
+    settings = json.loads(files.get(TOKENIZER_CONFIG, b"{}"))
+    if isinstance(settings.get("extra_special_tokens"), list) or settings.get("tokenizer_class") == "TokenizersBackend":
+        checkpoint.findings.notice("The tokenizer's settings are those of transformers 5, and 4.57 refuses them.")
 
 
 def _notice_lacking_files(checkpoint: Checkpoint, config: Config, files: Mapping[str, bytes]) -> None:

@@ -1,5 +1,6 @@
 """The files that describe a model, beside its weights."""
 
+import codecs
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -46,8 +47,12 @@ def read_bytes(path: Location) -> bytes:
 
 
 def copied(origin: Origin, paths: Mapping[str, Location | None]) -> dict[str, bytes]:
-    """The content of those files that exist, by their names in the output."""
-    return {name: read_bytes(taken(origin, path)) for name, path in paths.items() if path is not None}
+    """The content of those files that exist, by their names in the output. transformers reads no byte-order mark."""
+    files = {}
+    for name, path in paths.items():
+        if path is not None:
+            files[name] = read_bytes(taken(origin, path)).removeprefix(codecs.BOM_UTF8)
+    return files
 
 
 def as_json(content: dict[str, Any]) -> bytes:

@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+from dataclasses import replace
 
 from compat.checkpoint.contents.checkpoint import Findings
 from compat.checkpoint.errors import CheckpointError
 from compat.checkpoint.models import config_files
+from compat.checkpoint.models.config import entries_of
 from compat.checkpoint.models.config_files import CONFIG, PARAMS, SENTENCEPIECE
 from compat.checkpoint.models.llama.params import LLAMA_2_THETA
 from compat.checkpoint.models.tokenizers.files import TOKENIZER_CONFIG, TOKENIZER_FILES
+from compat.checkpoint.options import Writing
 from compat.checkpoint.stores import Location
 
 _WITHOUT_TOKENIZER = ("m2m_100", "mbart", "xglm", "nllb-moe")
@@ -18,6 +21,14 @@ _OF_SENTENCEPIECE = {
     "add_eos_token": False,
     "legacy": False,
 }
+
+
+def without_borrowing(writing: Writing) -> Writing:
+    """The options as 0.6.0 took them: it read the file of `--config`, and none beside it."""
+    given = entries_of(writing.config)
+    entries = given.only(given)
+    entries.folder = None
+    return replace(writing, config=entries)
 
 
 def expected_files(folder: Location, todays: dict[str, bytes], findings: Findings) -> dict[str, bytes]:

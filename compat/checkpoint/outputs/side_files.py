@@ -211,6 +211,7 @@ def differences(folder: Location, plan: OutputPlan, notes: Notes) -> Iterator[st
             contents[name] = config_files.read_bytes(folder / name)
         except CheckpointError as error:
             yield f"{name} {error.cause}"
+    may_have_metas_file = _are_of_0_6(contents, notes) or (folder / config_files.PARAMS).exists()
     unnoted = [name for name in (*CHAT_TEMPLATES, *PROCESSOR_FILES) if name not in notes.side_files]
     for name in _hiding(folder, [name for name in unnoted if (folder / name).is_file()], plan):
         yield f"{name} is not expected, and would take the place of the source's template or processor"
@@ -223,7 +224,7 @@ def differences(folder: Location, plan: OutputPlan, notes: Notes) -> Iterator[st
         elif name in notes.side_files:
             if digest_of(data) != notes.side_files[name]:
                 yield f"{name} has changed since it was written"
-        elif name == config_files.SENTENCEPIECE and TIKTOKEN.match(data) and _are_of_0_6(contents, notes):
+        elif name == config_files.SENTENCEPIECE and TIKTOKEN.match(data) and may_have_metas_file:
             continue  # transformers passes it over
         elif _has_tokenizer(plan):
             yield f"{name} is not expected, and would be part of the tokenizer"

@@ -135,3 +135,40 @@ def test_metas_format_takes_and_keeps_the_tokenizer_of_the_config(tmp_path):
         assert (output / "tokenizer.model").read_bytes() == (original / "tokenizer.model").read_bytes()
     (output / "tokenizer.model").unlink()
     assert not verify(source, output)
+
+
+@pytest.mark.parametrize("name", ["llama2", "llama3.1"])
+def test_a_written_tokenizer_pads_as_that_of_the_config(name, tmp_path):
+    source, published = support.case(name, tmp_path), support.published(name, tmp_path)
+    end = support.read_json(published / "tokenizer_config.json")["eos_token"]
+    support.edit_json(published / "tokenizer_config.json", pad_token=end, padding_side="left")
+    to_transformers(source, config=published)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    assert tokenizer(["a", "a b c d e"], padding=True).input_ids[0][0] == tokenizer.eos_token_id
+    assert_original_ids(tmp_path / "model", name)
+
+
+def test_side_files_from_an_editor_give_the_same_folder(tmp_path):
+    source, published = support.case("opt-350m-form", tmp_path), support.published("opt-350m-form", tmp_path)
+    (published / "generation_config.json").write_text('{"top_k": 3, "do_sample": true}')
+    (published / "chat_template.jinja").write_text("{{ messages }}")
+    convert(source, tmp_path / "clean", format="transformers", config=published)
+    for path in (*source.glob("gpt2-*"), published / "generation_config.json", published / "chat_template.jinja"):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes() + (b"\n" if path.suffix == ".txt" else b""))
+    to_transformers(source, config=published)
+    for path in (tmp_path / "clean").iterdir():
+        assert (tmp_path / "model" / path.name).read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("formats", [("meta", "transformers"), ("transformers", "meta")])
+def test_both_formats_of_a_llama_3_verify_in_one_folder(formats, tmp_path):
+    source = support.case("llama3.1", tmp_path)
+    for format in formats:
+        convert(source, tmp_path / "model", format=format, overwrite=True)
+    assert verify(source, tmp_path / "model")
+
+
+def test_a_tokenizer_that_only_transformers_5_opens_gets_a_notice(tmp_path):
+    source, published = support.case("llama3.1", tmp_path), support.published("llama3.1", tmp_path)
+    support.edit_json(published / "tokenizer_config.json", eos_token="<|eot_id|>", tokenizer_class="TokenizersBackend")
+    assert "4.57 refuses" in " ".join(to_transformers(source, config=published)[1].notices)

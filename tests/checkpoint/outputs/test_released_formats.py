@@ -26,6 +26,13 @@ def test_what_the_second_release_wrote_still_opens(name, source):
     assert verify(FIXTURES / source / "input", FIXTURES / "outputs/0.6.0" / name).differences == []
 
 
+def test_the_second_release_took_no_file_from_beside_the_config(tmp_path):
+    output = FIXTURES / "outputs/0.6.0/transformers"
+    (tmp_path / "config.json").write_bytes((output / "config.json").read_bytes())
+    (tmp_path / "generation_config.json").write_text('{"top_k": 3}')
+    assert verify(FIXTURES / "architectures/llama2/input", output, config=tmp_path / "config.json").differences == []
+
+
 @pytest.mark.parametrize(
     ("name", "source"),
     [

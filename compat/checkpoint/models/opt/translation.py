@@ -1,5 +1,7 @@
 """OPT from metaseq's form to that of transformers."""
 
+import re
+
 from compat.checkpoint.contents.checkpoint import Checkpoint
 from compat.checkpoint.errors import UnsupportedError
 from compat.checkpoint.models import carried_files, config_files
@@ -143,6 +145,7 @@ def _tokenizer(checkpoint: Checkpoint, config: Config) -> dict[str, bytes]:
     if (ids.get("<pad>"), ids.get("</s>")) != (1, 2):  # GPT-2's own file has the same tokens under other ids
         raise gpt2_files.not_its_own(vocabulary)
     files = config_files.copied(checkpoint.origin, paths)
+    files["merges.txt"] = re.sub(rb"(?m)^ *\r?\n", b"", files["merges.txt"])  # transformers refuses a blank line
     names = {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
     usage = {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True, "add_prefix_space": False}
     return files | settings_file(config["max_position_embeddings"], **names, **usage)

@@ -55,7 +55,11 @@ def _ids_in(name: str, content: Mapping[str, Any]) -> list[int]:
 
 def end_token(files: Mapping[str, bytes]) -> str | None:
     """The text of the token with which a tokenizer ends an answer, if its settings state one."""
-    token = json.loads(files.get(TOKENIZER_CONFIG, b"{}")).get("eos_token")
+    return text_of(json.loads(files.get(TOKENIZER_CONFIG, b"{}")).get("eos_token"))
+
+
+def text_of(token: Any) -> str | None:
+    """The text of a token in a tokenizer's settings. Older releases saved it as an object."""
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None
 
