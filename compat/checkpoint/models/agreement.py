@@ -89,7 +89,7 @@ def own_before_given(of_source: Entries, given: GivenConfig, findings: Findings)
             f"The source's own config is right where the given one differs: in {listing(sorted(passed_over), None)}. "
             f"To change an entry, pass {option('config', {min(passed_over): ...})}."
         )
-    if new := [key for key, value in added.items() if value is not None and key not in of_source]:
+    if new := [key for key, value in added.items() if value is not None]:
         findings.notice(f"The given config adds {listing(new, None)} to the source's own.")
     return entries
 

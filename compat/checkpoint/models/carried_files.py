@@ -159,9 +159,8 @@ def for_translated(checkpoint: Checkpoint, config: Config, rows: int) -> dict[st
     files = others(checkpoint, config, rows)
     if config_files.GENERATION in files:
         settings = json.loads(files[config_files.GENERATION])
-        if lacking := {
-            key: config[key] for key in generation.SPECIAL_TOKENS if key not in settings and config[key] is not None
-        }:
+        unstated = [key for key in generation.SPECIAL_TOKENS if key not in settings]
+        if lacking := {key: config[key] for key in unstated if config[key] is not None}:
             files[config_files.GENERATION] = config_files.as_json(settings | lacking)
     return files
 
