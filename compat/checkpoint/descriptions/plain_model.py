@@ -34,6 +34,11 @@ class PlainModel:
         return {name: parameter.owner for name, parameter in self.parameters.items() if parameter.owner != name}
 
     @property
+    def frozen(self) -> set[str]:
+        """The names of the parameters that are not trained."""
+        return {name for name, parameter in self.parameters.items() if not parameter.trainable}
+
+    @property
     def owners(self) -> list[str]:
         """Each parameter once, under its first name."""
         return [name for name, parameter in self.parameters.items() if parameter.owner == name]

@@ -1,13 +1,12 @@
 """Which side file counts where several folders have one: the source's, then that of `--config`, then the base's."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from compat.checkpoint.contents.checkpoint import Checkpoint, Origin
 from compat.checkpoint.models import config_files
-from compat.checkpoint.models.tokenizers.files import TOKENIZER_CONFIG, TOKENIZER_FILES, VOCABULARY_FILES
+from compat.checkpoint.models.tokenizers.files import TOKENIZER_CONFIG, TOKENIZER_FILES, VOCABULARY_FILES, settings_in
 from compat.checkpoint.stores import Location
 
 _FILE_OF_PART = {
@@ -72,8 +71,7 @@ def _template_in(tokenizer_config: Location | None) -> Any:
 
 def with_chat_template(checkpoint: Checkpoint, files: dict[str, bytes]) -> dict[str, bytes]:
     """An output's side files, and the template of a `tokenizer_config.json` that is not among them."""
-    settings = json.loads(files.get(TOKENIZER_CONFIG, b"{}"))
-    if not files.keys().isdisjoint(config_files.CHAT_TEMPLATES) or settings.get("chat_template"):
+    if not files.keys().isdisjoint(config_files.CHAT_TEMPLATES) or settings_in(files).get("chat_template"):
         return files
     used, unused = checkpoint.origin.side_files, checkpoint.origin.unused_tokenizer
     template = _template_in(used.get(TOKENIZER_CONFIG)) or _template_in(unused.get(TOKENIZER_CONFIG))

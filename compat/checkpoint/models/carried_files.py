@@ -16,6 +16,7 @@ from compat.checkpoint.models.tokenizers.files import (
     VOCABULARY_FILES,
     added_tokens,
     extends,
+    settings_in,
     text_of,
     token_count,
 )
@@ -93,7 +94,7 @@ def _with_padding_of(lent_settings: Location | None, written: dict[str, bytes]) 
     padding = {"pad_token": token}
     if lent.get("padding_side") in ("left", "right"):
         padding["padding_side"] = lent["padding_side"]
-    return written | {TOKENIZER_CONFIG: config_files.as_json(json.loads(written[TOKENIZER_CONFIG]) | padding)}
+    return written | {TOKENIZER_CONFIG: config_files.as_json(settings_in(written) | padding)}
 
 
 def _require_fitting(
@@ -110,7 +111,7 @@ def _require_fitting(
 
 
 def _notice_settings_of_5(checkpoint: Checkpoint, files: Mapping[str, bytes]) -> None:
-    settings = json.loads(files.get(TOKENIZER_CONFIG, b"{}"))
+    settings = settings_in(files)
     if isinstance(settings.get("extra_special_tokens"), list) or settings.get("tokenizer_class") == "TokenizersBackend":
         checkpoint.findings.notice("The tokenizer's settings are those of transformers 5, and 4.57 refuses them.")
 

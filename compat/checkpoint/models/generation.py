@@ -37,14 +37,18 @@ def lacks_token(settings: Mapping[str, Any], key: str, wanted: Any) -> bool:
     stated = settings.get(key)
     if stated is None or wanted is None:
         return False
-    stated_ids, wanted_ids = (ids if isinstance(ids, list) else [ids] for ids in (stated, wanted))
-    return any(number not in stated_ids for number in wanted_ids)
+    return any(number not in _ids(stated) for number in _ids(wanted))
+
+
+def _ids(value: Any) -> list[Any]:
+    """A setting names one token, or a list of them."""
+    return value if isinstance(value, list) else [value]
 
 
 def tokens_past(settings: Mapping[str, Any], rows: int) -> Iterator[str]:
     """Describe each token in the settings for generating that a model with so many rows does not have."""
     for key, value in settings.items():
-        ids = value if isinstance(value, list) else [value]
+        ids = _ids(value)
         if key in ("bos_token_id", "eos_token_id") and any(type(number) is int and number >= rows for number in ids):
             yield f"its {key} is {value}, and the model has {rows:,} tokens"
 

@@ -1,6 +1,7 @@
 """The side files that 0.6.0 wrote into a model's folder, where they differ from today's. Its folders still verify."""
 
 import contextlib
+import copy
 import json
 from dataclasses import replace
 
@@ -25,8 +26,7 @@ _OF_SENTENCEPIECE = {
 
 def without_borrowing(writing: Writing) -> Writing:
     """The options as 0.6.0 took them: it read the file of `--config`, and none beside it."""
-    given = entries_of(writing.config)
-    entries = given.only(given)
+    entries = copy.copy(entries_of(writing.config))
     entries.folder = None
     return replace(writing, config=entries)
 

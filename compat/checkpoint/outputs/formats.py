@@ -1,5 +1,6 @@
 """The output formats, and which one a destination gets. A new one is a module with a `Format`, listed here."""
 
+import copy
 import difflib
 from dataclasses import dataclass, replace
 
@@ -86,7 +87,7 @@ class Output:
         given = entries_of(self.writing.config)
         if given.folder is not None and self.destination.exists() and given.folder.is_same(self.destination):
             earlier = stored_as(self.format, self.destination, self.destination.names())
-            given = given.only(given)
+            given = copy.copy(given)
             given.ours_in_folder = earlier.notes().side_files if earlier else {}
         return given
 

@@ -17,7 +17,13 @@ from compat.checkpoint.models.config import GivenConfig
 from compat.checkpoint.models.config_files import CHAT_TEMPLATES, GENERATION, PROCESSOR_FILES
 from compat.checkpoint.models.export import Export
 from compat.checkpoint.models.generation import lacks_token, tokens_past
-from compat.checkpoint.models.tokenizers.files import TIKTOKEN, TOKENIZER_CONFIG, TOKENIZER_FILES, token_count
+from compat.checkpoint.models.tokenizers.files import (
+    TIKTOKEN,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+    settings_in,
+    token_count,
+)
 from compat.checkpoint.models.tokenizers.tokenizer_json import WRITTEN_BY_US
 from compat.checkpoint.outputs.plan import OutputPlan, PlannedFile
 from compat.checkpoint.sources.survey.listing import Folders
@@ -118,7 +124,7 @@ def _hiding(folder: Location, names: Sequence[str], plan: OutputPlan) -> list[st
 
 def _hides_the_template(file: Location, plan: OutputPlan) -> bool:
     """Whether the plan has another chat template than this file, which a tokenizer or a processor would prefer."""
-    template = json.loads(plan.side_files.get(TOKENIZER_CONFIG, b"{}")).get("chat_template")
+    template = settings_in(plan.side_files).get("chat_template")
     if template and isinstance(template, str):
         return template.encode(errors="replace") != config_files.read_bytes(file)
     return bool(template) or not plan.side_files.keys().isdisjoint(CHAT_TEMPLATES)

@@ -74,8 +74,7 @@ def require_same_depth(
 
 def require_a_head(tuned: Checkpoint, base: Checkpoint) -> None:
     """For a fine-tune that unties what its base ties. A safetensors file then holds only the embedding."""
-    names = filter(assumptions.TIED_WEIGHT.search, [*tuned.weights, *base.weights])
-    if all(map(assumptions.INPUT_EMBEDDING.search, names)):
+    if not any(map(_is_head, [*tuned.weights, *base.weights])):
         raise MismatchError(
             "unties the head from the embedding, and neither it nor the base has a head",
             advice=f"Load the base, save its state_dict() with torch.save, and pass that file as {option('base')}.",
@@ -131,8 +130,11 @@ def _require_no_respelling(new: Mapping[str, tuple[int, ...]], tuned: Checkpoint
 
 def _place(name: str) -> str | None:
     """A tensor's module, or None for the output projection, which models call by many names."""
-    is_head = assumptions.TIED_WEIGHT.search(name) and not assumptions.INPUT_EMBEDDING.search(name)
-    return None if is_head and not _LAYER.fullmatch(name) else parent(name)
+    return None if _is_head(name) and not _LAYER.fullmatch(name) else parent(name)
+
+
+def _is_head(name: str) -> bool:
+    return bool(assumptions.TIED_WEIGHT.search(name)) and not assumptions.INPUT_EMBEDDING.search(name)
 
 
 def _without_wrappers(name: str) -> Iterator[tuple[int, str, str]]:

@@ -53,9 +53,14 @@ def _ids_in(name: str, content: Mapping[str, Any]) -> list[int]:
     return []
 
 
+def settings_in(files: Mapping[str, bytes]) -> dict[str, Any]:
+    """The entries of the tokenizer_config.json among an output's files. Empty if it has none."""
+    return json.loads(files.get(TOKENIZER_CONFIG, b"{}"))
+
+
 def end_token(files: Mapping[str, bytes]) -> str | None:
     """The text of the token with which a tokenizer ends an answer, if its settings state one."""
-    return text_of(json.loads(files.get(TOKENIZER_CONFIG, b"{}")).get("eos_token"))
+    return text_of(settings_in(files).get("eos_token"))
 
 
 def text_of(token: Any) -> str | None:

@@ -68,8 +68,7 @@ def once_each(possible: Sequence[Candidate]) -> list[Candidate]:
 
 def not_frozen(possible: Sequence[Candidate], model: PlainModel | None) -> list[Candidate]:
     """The candidates without those that the model has frozen."""
-    known = model.parameters if model else {}
-    frozen = {name for name, parameter in known.items() if not parameter.trainable}
+    frozen = set() if model is None else model.frozen
     return [candidate for candidate in possible if candidate.member.name not in frozen]
 
 

@@ -90,9 +90,7 @@ def join_stretches(checkpoint: Checkpoint, saved: Saved, whole: Ranked[Weights])
 
 def _lacks_state(state: OptimizerState, model: PlainModel | None) -> bool:
     """Whether a parameter has none, and is not known to be frozen."""
-    frozen = (
-        set() if model is None else {name for name, parameter in model.parameters.items() if not parameter.trainable}
-    )
+    frozen = set() if model is None else model.frozen
     return any(not entry and name not in frozen for name, entry in zip(state.names or [], state.entries, strict=True))
 
 
